@@ -1,0 +1,1 @@
+"""Finding out what went wrong, by running it again."""

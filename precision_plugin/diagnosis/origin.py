@@ -1,0 +1,40 @@
+"""Where a non-finite value was born."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+import torch
+
+
+class Kind(IntEnum):
+    """How it was born. When several origins reach the loss, the lowest is tried first."""
+
+    INPUT = 0
+    """A NaN in the batch, or an infinity that is not a mask."""
+    RAISED = 1
+    OVERFLOW = 2
+    """A half op whose result is finite in fp32."""
+    INVALID = 3
+    """log(0), 0/0 and the like. The cause may be an underflow further up."""
+    UNSEEN = 4
+    """Made by a kernel that bypasses the dispatcher, or brought from outside the step."""
+    MIXED = 5
+    """A NaN made from infinities, as in the softmax of a fully masked row."""
+    MASK = 6
+    """An infinity that was written, or given, on purpose."""
+
+
+@dataclass(frozen=True)
+class Origin:
+    kind: Kind
+    module: str | None = None
+    op: str | None = None
+    location: str | None = None
+    dtype: torch.dtype | None = None
+    in_backward: bool = False
+    field: str | None = None
+    """The batch field, weight or buffer that held the value before the step."""
+    magnitude: float | None = None
+    """For an overflow, the largest result in fp32."""
+    message: str | None = None
+    """For an exception, what it said."""

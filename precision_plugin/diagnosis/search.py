@@ -1,0 +1,190 @@
+"""Find the smallest set of modules whose promotion makes a replay finite.
+
+The trace proposes and the replay decides. Starting from the module in which the fault was born,
+the region widens until the replay is finite: the module's own ops, its subtree, then each
+ancestor's subtree. Then whatever was not needed is dropped again.
+"""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+import torch
+from torch import nn
+
+from precision_plugin.diagnosis import symptoms
+from precision_plugin.diagnosis.origin import Kind, Origin
+from precision_plugin.diagnosis.replay import Outcome, Replay
+from precision_plugin.model import ROOT, lineage, parent_of
+from precision_plugin.numerics.regions import Plan, Regions, Scope, promoted_in
+from precision_plugin.numerics.tf32 import tf32_off
+
+_TOLERANCE = 0.05
+"""How far a narrower repair may move the loss. Further than this, it is finite by luck."""
+
+
+@dataclass(frozen=True)
+class Repair:
+    plan: Plan
+    blamed: dict[str, Origin]
+    """Each newly promoted module, and the origin that led to it."""
+
+
+class Why(Enum):
+    NOT_REPRODUCED = auto()
+    OUT_OF_MEMORY = auto()
+    FAILS_IN_FP32 = auto()
+    HALF_ONLY = auto()
+    TF32 = auto()
+
+
+@dataclass(frozen=True)
+class NoRepair:
+    why: Why
+    origin: Origin | None = None
+
+
+def find_repair(replay: Replay, regions: Regions, scale: float | None) -> Repair | NoRepair:
+    """Search from the plan in force, which is left in force. No `scale` means no backward."""
+    search = _Search(replay, regions, scale)
+    try:
+        return search.run()
+    except _OutOfMemory:
+        return NoRepair(Why.OUT_OF_MEMORY, search.first_origin)
+
+
+class _OutOfMemory(Exception):
+    pass
+
+
+class _Search:
+    def __init__(self, replay: Replay, regions: Regions, scale: float | None) -> None:
+        self.replay, self.regions, self.scale = replay, regions, scale
+        self.base = regions.plan
+        self.blamed: dict[str, Origin] = {}
+        self.first_origin: Origin | None = None
+        self.tried: dict[frozenset[tuple[str, Scope]], float | None] = {}
+        """The loss of each plan that was tried, or None where it failed."""
+        self.reference = 0.0
+
+    def run(self) -> Repair | NoRepair:
+        plan = self.base
+        outcome = self.probe(plan, traced=True)
+        if outcome.ok:
+            return NoRepair(Why.NOT_REPRODUCED)
+        self.first_origin = _cause(outcome)
+        while not outcome.ok:
+            origin = _cause(outcome)
+            wider = self.widen(plan, origin)
+            if wider is None:
+                return self.explain(plan, origin)
+            name, scope = wider
+            plan, self.blamed[name] = {**plan, name: scope}, self.inherited_blame(origin)
+            outcome = self.probe(plan, traced=True)
+        self.reference = outcome.loss
+        plan = self.drop(plan, [name for name in plan if plan[name] is not self.base.get(name)])
+        for name in self.added(plan):
+            plan = self.narrow(plan, name)
+        blamed = {name: self.blame(name) for name in self.added(plan)}
+        return Repair(self.completed(plan), blamed)
+
+    def widen(self, plan: Plan, origin: Origin) -> tuple[str, Scope] | None:
+        """Return the next thing to try for `origin`, or None once fp32 is exhausted."""
+        name = origin.module
+        if name is None:  # bad data, most likely: go straight to the test that settles it
+            ladder = [(ROOT, Scope.TREE)]
+        else:
+            ladder = [(name, Scope.OWN), *((each, Scope.TREE) for each in lineage(name))]
+            if self.is_side_effect(origin):
+                # An earlier promotion handed it fp32. Either it follows, or we go round it.
+                if not self.regions.covers(plan, name, Scope.OWN):
+                    return name, Scope.OWN
+                if name != ROOT and plan.get(name) is not Scope.HALF:
+                    return name, Scope.HALF
+        return next((rung for rung in ladder if not self.regions.covers(plan, *rung)), None)
+
+    def is_side_effect(self, origin: Origin) -> bool:
+        assert self.first_origin is not None
+        overflows = "without overflow" in (origin.message or "")
+        return origin.kind is Kind.RAISED and not overflows and origin != self.first_origin
+
+    def inherited_blame(self, origin: Origin) -> Origin:
+        return next(reversed(self.blamed.values())) if self.is_side_effect(origin) else origin
+
+    def explain(self, plan: Plan, origin: Origin) -> NoRepair:
+        """Say why nothing helps."""
+        if origin.module is not None:
+            pinned = any(plan.get(name) is Scope.HALF for name in lineage(origin.module))
+            if self.is_side_effect(origin):
+                return NoRepair(Why.HALF_ONLY, self.first_origin)
+            if pinned or (origin.kind is Kind.OVERFLOW and self.regions.dtype != torch.float32):
+                return NoRepair(Why.HALF_ONLY, origin)
+            with tf32_off():
+                if self.probe(plan).ok:
+                    return NoRepair(Why.TF32, origin)
+        return NoRepair(Why.FAILS_IN_FP32, origin)
+
+    def drop(self, plan: Plan, names: list[str]) -> Plan:
+        """Undo as many of the changes to `names` as possible, trying them in halves."""
+        if not names:
+            return plan
+        without = {**self.base, **{k: scope for k, scope in plan.items() if k not in names}}
+        if self.works(without):
+            return without
+        middle = len(names) // 2
+        return self.drop(self.drop(plan, names[:middle]), names[middle:]) if middle else plan
+
+    def narrow(self, plan: Plan, name: str) -> Plan:
+        """Replace a promoted subtree by the parts of it that are needed."""
+        children = [
+            child
+            for child in self.regions.tree.children(name)
+            if plan.get(child, Scope.OWN) is Scope.OWN
+        ]
+        if plan.get(name) is not Scope.TREE or not children:
+            return plan
+        parts = {**plan, name: Scope.OWN, **dict.fromkeys(children, Scope.TREE)}
+        if isinstance(self.regions.tree.modules.get(name), nn.ModuleList | nn.ModuleDict):
+            del parts[name]  # it has no ops of its own
+        narrowed = self.drop(parts, [each for each in (name, *children) if each in parts])
+        for child in children:
+            narrowed = self.narrow(narrowed, child)
+        return narrowed if narrowed != parts and self.works(narrowed) else plan
+
+    def works(self, plan: Plan) -> bool:
+        key = frozenset(plan.items())
+        if key not in self.tried:
+            self.probe(plan)
+        loss = self.tried[key]
+        margin = _TOLERANCE * max(abs(self.reference), 1)
+        return loss is not None and abs(loss - self.reference) <= margin
+
+    def probe(self, plan: Plan, traced: bool = False) -> Outcome:
+        with self.regions.trying(self.completed(plan)):
+            outcome = self.replay.probe(self.scale, traced=traced)
+        if outcome.error is not None and symptoms.is_out_of_memory(outcome.error):
+            raise _OutOfMemory
+        self.tried[frozenset(plan.items())] = outcome.loss if outcome.ok else None
+        return outcome
+
+    def completed(self, plan: Plan) -> Plan:
+        """Keep out of half what the user kept out of it, when its caller is promoted."""
+        outside = self.replay.outside_autocast
+        kept = [
+            name
+            for name in sorted(outside)
+            if parent_of(name) not in outside and Scope.OWN in map(plan.get, lineage(name)[1:])
+        ]
+        return {**dict.fromkeys(kept, Scope.KEPT), **plan}
+
+    def added(self, plan: Plan) -> list[str]:
+        return [name for name in promoted_in(plan) if plan[name] is not self.base.get(name)]
+
+    def blame(self, name: str) -> Origin:
+        return next(self.blamed[each] for each in lineage(name) if each in self.blamed)
+
+
+def _cause(outcome: Outcome) -> Origin:
+    origins = outcome.origins or [Origin(Kind.UNSEEN, ROOT)]
+    if origins[0].kind is Kind.MIXED:  # name the infinity in the batch, not the op that met it
+        return next((origin for origin in origins if origin.module is None), origins[0])
+    return origins[0]

@@ -1,0 +1,103 @@
+"""Where an op comes from: its module and source line, in the forward or the backward."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from types import FrameType, TracebackType
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from precision_plugin.model import ROOT, ModelTree
+from precision_plugin.numerics.wrappers import in_mixed_precision
+
+_NOT_USER_CODE = tuple(f"{Path(path).parent}/" for path in (torch.__file__, Path(__file__).parent))
+
+
+def next_node_number() -> int:
+    """Return the sequence number of the next autograd node that this thread makes."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+class Site(NamedTuple):
+    module: str
+    location: str | None
+    node: str | None = None
+    """The name of the autograd node, for an op of the backward."""
+
+
+class Sites:
+    """Follows the module stack, and remembers which site made each autograd node.
+
+    Autograd numbers its nodes in order on each thread, so the nodes made since the last look
+    belong to the site that was current meanwhile.
+    """
+
+    def __init__(self, tree: ModelTree, on_boundary: Callable[[Any], None]) -> None:
+        self.tree = tree
+        self.outside_autocast: set[str] = set()
+        """Modules that the user's code calls with autocast off."""
+        self._on_boundary = on_boundary
+        self._stack: list[str] = []
+        self._makers: dict[int, Site] = {}
+        self._next_node = next_node_number()
+
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        with ExitStack() as hooks:
+            for module in self.tree.names:
+                if not isinstance(module, torch.jit.ScriptModule):
+                    hooks.enter_context(module.register_forward_pre_hook(self._enter, prepend=True))
+                    hooks.enter_context(module.register_forward_hook(self._exit, always_call=True))
+            yield
+
+    def current(self) -> Site:
+        node = torch._C._current_autograd_node()
+        # Grad mode is on in the backward only while a checkpoint recomputes its forward.
+        if node is not None and not self._stack:
+            site = self.of_node(node)
+            site = site._replace(node=None) if torch.is_grad_enabled() else site
+        else:
+            site = Site(self._stack[-1] if self._stack else ROOT, _user_line(sys._getframe()))
+        made = next_node_number()
+        self._makers.update(dict.fromkeys(range(self._next_node, made), site))
+        self._next_node = made
+        return site
+
+    def of_node(self, node: Any) -> Site:
+        maker = self._makers.get(node._sequence_nr(), Site(ROOT, None))
+        return maker._replace(node=node.name().rpartition("::")[2])
+
+    def of_error(self, traceback: TracebackType | None) -> Site:
+        """Return the innermost module and user line that an exception passed through."""
+        module, location = ROOT, None
+        while traceback is not None:
+            frame = traceback.tb_frame
+            owner = frame.f_locals.get("self")
+            if isinstance(owner, nn.Module):
+                module = self.tree.names.get(owner, module)
+            if not frame.f_code.co_filename.startswith(_NOT_USER_CODE):
+                location = f"{Path(frame.f_code.co_filename).name}:{traceback.tb_lineno}"
+            traceback = traceback.tb_next
+        return Site(module, location)
+
+    def _enter(self, module: nn.Module, args: Any) -> None:
+        self._on_boundary(args)
+        self.current()
+        self._stack.append(self.tree.names[module])
+        if not in_mixed_precision(self.tree.device.type):
+            self.outside_autocast.add(self.tree.names[module])
+
+    def _exit(self, module: nn.Module, args: Any, output: Any) -> None:
+        self._on_boundary(output)
+        self.current()
+        if self._stack and self._stack[-1] == self.tree.names[module]:
+            self._stack.pop()
+
+
+def _user_line(frame: FrameType | None) -> str | None:
+    while frame is not None and frame.f_code.co_filename.startswith(_NOT_USER_CODE):
+        frame = frame.f_back
+    return frame and f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"

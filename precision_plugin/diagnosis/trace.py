@@ -1,0 +1,180 @@
+"""Follow non-finite values, op by op, from where they are born to where they do harm.
+
+The first non-finite op is often innocent: T5 takes a harmless log(0) in its position buckets, and
+masks hold -inf on purpose. So each non-finite tensor carries its origins along, and only those that
+reach the loss or a gradient are reported.
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from precision_plugin.diagnosis import symptoms
+from precision_plugin.diagnosis.origin import Kind, Origin
+from precision_plugin.diagnosis.sites import Site, Sites
+from precision_plugin.model import ModelTree
+from precision_plugin.nested import tensors
+from precision_plugin.numerics.finite import can_overflow, is_finite
+from precision_plugin.numerics.masters import HALF
+from precision_plugin.numerics.wrappers import cast
+
+_MAX_ORIGINS = 8
+_UNINITIALISED = ("empty", "new_empty", "resize")
+
+
+class Trace(TorchDispatchMode):
+    """Watches one replay. It reads every op's output on the host, so it is slow."""
+
+    def __init__(self, tree: ModelTree) -> None:
+        super().__init__()
+        self.sites = Sites(tree, self._check_boundary)
+        self._origins = WeakIdKeyDictionary()  # by storage, so that views share them
+        self._latest: list[Origin] = []
+        self._raised: tuple[BaseException, Site, str] | None = None
+        self._looking = False
+        self._weights = {
+            tensor.untyped_storage()._cdata: name
+            for name, tensor in (tree.parameters | tree.buffers()).items()
+            if can_overflow(tensor)
+        }
+
+    @contextmanager
+    def watching(self, fields: Iterable[tuple[str, Tensor]]) -> Iterator[None]:
+        """Trace one micro-batch, whose tensors are `fields`."""
+        for field, tensor in fields:
+            if _is_bad(tensor := _values(tensor)):
+                kind = Kind.MASK if _only_minus_inf(tensor) else Kind.INPUT
+                self._mark(tensor, [Origin(kind, field=field)])
+        # On CUDA the backward would run on another thread, and number its nodes apart.
+        with torch.autograd.set_multithreading_enabled(False), self.sites.following(), self:
+            yield
+
+    def watch_custom_functions(self, loss: Tensor) -> None:
+        """Check what each hand-written backward returns, since its kernels may be invisible."""
+        seen, pending = set(), [loss.grad_fn]
+        while pending:
+            if (node := pending.pop()) is not None and node not in seen:
+                seen.add(node)
+                pending += [parent for parent, _ in node.next_functions]
+                if isinstance(node, BackwardCFunction):
+                    node.register_hook(partial(self._check_node, self.sites.of_node(node)))
+
+    def origins_of(self, results: Iterable[Tensor]) -> list[Origin]:
+        """Return the origins that reach `results`, the likeliest cause first."""
+        bad = [tensor for tensor in map(_values, results) if _is_bad(tensor)]
+        return _ranked(o for t in bad for o in self._origins.get(t.untyped_storage(), ()))
+
+    def origins_of_error(self, error: BaseException) -> list[Origin]:
+        if symptoms.rejects_nan(error) and self._latest:
+            return _ranked(self._latest)
+        site, op = self.sites.of_error(error.__traceback__), None
+        if self._raised is not None and self._raised[0] is error:
+            _, site, op = self._raised
+        message = f"{type(error).__name__}: {error}".partition("\n")[0]
+        return [_origin(Kind.RAISED, site, op, message=message)]
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self._looking:
+            return func(*args, **kwargs)
+        site, op = self.sites.current(), func.overloadpacket.__name__
+        if func.is_view or op.startswith(_UNINITIALISED) or op == "_unsafe_view":
+            return func(*args, **kwargs)
+        inputs = [_values(tensor) for tensor in tensors((args, kwargs))]
+        in_place = func._schema.is_mutable
+        inherited = self._inherit(inputs, site) if in_place else None
+        try:
+            result = func(*args, **kwargs)
+        except Exception as error:
+            self._raised = error, site, op
+            raise
+        if bad := [tensor for tensor in map(_values, tensors(result)) if _is_bad(tensor)]:
+            origins, had_nan = inherited or self._inherit(inputs, site)
+            if not origins:
+                origins = [_born(func, args, kwargs, bad[0], site)]
+            elif not had_nan and any(tensor.isnan().any() for tensor in bad):
+                origins = [*origins, _origin(Kind.MIXED, site, op, dtype=bad[0].dtype)]
+            for tensor in bad:
+                self._mark(tensor, origins)
+        return result
+
+    def _inherit(self, inputs: Sequence[Tensor], site: Site) -> tuple[list[Origin], bool]:
+        """Return the origins of the inputs, and whether any holds a NaN."""
+        bad = [tensor for tensor in inputs if _is_bad(tensor)]
+        for tensor in bad:
+            self._account_for(tensor, site)
+        origins = [o for tensor in bad for o in self._origins[tensor.untyped_storage()]]
+        return origins, any(tensor.isnan().any() for tensor in bad)
+
+    def _account_for(self, tensor: Tensor, site: Site) -> None:
+        """Give an origin to a non-finite tensor that no op was seen to make."""
+        storage = tensor.untyped_storage()
+        if storage not in self._origins:
+            field = self._weights.get(storage._cdata)
+            kind = Kind.MASK if field and _only_minus_inf(tensor) else Kind.UNSEEN
+            self._mark(tensor, [_origin(kind, site, None, dtype=tensor.dtype, field=field)])
+
+    def _check_boundary(self, values: Any, site: Site | None = None) -> None:
+        self._looking = True
+        try:
+            with torch.no_grad():
+                for tensor in filter(_is_bad, tensors(values)):
+                    self._account_for(tensor, site or self.sites.current())
+        finally:
+            self._looking = False
+
+    def _check_node(self, site: Site, grad_inputs: Any, grad_outputs: Any) -> None:
+        self._check_boundary(grad_inputs, site)
+
+    def _mark(self, tensor: Tensor, origins: list[Origin]) -> None:
+        self._latest = self._origins[tensor.untyped_storage()] = _ranked(origins)
+
+
+def _born(func: Any, args: Any, kwargs: Any, result: Tensor, site: Site) -> Origin:
+    """Describe an op that made a non-finite result from finite tensors."""
+    born = partial(_origin, site=site, op=func.overloadpacket.__name__, dtype=result.dtype)
+    if any(isinstance(value, float) and math.isinf(value) for value in (*args, *kwargs.values())):
+        return born(Kind.MASK)
+    if result.dtype not in HALF:
+        return born(Kind.INVALID)
+    if func._schema.is_mutable or torch.Tag.nondeterministic_seeded in func.tags:
+        return born(Kind.OVERFLOW)  # it cannot be run again to find out
+    wide_args, wide_kwargs = cast((args, kwargs), HALF, torch.float32)
+    if wide_kwargs.get("dtype") in HALF:
+        wide_kwargs = {**wide_kwargs, "dtype": torch.float32}
+    try:
+        magnitude = float(next(tensors(func(*wide_args, **wide_kwargs))).abs().max())
+    except RuntimeError:  # no fp32 kernel, or no room
+        return born(Kind.OVERFLOW)
+    finite = math.isfinite(magnitude)
+    return born(Kind.OVERFLOW, magnitude=magnitude) if finite else born(Kind.INVALID)
+
+
+def _origin(kind: Kind, site: Site, op: str | None, **details: Any) -> Origin:
+    in_backward = site.node is not None
+    op = site.node or op
+    return Origin(kind, site.module, op, site.location, in_backward=in_backward, **details)
+
+
+def _ranked(origins: Iterable[Origin]) -> list[Origin]:
+    return sorted(dict.fromkeys(origins), key=lambda origin: origin.kind)[:_MAX_ORIGINS]
+
+
+def _values(tensor: Tensor) -> Tensor:
+    return tensor._values() if tensor.is_sparse else tensor
+
+
+def _is_bad(tensor: Tensor) -> bool:
+    return (can_overflow(tensor) or tensor.is_complex()) and not is_finite(tensor)
+
+
+def _only_minus_inf(tensor: Tensor) -> bool:
+    return not tensor.is_complex() and bool(tensor.max() < math.inf)

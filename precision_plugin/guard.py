@@ -1,0 +1,217 @@
+"""`Guard`: protection for a plain PyTorch loop, and the handle that every framework gives back."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from functools import partial
+from numbers import Real
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from precision_plugin import nested
+from precision_plugin.errors import PrecisionError, SettingsError
+from precision_plugin.model import Models
+from precision_plugin.numerics.regions import promoted_in
+from precision_plugin.recovery.saved import Saved
+from precision_plugin.recovery.state import Stateful
+from precision_plugin.reporting.incidents import Incident
+from precision_plugin.settings import Settings
+from precision_plugin.stepping.step import Step, StepResult
+from precision_plugin.stepping.supervisor import Supervisor
+from precision_plugin.stepping.user_loop import UserLoop
+
+
+class Guard:
+    """Trains a model in half precision, and repairs what goes wrong.
+
+    Either hand over the loss function, which lets every fault be replayed::
+
+        result = guard.step(loss_fn, batch)
+
+    or keep your own loop::
+
+        with guard.autocast():
+            loss = criterion(model(x), y)
+        guard.backward(loss)
+        guard.step()
+
+    Args:
+        model: A module, or a dict of modules by name.
+        optimizer: An optimizer, or a list of those that step together.
+        scheduler: A scheduler, or a list. Stepped after each step that is applied.
+        max_grad_norm: The norm that gradients are clipped to.
+        **settings: `dtype`, `exclude` and the rest of docs/settings.md.
+    """
+
+    def __init__(
+        self,
+        model: Models,
+        optimizer: Optimizer | Sequence[Optimizer],
+        scheduler: LRScheduler | Sequence[LRScheduler] | None = None,
+        max_grad_norm: float | None = None,
+        **settings: Any,
+    ) -> None:
+        parsed = Settings.parse(settings)
+        self._schedulers = _check_schedulers(scheduler)
+        self._max_grad_norm = _check_max_norm(max_grad_norm)
+        self._run = Supervisor(model, parsed)
+        self._loop = UserLoop(self._run)
+        try:
+            self._run.adopt(_listed(optimizer) or [optimizer])
+        except BaseException:
+            self.close()
+            raise
+
+    @classmethod
+    def _over(cls, run: Supervisor) -> Self:
+        """Return the handle of a run that a framework drives."""
+        guard = cls.__new__(cls)
+        guard._run, guard._loop = run, UserLoop(run)
+        guard._schedulers, guard._max_grad_norm = [], None
+        return guard
+
+    def step(self, loss_fn: Callable[..., Any] | None = None, *micro_batches: Any) -> StepResult:
+        """Take one optimizer step, and clear the gradients.
+
+        With `loss_fn`, call it under autocast on each micro-batch (or once with no argument) and
+        train on the mean. It returns a loss, `(loss, anything)` or a mapping with a "loss", and is
+        called again when something goes wrong. Without it, use the gradients from `backward`.
+        """
+        if loss_fn is None:
+            result = self._loop.step(self._apply, self._max_grad_norm)
+        elif self._loop.in_progress:
+            raise PrecisionError("After guard.backward(loss), call guard.step() with no arguments.")
+        elif not callable(loss_fn):
+            raise PrecisionError(
+                f"guard.step() takes a function that computes the loss, not a "
+                f"{type(loss_fn).__name__}. To use a loss you have, call guard.backward(loss)."
+            )
+        else:
+            result = self._step_with(loss_fn, micro_batches)
+        self._loop.reset()
+        self._run.discard_gradients()
+        return result
+
+    def autocast(self) -> AbstractContextManager[None]:
+        """Return the context for your own forward, in training or evaluation.
+
+        A model call that overflows in it is healed before its output is returned.
+        """
+        return self._loop.autocast()
+
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        """Like `loss.backward()`. It leaves unscaled gradients, or none if the step is lost."""
+        self._loop.backward(loss, *args, **kwargs)
+
+    def register(self, **objects: Stateful) -> None:
+        """Roll these back with the model. Anything with a `state_dict` will do, such as an EMA."""
+        for name, each in objects.items():
+            if not isinstance(each, Stateful):
+                raise SettingsError(f"{name} needs state_dict() and load_state_dict() methods.")
+        self._run.state.registered.update(objects)
+        self._run.snapshots.clear()
+
+    @property
+    def promoted(self) -> list[str]:
+        """The names of the modules that were promoted to fp32. "" is the root."""
+        return promoted_in(self._run.regions.plan)
+
+    @property
+    def incidents(self) -> list[Incident]:
+        """What was done in this process, oldest first. The last 10,000 are kept."""
+        return list(self._run.log.incidents)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._run.regions.dtype
+
+    @property
+    def loss_scale(self) -> float:
+        return self._run.scale.value
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the scale, promotions and counters, to save beside the model and optimizer."""
+        return self._run.save().to_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._run.load(Saved.from_dict(state))
+        self._loop.reset()
+
+    def close(self) -> None:
+        """Leave the model with nothing of ours attached. Upcast weights stay fp32."""
+        self._run.close()
+
+    def _step_with(self, loss_fn: Callable[..., Any], batches: Sequence[Any]) -> StepResult:
+        calls = [(batch,) for batch in batches] or [()]
+        outputs: list[Any] = [None] * len(calls)
+
+        def forward(index: int) -> Tensor:
+            with self._run.autocast():
+                loss, extra = _split(loss_fn(*calls[index]))
+            outputs[index] = nested.map_tensors(Tensor.detach, extra)
+            return loss / len(calls) if len(calls) > 1 else loss
+
+        self._run.discard_gradients()
+        step = Step(self._run)
+        for index, arguments in enumerate(calls):
+            label = f"micro_batches[{index}]" if len(calls) > 1 else "batch"
+            values = dict.fromkeys([label], *arguments)
+            last = index == len(calls) - 1
+            step.add(partial(forward, index), values, "gradients" if last else "nothing")
+        result = StepResult(False, step.outcome.loss, math.nan, list(outputs))
+        if step.drop is None:
+            with self._run.on_error(self._run.discard_gradients):
+                result = replace(result, applied=True, grad_norm=step.unscale(self._max_grad_norm))
+                self._apply()
+        step.end()
+        outputs[:] = [None] * len(calls)  # a snapshot may keep `forward` for a long time
+        return result
+
+    def _apply(self) -> None:
+        for each in (*self._run.state.optimizers, *self._schedulers):
+            each.step()
+
+
+def _split(returned: Any) -> tuple[Tensor, Any]:
+    loss: Any = returned
+    extra: Any = None
+    if isinstance(returned, Mapping):
+        loss, extra = returned.get("loss"), returned
+    elif isinstance(returned, tuple) and returned:
+        loss, extra = returned[0], returned[1] if len(returned) == 2 else returned[1:]
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+        raise PrecisionError(
+            f"loss_fn must return a scalar loss, or (loss, anything). Got {found}."
+        )
+    return loss, extra
+
+
+def _listed(value: Any) -> list[Any]:
+    if isinstance(value, list | tuple):
+        return list(value)
+    return [] if value is None else [value]
+
+
+def _check_schedulers(given: Any) -> list[Any]:
+    for scheduler in _listed(given):
+        if isinstance(scheduler, ReduceLROnPlateau):
+            raise SettingsError(
+                "ReduceLROnPlateau needs a metric. Step it yourself, and leave it out."
+            )
+        if not callable(getattr(scheduler, "step", None)):
+            raise SettingsError(f"The scheduler must have a step() method. Got {scheduler!r}.")
+    return _listed(given)
+
+
+def _check_max_norm(value: Any) -> float | None:
+    if value is not None and (
+        isinstance(value, bool) or not isinstance(value, Real) or not float(value) > 0
+    ):
+        raise SettingsError(f"max_grad_norm={value!r} must be a positive number, or None.")
+    return None if value is None else float(value)

@@ -1,0 +1,1 @@
+"""What this machine can run, and the dtype that follows from it."""

@@ -1,0 +1,1 @@
+"""Lightning: Trainer and Fabric, in both namespaces."""

@@ -1,0 +1,199 @@
+"""Lightning's two namespaces, and every private name of Lightning's that we rely on."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from importlib import import_module
+from importlib.util import find_spec
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from precision_plugin.diagnosis.rewind import Undo, capture_metrics
+from precision_plugin.errors import SettingsError
+
+
+@dataclass(frozen=True)
+class Namespace:
+    """`lightning.pytorch` and `pytorch_lightning` are the same code with distinct classes."""
+
+    trainer_package: str
+    fabric_package: str
+
+    def from_trainer(self, path: str) -> Any:
+        return _look_up(self.trainer_package, path)
+
+    def from_fabric(self, path: str) -> Any:
+        return _look_up(self.fabric_package, path)
+
+
+def _look_up(package: str, path: str) -> Any:
+    module, _, name = f"{package}.{path}".rpartition(".")
+    return getattr(import_module(module), name)
+
+
+NAMESPACES = [
+    Namespace(trainer, fabric)
+    for trainer, fabric in [
+        ("lightning.pytorch", "lightning.fabric"),
+        ("pytorch_lightning", "lightning_fabric"),
+    ]
+    # A folder that happens to be called "lightning" has a spec too, but no origin.
+    if getattr(find_spec(trainer.partition(".")[0]), "origin", None)
+]
+if not NAMESPACES:
+    raise ImportError("This needs Lightning: pip install 'precision-plugin[lightning]'")
+
+PRIVATE_TRAINER_NAMES = (
+    "_logger_connector._current_fx",
+    "_logger_connector.should_update_logs",
+    "fit_loop._should_accumulate",
+    "fit_loop.epoch_loop._batches_that_stepped",
+    "fit_loop.epoch_loop._results",
+    "fit_loop.epoch_loop.automatic_optimization._make_closure",
+    "fit_loop.epoch_loop.manual_optimization.optim_step_progress",
+    "fit_loop.epoch_loop.update_lr_schedulers",
+)
+
+
+def in_every_namespace(path: str) -> list[type]:
+    """Return base classes. Lightning and its CLI accept only their own namespace's subclasses."""
+    return [each.from_trainer(path) for each in NAMESPACES]
+
+
+def precision_name(dtype: torch.dtype | None) -> str:
+    return {torch.float16: "16-mixed", torch.bfloat16: "bf16-mixed"}.get(
+        dtype or torch.float32, "32-true"
+    )
+
+
+def check(trainer: Any) -> None:
+    for name in PRIVATE_TRAINER_NAMES:
+        try:
+            attrgetter(name)(trainer)
+        except AttributeError:
+            raise SettingsError(
+                f"This Lightning has no Trainer.{name}, which SafeMixedPrecision needs. "
+                "Upgrade precision-plugin, or install Lightning 2.5 or 2.6."
+            ) from None
+
+
+def namespace_of(trainer: Any) -> Namespace:
+    return next(each for each in NAMESPACES if isinstance(trainer, each.from_trainer("Trainer")))
+
+
+def plugin_given_to(strategy: Any) -> Any:
+    """Return the precision plugin that a strategy object was made with, if any."""
+    return getattr(strategy, "_precision_plugin", None) or getattr(strategy, "_precision", None)
+
+
+def starts_new_process(strategy: Any) -> bool:
+    return getattr(strategy, "_start_method", "popen") != "popen"
+
+
+def set_fabric_plugin(fabric: Any, plugin: Any) -> None:
+    fabric.strategy.precision = fabric._precision = plugin
+
+
+def is_placeholder(optimizer: Any) -> bool:
+    """Whether this stands for a `configure_optimizers` that returned None."""
+    return type(optimizer).__name__ == "_MockOptimizer"
+
+
+def shadow(patches: ExitStack, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """Until `patches` closes, send `owner.name(...)` to `wrapper(original, ...)`."""
+    original, own = getattr(owner, name), vars(owner).get(name)
+    setattr(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
+    patches.callback(lambda: setattr(owner, name, own) if own else delattr(owner, name))
+
+
+def wrap_closures(patches: ExitStack, trainer: Any, wrap: Callable[["Closure"], Any]) -> None:
+    """Replace each closure that automatic optimisation makes by `wrap(closure)`."""
+
+    def make(original: Any, kwargs: Any, *rest: Any) -> Any:
+        made = original(kwargs, *rest)
+        return wrap(Closure(made._step_fn, made._zero_grad_fn, made._backward_fn, kwargs["batch"]))
+
+    shadow(patches, trainer.fit_loop.epoch_loop.automatic_optimization, "_make_closure", make)
+
+
+@dataclass(frozen=True)
+class Closure:
+    """The parts of Lightning's closure for one batch."""
+
+    step: Callable[[], Any]
+    """Runs `training_step`. The result has a `closure_loss`, divided for accumulation."""
+    zero_grad: Callable[[], None] | None
+    """Present for the first batch of an accumulation window."""
+    backward: Callable[[Tensor], None]
+    batch: Any
+
+
+def failed_result(trainer: Any) -> Any:
+    """Return the result of a `training_step` that raised. Callbacks expect it to have a loss."""
+    result = namespace_of(trainer).from_trainer("loops.optimization.automatic.ClosureResult")
+    return result(torch.tensor(torch.nan, device=trainer.strategy.root_device))
+
+
+def is_accumulating(trainer: Any) -> bool:
+    return bool(trainer.fit_loop._should_accumulate())
+
+
+def is_logging_step(trainer: Any) -> bool:
+    return bool(trainer._logger_connector.should_update_logs)
+
+
+def logger_step(trainer: Any) -> int:
+    return int(trainer.fit_loop.epoch_loop._batches_that_stepped)
+
+
+def run_step_hooks(trainer: Any, optimizer: Any) -> None:
+    """Call `on_before_optimizer_step`, then clip, as the stock plugins do.
+
+    Their own method tests `isinstance` within one namespace, and skips clipping in the other.
+    """
+    look_up = namespace_of(trainer).from_trainer
+    call_module = look_up("trainer.call._call_lightning_module_hook")
+    look_up("trainer.call._call_callback_hooks")(trainer, "on_before_optimizer_step", optimizer)
+    call_module(trainer, "on_before_optimizer_step", optimizer)
+    if trainer.lightning_module.automatic_optimization:
+        call_module(
+            trainer,
+            "configure_gradient_clipping",
+            optimizer,
+            gradient_clip_val=trainer.gradient_clip_val,
+            gradient_clip_algorithm=trainer.gradient_clip_algorithm,
+        )
+
+
+def capture_logs(trainer: Any) -> Undo:
+    """Capture what `self.log` has accumulated in the running loop."""
+    results, connector = trainer._results, trainer._logger_connector
+    if results is None:
+        return lambda: None
+    entries, hook = dict(results), connector._current_fx
+    undo_values = capture_metrics(entries.values())
+
+    def undo() -> None:
+        results.clear()
+        results.update(entries)
+        undo_values()
+        connector._current_fx = hook
+
+    return undo
+
+
+def forget_step_logs(trainer: Any) -> None:
+    """After a skip, keep the logger from showing the previous step's values as this one's."""
+    for entry in trainer.fit_loop.epoch_loop._results.values():
+        if entry.meta.fx == "training_step":
+            entry._forward_cache = None
+
+
+def capture_step_count(trainer: Any) -> Undo:
+    """Capture the counter behind `global_step` in manual optimisation."""
+    progress = trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress
+    state = progress.state_dict()
+    return lambda: progress.load_state_dict(state)

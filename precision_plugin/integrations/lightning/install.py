@@ -1,0 +1,89 @@
+"""Make `precision=<object>` work. Stock Lightning takes only strings there.
+
+`Trainer.__init__` and `Fabric.__init__` are wrapped when the first plugin is made, never on import.
+A call that has no plugin of ours in it goes through untouched.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from precision_plugin.errors import SettingsError
+from precision_plugin.integrations.lightning import compat
+from precision_plugin.integrations.lightning.callback import SafePrecisionCallback
+from precision_plugin.integrations.lightning.fabric import attach_to_fabric
+from precision_plugin.stepping import admission
+
+_SUPPORTED_STRATEGIES = ("SingleDeviceStrategy", "DDPStrategy")
+
+
+@functools.cache
+def accept_objects(ours: type) -> None:
+    for namespace in compat.NAMESPACES:
+        _wrap_init(namespace.from_trainer("Trainer"), ours, _attach_to_trainer)
+        _wrap_init(namespace.from_fabric("Fabric"), ours, functools.partial(_attach, namespace))
+
+
+def _wrap_init(cls: Any, ours: type, attach: Callable[[Any, Any], None]) -> None:
+    original = cls.__init__
+
+    @functools.wraps(original)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        plugin = _take_plugin(kwargs, ours)
+        original(self, *args, **kwargs)
+        if plugin is not None:
+            _check_strategy(self.strategy)
+            attach(self, plugin)
+
+    cls.__init__ = __init__
+
+
+def _take_plugin(kwargs: dict[str, Any], ours: type) -> Any:
+    """Find our plugin among the arguments, and remove it so that Lightning builds as usual."""
+    given = kwargs.get("plugins")
+    plugins = list(given) if isinstance(given, list | tuple) else [given] if given else []
+    bases = tuple(each.from_fabric("plugins.Precision") for each in compat.NAMESPACES)
+    choices = [each for each in plugins if isinstance(each, bases)]
+    choices += [kwargs.get("precision"), compat.plugin_given_to(kwargs.get("strategy"))]
+    choices = [choice for choice in choices if choice is not None]
+    if ours in choices:
+        raise SettingsError(f"Pass an instance, not the class: {ours.__name__}().")
+    if not any(isinstance(choice, ours) for choice in choices):
+        return None
+    if len(choices) > 1:
+        names = [repr(c) if isinstance(c, str | int) else type(c).__name__ for c in choices]
+        raise SettingsError(
+            f"There can be only one precision plugin, but got {' and '.join(names)}. Remove all "
+            f"but one; to choose the type, pass {ours.__name__}(dtype=...)."
+        )
+    kwargs.pop("precision", None)
+    kwargs["plugins"] = [each for each in plugins if each is not choices[0]]
+    return choices[0]
+
+
+def _check_strategy(strategy: Any) -> None:
+    kinds = [cls.__name__ for cls in type(strategy).__mro__]
+    foreign = any(word in kind for kind in kinds for word in ("DeepSpeed", "XLA"))
+    if foreign or not set(kinds) & set(_SUPPORTED_STRATEGIES):
+        raise SettingsError(
+            f"SafeMixedPrecision does not support {kinds[0]} in this version. Train on one device."
+        )
+    if "DDPStrategy" in kinds:
+        admission.check_world_size(strategy.num_nodes * strategy.num_processes)
+        if compat.starts_new_process(strategy):
+            raise SettingsError(
+                "ddp_spawn and ddp_fork are not supported in this version. Leave `strategy` out."
+            )
+
+
+def _attach_to_trainer(trainer: Any, plugin: Any) -> None:
+    compat.check(trainer)
+    trainer.strategy.precision_plugin = plugin
+    listed = [each for each in trainer.callbacks if isinstance(each, SafePrecisionCallback)]
+    others = [each for each in trainer.callbacks if not isinstance(each, SafePrecisionCallback)]
+    # First, so that the weights are fp32 before another callback copies them.
+    trainer.callbacks = [listed[0] if listed else SafePrecisionCallback(), *others]
+
+
+def _attach(namespace: compat.Namespace, fabric: Any, plugin: Any) -> None:
+    plugin._fabric = attach_to_fabric(namespace, fabric, plugin._settings)

@@ -1,0 +1,179 @@
+"""`SafeMixedPrecision`: the precision plugin."""
+
+import inspect
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from precision_plugin.errors import PrecisionError, SettingsError
+from precision_plugin.guard import Guard
+from precision_plugin.integrations.lightning import compat, install
+from precision_plugin.integrations.lightning.automatic import Automatic
+from precision_plugin.integrations.lightning.fabric import FabricPrecision
+from precision_plugin.integrations.lightning.manual import Manual
+from precision_plugin.model import ROOT, ModelTree, unwrap
+from precision_plugin.numerics.loss_scale import FACTOR
+from precision_plugin.reporting.incidents import IncidentLog
+from precision_plugin.settings import Settings
+from precision_plugin.stepping import admission
+from precision_plugin.stepping.supervisor import Supervisor
+
+_STOCK_KEY = "MixedPrecision"
+
+
+class SafeMixedPrecision(*compat.in_every_namespace("plugins.Precision")):  # type: ignore[misc]
+    """Mixed precision that repairs itself, for a Lightning `Trainer` or `Fabric`.
+
+    Pass it as `precision=` or in `plugins=`. The keywords are those of docs/settings.md.
+    """
+
+    def __init__(self, dtype: Any = "auto", **settings: Any) -> None:
+        self._settings = Settings.parse({"dtype": dtype, **settings})
+        self._log = IncidentLog()
+        self._guard: Guard | None = None
+        self._driver: Automatic | Manual | None = None
+        self._fabric: FabricPrecision | None = None
+        """The plugin that acts for this one under Fabric."""
+        self._patches = ExitStack()
+        install.accept_objects(SafeMixedPrecision)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has the same settings and no run. Making it readies a new process too."""
+        return _with_settings, (type(self), self._settings)
+
+    @property
+    def guard(self) -> Guard:
+        """The promotions, incidents and loss scale of the run."""
+        if self._fabric is not None:
+            return self._fabric.guard
+        if self._guard is None:
+            raise PrecisionError("There is no guard until the Trainer has been given a model.")
+        return self._guard
+
+    @property
+    def precision(self) -> str:
+        return compat.precision_name(self._guard.dtype if self._guard else self._settings.dtype)
+
+    def connect(self, model: nn.Module, optimizers: list[Any], schedulers: list[Any]) -> Any:
+        """Lightning calls this once the model is on its device and the optimizers are made."""
+        module: Any = unwrap(model)
+        trainer = module.trainer
+        self._patches.close()
+        if self._guard is None or self._run.tree.modules[ROOT] is not module:
+            self._guard = Guard._over(Supervisor(module, self._settings, self._log))
+        run = self._run
+        run.ledgers = [lambda: compat.capture_logs(trainer)]
+        run.fallback_dir = Path(trainer.default_root_dir)
+        # Under DDP the root's forward is a one-shot redirection, which cannot be called again.
+        self.guard._loop.watcher.watch_roots = model is module
+        if trainer.state.fn != "fit":
+            run.survey()
+        elif "dataloader_iter" in inspect.signature(module.training_step).parameters:
+            raise SettingsError(
+                "A training_step that takes dataloader_iter cannot be replayed. Take `batch`."
+            )
+        else:
+            run.adopt([each for each in optimizers if not compat.is_placeholder(each)])
+            driver = Automatic if module.automatic_optimization else Manual
+            self._driver = driver(run, trainer, self._patches)
+        return model, optimizers, schedulers
+
+    def train_step_context(self) -> AbstractContextManager[Any]:
+        return self._run.autocast()
+
+    def forward_context(self) -> AbstractContextManager[Any]:
+        """Validation, test and prediction heal each model call before it returns."""
+        return self.guard._loop.watcher.watching()
+
+    def pre_backward(self, tensor: Tensor, module: Any) -> Any:
+        muted = self._driver is not None and self._driver.hooks_muted
+        return tensor if muted else super().pre_backward(tensor, module)
+
+    def backward(
+        self, tensor: Tensor, model: Any, optimizer: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        self._training.backward(tensor, lambda loss: model.backward(loss, *args, **kwargs))
+
+    def post_backward(self, tensor: Tensor, module: Any) -> Any:
+        muted = self._driver is not None and self._driver.hooks_muted
+        return tensor.detach() if muted else super().post_backward(tensor, module)
+
+    def optimizer_step(self, optimizer: Any, model: Any, closure: Any, **kwargs: Any) -> Any:
+        return self._training.optimizer_step(optimizer, closure, kwargs)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.guard.state_dict() if self._guard else {}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        self.guard.load_state_dict(state_dict)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Also write the scale where stock "16-mixed" looks for it."""
+        if self._guard is not None and self._guard.dtype == torch.float16:
+            scale = self._run.scale
+            checkpoint[_STOCK_KEY] = {
+                "scale": scale.value,
+                "growth_factor": FACTOR,
+                "backoff_factor": 1 / FACTOR,
+                "growth_interval": scale.growth_interval,
+                "_growth_tracker": scale.good_steps,
+            }
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Take over from stock Lightning. If our own state is there, it is loaded after this."""
+        run = self._run
+        run.step = checkpoint.get("global_step", run.step)
+        if stock := checkpoint.get(_STOCK_KEY):
+            run.scale = run.scale.at(stock["scale"], stock["_growth_tracker"])
+
+    def teardown(self) -> None:
+        self._patches.close()
+        self._driver = None
+        if self._guard is not None:
+            self._run.ledgers = []
+            self._run.snapshots.clear()
+
+    def convert_module(self, module: nn.Module) -> nn.Module:
+        """Lightning calls this before it wraps the model or makes the optimizers."""
+        if module.trainer.state.fn == "fit":  # type: ignore[union-attr]
+            admission.make_masters(ModelTree(module), self._settings, self._log)
+        return module
+
+    def _prepare_for_fit(self, module: nn.Module) -> None:
+        """Upcast before an EMA copies the model, and before a checkpoint is rounded into it.
+
+        Modules made in `setup` or `configure_model` do not exist yet, hence the hook.
+        """
+        self.convert_module(module)
+        hook = module.register_load_state_dict_pre_hook(_UpcastFirst(self))
+        self._patches.callback(hook.remove)
+
+    @property
+    def _run(self) -> Supervisor:
+        return self.guard._run
+
+    @property
+    def _training(self) -> Automatic | Manual:
+        if self._driver is None:
+            raise PrecisionError("SafeMixedPrecision can train only inside Trainer.fit().")
+        return self._driver
+
+
+class _UpcastFirst:
+    def __init__(self, plugin: SafeMixedPrecision) -> None:
+        self.plugin = plugin
+
+    def __call__(self, module: Any, *_: Any) -> None:
+        if module._trainer is not None:  # a copy, such as an EMA, has none
+            self.plugin.convert_module(module)
+
+
+def _with_settings(cls: type[SafeMixedPrecision], settings: Settings) -> SafeMixedPrecision:
+    plugin = cls.__new__(cls)
+    SafeMixedPrecision.__init__(plugin)
+    plugin._settings = settings
+    return plugin

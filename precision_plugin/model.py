@@ -1,0 +1,92 @@
+"""The user's models as one tree of named modules."""
+
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from precision_plugin.errors import SettingsError
+
+ROOT = ""
+"""The name of the top module, and of the user's code around it (a loss, a `training_step`)."""
+
+Models = nn.Module | Mapping[str, nn.Module]
+
+
+def parent_of(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def lineage(name: str) -> list[str]:
+    """Return `name` and then each of its ancestors, ending with the root."""
+    return [name, *lineage(parent_of(name))] if name != ROOT else [ROOT]
+
+
+def join(parent: str, child: str) -> str:
+    return f"{parent}.{child}" if parent != ROOT else child
+
+
+def unwrap(module: nn.Module) -> nn.Module:
+    """See through DDP and `torch.compile`, so that names do not depend on them."""
+    if isinstance(module, DistributedDataParallel):
+        return unwrap(module.module)
+    compiled = module._modules.get("_orig_mod")
+    return module if compiled is None else unwrap(compiled)
+
+
+class ModelTree:
+    """Names the modules of one model or of several."""
+
+    def __init__(self, models: Models) -> None:
+        named = {ROOT: models} if isinstance(models, nn.Module) else models
+        if not (
+            isinstance(named, Mapping)
+            and named
+            and all(isinstance(k, str) and isinstance(m, nn.Module) for k, m in named.items())
+            and not any("." in name for name in named)
+        ):
+            raise SettingsError(
+                "The model must be an nn.Module, or a dict of them under names with no dot, "
+                f"such as {{'unet': unet, 'vae': vae}}. Got {type(models).__name__}."
+            )
+        self.roots = dict(named)
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Read the tree again. Walking a large model is too slow to do on every step."""
+        self.aliases = dict(pair for root in self.roots.items() for pair in _walk(*root))
+        """Every module under every name that it has."""
+        self.names: dict[nn.Module, str] = {}
+        """The first name of each module, which is the one that we report and save."""
+        for name, module in self.aliases.items():
+            self.names.setdefault(module, name)
+        self.modules = {name: module for module, name in self.names.items()}
+        self.parameters = dict(self._named("_parameters"))
+        tensors = [*self.parameters.values(), *self.buffers().values()]
+        self.devices = list(dict.fromkeys(t.device for t in tensors if not t.is_meta))
+        self.device = next((d for d in self.devices if d.type != "cpu"), torch.device("cpu"))
+        """The device that decides the kind of autocast. A model may span several."""
+
+    def buffers(self) -> dict[str, Tensor]:
+        """Look buffers up anew, since a forward may replace them."""
+        return dict(self._named("_buffers"))
+
+    def children(self, name: str) -> list[str]:
+        return [other for other in self.modules if other != ROOT and parent_of(other) == name]
+
+    def _named(self, kind: str) -> Iterator[tuple[str, Tensor]]:
+        seen = set()
+        for name, module in self.modules.items():
+            for key, tensor in getattr(module, kind).items():
+                if tensor is not None and id(tensor) not in seen:
+                    seen.add(id(tensor))
+                    yield join(name, key), tensor
+
+
+def _walk(name: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    module = unwrap(module)
+    yield name, module
+    for key, child in module._modules.items():
+        if child is not None:
+            yield from _walk(join(name, key), child)

@@ -1,0 +1,57 @@
+"""Tensors inside nested containers.
+
+torch's pytree stops at plain dataclasses and at mappings such as a tokenizer's output, and it
+rebuilds containers that have not changed. Batches and module arguments need both done otherwise.
+"""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from torch import Tensor
+
+
+def items(value: Any) -> list[tuple[Any, Any]]:
+    """Return the keys and members of a container, or nothing for any other value."""
+    if isinstance(value, Mapping):
+        return list(value.items())
+    if isinstance(value, list | tuple):
+        return list(enumerate(value))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return [(f.name, getattr(value, f.name, None)) for f in dataclasses.fields(value)]
+    return []
+
+
+def tensors(value: Any) -> Iterator[Tensor]:
+    """Yield every tensor in `value`, in a stable order."""
+    if isinstance(value, Tensor):
+        yield value
+    else:
+        for _, member in items(value):
+            yield from tensors(member)
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """Apply `function` to every tensor. A container in which nothing changed is not copied."""
+    if isinstance(value, Tensor):
+        return function(value)
+    changed = {}
+    for key, member in items(value):
+        mapped = map_tensors(function, member)
+        if mapped is not member:
+            changed[key] = mapped
+    if not changed:
+        return value
+    if isinstance(value, tuple):
+        members = [changed.get(index, member) for index, member in enumerate(value)]
+        return type(value)(*members) if hasattr(value, "_fields") else type(value)(members)
+    if type(value) is dict:
+        return {**value, **changed}
+    result = copy.copy(value)
+    for key, member in changed.items():
+        if isinstance(value, Mapping | list):
+            result[key] = member
+        else:
+            object.__setattr__(result, key, member)  # the dataclass may be frozen
+    return result

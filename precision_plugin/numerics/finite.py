@@ -1,0 +1,43 @@
+"""Check tensors for NaN and infinity."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+
+def is_finite(tensor: Tensor) -> bool:
+    """Check one tensor, at the cost of a host read."""
+    if tensor.is_sparse:
+        tensor = tensor.coalesce().values()
+    if tensor.is_complex():
+        return bool(tensor.isfinite().all())
+    return not can_overflow(tensor) or all(map(math.isfinite, extremes(tensor).tolist()))
+
+
+def non_finite(named: Mapping[str, Tensor]) -> list[str]:
+    """Return the names of the tensors that are not finite, with one host read for each device."""
+    found = set()
+    dense = {name: tensor for name, tensor in named.items() if can_overflow(tensor)}
+    for device in {tensor.device for tensor in dense.values()}:
+        names = [name for name, tensor in dense.items() if tensor.device == device]
+        finite = torch.stack([extremes(dense[name]) for name in names]).isfinite().all(1).tolist()
+        found |= {name for name, ok in zip(names, finite, strict=True) if not ok}
+    return [n for n, t in named.items() if n in found or (n not in dense and not is_finite(t))]
+
+
+def can_overflow(tensor: Tensor) -> bool:
+    """Whether this is a plain tensor of 16-bit or wider floats, with something in it."""
+    return (
+        tensor.is_floating_point()
+        and tensor.element_size() > 1
+        and tensor.layout == torch.strided
+        and not (tensor.is_meta or tensor.is_nested or torch.nn.parameter.is_lazy(tensor))
+        and tensor.numel() > 0
+    )
+
+
+def extremes(tensor: Tensor) -> Tensor:
+    """Return the least and greatest value. Any NaN shows in them, and no mask is allocated."""
+    return torch.stack(tensor.detach().aminmax())

@@ -1,0 +1,93 @@
+"""fp32 master weights, made in place.
+
+In fp16, Adam's epsilon and most squared gradients are zero. In bf16, an update smaller than 0.4%
+of the weight is rounded away. Changing `.data` keeps each Parameter object, so ties and optimizers
+made earlier stay valid.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from precision_plugin.errors import SettingsError
+from precision_plugin.model import Models, ModelTree
+
+HALF = (torch.float16, torch.bfloat16)
+
+M = TypeVar("M", bound=Models)
+
+
+def upcast(model: M) -> M:
+    """Turn half trainable weights, and their modules' buffers, into fp32. Returns `model`.
+
+    Frozen and quantised weights stay as they are. Every entry point does this by itself; call it
+    yourself only before wrapping a model in DDP.
+    """
+    tree = ModelTree(model)
+    weights = half_trainable(tree.parameters.values())
+    refuse_wrapped(tree, weights)
+    widen([*weights, *half_buffers(tree)], ())
+    return model
+
+
+def half_trainable(parameters: Iterable[Tensor]) -> list[Tensor]:
+    return [p for p in parameters if p.requires_grad and p.dtype in HALF]
+
+
+def half_buffers(tree: ModelTree) -> list[Tensor]:
+    """Return the half buffers of the parts that train."""
+    found = (b for root in tree.roots.values() for b in _half_buffers(root, trains=False))
+    return list({id(buffer): buffer for buffer in found}.values())
+
+
+def _half_buffers(module: nn.Module, trains: bool) -> Iterator[Tensor]:
+    # A module with no weights follows its parent. A frozen BatchNorm keeps buffers that match its
+    # weights, and a module with an integer matrix is quantised: its half buffers are its scales.
+    weights = list(module.parameters(recurse=False)) or list(module.parameters())
+    trains = any(p.requires_grad for p in weights) if weights else trains
+    buffers = list(module.buffers(recurse=False))
+    packed = (torch.int8, torch.uint8, torch.int32)
+    if trains and not any(b.dtype in packed and b.ndim == 2 for b in buffers):
+        yield from (b for b in buffers if b.dtype in HALF)
+    for child in module.children():
+        yield from _half_buffers(child, trains)
+
+
+def refuse_wrapped(tree: ModelTree, weights: Sequence[Tensor]) -> None:
+    half = set(weights)
+    for module in (m for root in tree.roots.values() for m in root.modules()):
+        if isinstance(module, DistributedDataParallel) and half.intersection(module.parameters()):
+            raise SettingsError(
+                "The model has half-precision trainable weights and is already inside "
+                "DistributedDataParallel. Upcasting them now would silently stop the all-reduce. "
+                "Call precision_plugin.upcast(model) before you wrap it."
+            )
+
+
+def fits(weights: Sequence[Tensor], optimizers: Sequence[Optimizer]) -> bool:
+    """Whether each GPU has room for wider weights, fp32 gradients and Adam's two moments."""
+    bytes_each = 2 + 4 + 8 * any("betas" in optimizer.defaults for optimizer in optimizers)
+    for device in {p.device for p in weights if p.is_cuda}:
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        needed = bytes_each * sum(p.numel() for p in weights if p.device == device)
+        if needed > torch.cuda.mem_get_info(device)[0] + cached:
+            return False
+    return True
+
+
+def widen(tensors: Iterable[Tensor], optimizers: Sequence[Optimizer]) -> None:
+    """Make each tensor fp32 in place, with its gradient and any optimizer state that it has."""
+    for tensor in tensors:
+        grad, tensor.grad = tensor.grad, None
+        tensor.data = tensor.data.float()
+        if grad is not None:
+            tensor.grad = grad.float()
+        for optimizer in optimizers:
+            state = optimizer.state.get(tensor, {})
+            for key, value in state.items():
+                if isinstance(value, Tensor) and value.dtype in HALF:
+                    state[key] = value.float()

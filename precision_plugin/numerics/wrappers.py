@@ -1,0 +1,170 @@
+"""What is attached to a module to change the precision that it runs in.
+
+Inside an fp32 region, autocast is off and its dtype is set to float32 as a mark. Keeping the mark
+in autocast's own state matters: activation checkpointing saves that state and restores it for the
+recomputation, on whichever thread runs it. With autocast off and no mark, the model is being used
+outside mixed precision, and the wrappers step aside.
+
+Each wrapper is an object that holds its module, not a closure, so that `deepcopy` and pickle give
+the copy a wrapper of its own.
+"""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from precision_plugin.nested import map_tensors
+from precision_plugin.numerics.masters import HALF
+
+
+def autocast(device_type: str, dtype: torch.dtype) -> torch.autocast:
+    """Autocast to a half dtype, or enter an fp32 region.
+
+    The cache is off because it serves stale weights after an update made inside the context.
+    """
+    enabled = dtype != torch.float32
+    return torch.autocast(device_type, dtype, enabled=enabled, cache_enabled=False)
+
+
+def in_fp32_region(device_type: str) -> bool:
+    return torch.get_autocast_dtype(device_type) == torch.float32
+
+
+def in_mixed_precision(device_type: str) -> bool:
+    return torch.is_autocast_enabled(device_type) or in_fp32_region(device_type)
+
+
+def cast(value: Any, sources: tuple[torch.dtype, ...], target: torch.dtype) -> Any:
+    """Cast nested tensors. One passed twice stays one, for checks such as `query is key`."""
+    done: list[tuple[Tensor, Tensor]] = []
+
+    def convert(tensor: Tensor) -> Tensor:
+        if tensor.dtype not in sources:
+            return tensor
+        for original, converted in done:
+            if original is tensor:
+                return converted
+        done.append((tensor, tensor.to(target)))
+        return done[-1][1]
+
+    return map_tensors(convert, value)
+
+
+class Wrapper:
+    """Stands in for one module's `forward`."""
+
+    def __init__(self, module: nn.Module, device_type: str, dtype: torch.dtype) -> None:
+        self.module = module
+        self.device_type = device_type
+        self.dtype = dtype
+        self.previous: Callable[..., Any] | None = vars(module).get("forward")
+        self.hook: RemovableHandle | None = None
+        self.live = False
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """The forward that this stands in for. `inspect.signature` follows it."""
+        return self.previous or type(self.module).forward.__get__(self.module)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.live and self.applies():
+            return self.run(args, kwargs)
+        return self.forward(args, kwargs)
+
+    def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.previous is not None:
+            return self.previous(*args, **kwargs)
+        return type(self.module).forward(self.module, *args, **kwargs)
+
+    def applies(self) -> bool:
+        return in_mixed_precision(self.device_type)
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def attach(self) -> Self:
+        vars(self.module)["forward"] = self
+        self.live = True
+        return self
+
+    def detach(self) -> None:
+        """Leave the module, or go inert where another library has wrapped this in turn."""
+        self.live = False
+        if self.hook is not None:
+            self.hook.remove()
+        if vars(self.module).get("forward") is self:
+            del vars(self.module)["forward"]
+            if self.previous is not None:
+                vars(self.module)["forward"] = self.previous
+
+
+class Fp32(Wrapper):
+    """Runs a module's own ops in fp32. Its output stays fp32, since it may not fit in half.
+
+    Half weights are not changed. For the length of the call an fp32 copy sits in the instance's
+    `__dict__`, where attribute look-up finds it before the parameter.
+    """
+
+    def __init__(self, module: nn.Module, device_type: str, owners: list[nn.Module]) -> None:
+        super().__init__(module, device_type, torch.float32)
+        self.half_slots = [
+            (owner, kind, key)
+            for owner in owners
+            for kind in ("_parameters", "_buffers")
+            for key, tensor in getattr(owner, kind).items()
+            if tensor is not None and tensor.dtype in HALF
+        ]
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        args, kwargs = cast((args, kwargs), HALF, torch.float32)
+        shadowed = []
+        try:
+            for owner, kind, key in self.half_slots:
+                original = getattr(owner, kind).get(key)
+                if original is not None and original.dtype in HALF and key not in vars(owner):
+                    vars(owner)[key] = original.float()
+                    shadowed.append((owner, kind, key, original))
+            with autocast(self.device_type, torch.float32):
+                return self.forward(args, kwargs)
+        finally:
+            for owner, kind, key, original in shadowed:
+                shadow = vars(owner).pop(key, None)
+                if kind == "_buffers" and owner.training and shadow is not None:
+                    original.data.copy_(shadow)  # running statistics
+
+
+class BackToHalf(Wrapper):
+    """Keeps a module in half when its caller's own ops run in fp32."""
+
+    def attach(self) -> Self:
+        # A hook, so that the user's earlier hooks see the output as the module made it.
+        self.hook = self.module.register_forward_hook(_UpcastOutput(self.device_type))
+        return super().attach()
+
+    def applies(self) -> bool:
+        return in_fp32_region(self.device_type)
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with autocast(self.device_type, self.dtype):
+            return self.forward(args, kwargs)
+
+
+class HalfOnly(BackToHalf):
+    """Gives half inputs to a module that has no fp32 kernel, whatever runs around it."""
+
+    def applies(self) -> bool:
+        return in_mixed_precision(self.device_type)
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return super().run(*cast((args, kwargs), (torch.float32,), self.dtype))
+
+
+class _UpcastOutput:
+    def __init__(self, device_type: str) -> None:
+        self.device_type = device_type
+
+    def __call__(self, module: nn.Module, args: Any, output: Any) -> Any:
+        return cast(output, HALF, torch.float32) if in_fp32_region(self.device_type) else None

@@ -1,0 +1,1 @@
+"""Going back to a good state, and knowing when to stop."""

@@ -1,0 +1,52 @@
+"""The record of what was done to a run."""
+
+import logging
+from collections import Counter, deque
+from dataclasses import dataclass
+from typing import Literal
+
+from precision_plugin.diagnosis.origin import Origin
+
+logger = logging.getLogger("precision_plugin")
+
+Action = Literal["upcast", "rescale", "promote", "skip", "rollback"]
+
+_KEPT = 10_000
+
+
+@dataclass(frozen=True)
+class Incident:
+    step: int
+    """How many steps had been run before this one."""
+    action: Action
+    module: str | None
+    op: str | None
+    location: str | None
+    """The user's source line, as "file.py:123"."""
+    message: str
+
+
+class IncidentLog:
+    def __init__(self) -> None:
+        self.incidents: deque[Incident] = deque(maxlen=_KEPT)
+        self.counts: Counter[str] = Counter()
+
+    def record(self, step: int, action: Action, text: str, origin: Origin | None = None) -> None:
+        where = (origin.module, origin.op, origin.location) if origin else (None, None, None)
+        incident = Incident(step, action, *where, message=f"step {step}: {text}")
+        self.incidents.append(incident)
+        self.counts[action] += 1
+        # A healthy fp16 run overflows its scale now and then.
+        logger.log(logging.INFO if action == "rescale" else logging.WARNING, "%s", incident.message)
+
+
+def figures(log: IncidentLog, loss_scale: float) -> dict[str, float]:
+    """Return what a framework's logger is given."""
+    names = {
+        "rescale": "rescales",
+        "promote": "promotions",
+        "skip": "skips",
+        "rollback": "rollbacks",
+    }
+    counts = {f"precision/{name}": float(log.counts[action]) for action, name in names.items()}
+    return {"precision/loss_scale": loss_scale, **counts}

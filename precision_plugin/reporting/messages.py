@@ -1,0 +1,89 @@
+"""What each diagnosis says to someone who has just lost a run: the cause, and what to do."""
+
+import json
+from collections.abc import Iterable
+
+import torch
+
+from precision_plugin.diagnosis.origin import Kind, Origin
+from precision_plugin.diagnosis.search import NoRepair, Repair, Why
+from precision_plugin.model import ROOT
+from precision_plugin.settings import DTYPE_NAMES
+
+NOT_REPRODUCED = (
+    "the fault did not come back when the batch was replayed, so nothing can be proven.\n"
+    "  Look for state that a forward changes, a generator of your own, or a hardware fault."
+)
+INPUTS_CHANGED = (
+    "the result is not finite, and an input was changed in place, so a replay would prove "
+    "nothing.\n  Inputs that need no gradient are copied from now on."
+)
+IN_USER_CODE = (
+    "the {} is not finite, and no model call is at fault. Your own loss code cannot be replayed.\n"
+    "  If the labels are sound, compute the loss from .float() outputs outside autocast,\n"
+    "  or inside a module, or pass it to guard.step(loss_fn, batch) to have it diagnosed."
+)
+BACKWARD_FAULT = "the loss is finite but a gradient is not. The next steps look for the cause."
+PROMOTED_TOO_LATE = "its gradients were computed before the promotion."
+EDITED_GRADIENTS = "a gradient became non-finite between the backward and the step."
+EXPLODED = "the weights have blown up: in fp32 too, a snapshot does far better on two batches."
+
+
+def describe(origin: Origin) -> str:
+    """Say what happened where."""
+    if origin.field is not None:
+        return f"{origin.field} holds NaN or infinity"
+    dtype = DTYPE_NAMES.get(origin.dtype, str(origin.dtype)) if origin.dtype else ""
+    op = origin.op or "an op"
+    what = {
+        Kind.RAISED: f"raised {origin.message!r}",
+        Kind.OVERFLOW: f"overflowed {dtype} in {op}",
+        Kind.UNSEEN: "got a non-finite value from a custom kernel, or from outside the batch",
+    }.get(origin.kind, f"made a non-finite {dtype} value in {op}")
+    size = ""
+    if origin.magnitude is not None and origin.dtype is not None:
+        limit = torch.finfo(origin.dtype).max
+        size = f"\n  ({_figure(origin.magnitude)} in fp32; the limit is {_figure(limit)})"
+    location = f" at {origin.location}" if origin.location else ""
+    return f"{_label(origin.module)} {what}{size}{location}"
+
+
+def promoted(name: str, origin: Origin, sequel: str) -> str:
+    subject = "It" if name == origin.module else _label(name)
+    advice = f"\n  To start that way: {_exclude([name])}" if name != ROOT else ""
+    return f"{describe(origin)}\n  {subject} now runs in fp32{sequel}.{advice}"
+
+
+def rescaled(old: float, new: float, sequel: str) -> str:
+    return f"the gradients overflowed at loss scale {old:,.10g}. It is now {new:,.10g}{sequel}."
+
+
+def not_healed(repair: Repair) -> str:
+    cause = describe(next(iter(repair.blamed.values())))
+    whole = ' ("" is the whole model)' if ROOT in repair.blamed else ""
+    return f"{cause}\n  Healing is off. This makes it finite: {_exclude(repair.blamed)}{whole}"
+
+
+def no_repair(finding: NoRepair) -> str:
+    if finding.origin is None and finding.why is not Why.OUT_OF_MEMORY:
+        return NOT_REPRODUCED
+    cause = describe(finding.origin) if finding.origin else "the result is not finite"
+    reason = {
+        Why.OUT_OF_MEMORY: "A replay ran out of memory, so no repair was proven. Try `exclude`.",
+        Why.FAILS_IN_FP32: "It fails in fp32 too, so the cause is the data or the model.",
+        Why.HALF_ONLY: "It cannot be promoted: some of it stays in half, or has no fp32 kernel.",
+        Why.TF32: 'It is finite only with TF32 off: torch.set_float32_matmul_precision("highest").',
+    }
+    return f"{cause}\n  {reason[finding.why]}"
+
+
+def _label(name: str | None) -> str:
+    return name or "The top-level code"
+
+
+def _exclude(names: Iterable[str]) -> str:
+    return f"exclude={json.dumps(list(names), ensure_ascii=False)}"
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if value < 1e9 else f"{value:.3g}"

@@ -1,0 +1,173 @@
+"""The settings that every entry point takes, checked in one place."""
+
+import contextlib
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import nn
+
+from precision_plugin.errors import SettingsError, did_you_mean
+
+Rule = str | type[nn.Module]
+
+DTYPE_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}
+
+_SPELLINGS = {
+    spelling: dtype
+    for dtype, spellings in {
+        None: ("auto", "probe"),
+        torch.float16: ("fp16", "float16", "half", "16", "16-mixed"),
+        torch.bfloat16: ("bf16", "bfloat16", "bf16-mixed"),
+        torch.float32: ("fp32", "float32", "float", "32", "32-true", "no"),
+    }.items()
+    for spelling in spellings
+}
+
+# Names kept for features that do not exist yet. Only the value that means "off" is true today.
+_RESERVED = {"audit": False, "checkpoint_every": None, "log_dir": None, "lr_backoff": 1}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Checked settings. Build them with `parse`."""
+
+    dtype: torch.dtype | None = None
+    """What autocast computes in. None asks the hardware."""
+    master_weights: bool = True
+    """Whether half trainable weights are upcast to fp32."""
+    exclude: tuple[Rule, ...] = ()
+    """Modules kept in fp32 with their subtrees: globs, classes or class names."""
+    heal: bool = True
+    """Whether a module found at fault is promoted, or only named."""
+    init_scale: float = 65536.0
+    """The loss scale that an fp16 run starts with."""
+    growth_interval: int = 2000
+    """Steps without overflow after which the scale doubles."""
+    min_scale: float = 1.0
+    """The floor of the scale. A gradient that is non-finite here is diagnosed."""
+    snapshot_every: int | None = 100
+    """Steps between snapshots in host memory. None turns rollback off."""
+    checkpoint_dir: Path | None = None
+    """Where the last good state is written if the run has to stop."""
+    max_skips: int = 100
+    """Skips allowed in the last 1,000 steps."""
+    max_rollbacks: int = 5
+    """Rollbacks allowed with no healthy stretch between them."""
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> Self:
+        """Check settings as people type them, in Python or in a config file."""
+        values = {}
+        for name, value in given.items():
+            if name in _RESERVED:
+                if value != _RESERVED[name]:
+                    raise SettingsError(
+                        f"{name}={value!r} is not available in this version. Leave it out."
+                    )
+            elif name not in _READERS:
+                raise SettingsError(
+                    f"Unknown setting {name!r}.{did_you_mean(name, _READERS)} "
+                    f"The settings are: {', '.join(_READERS)}."
+                )
+            else:
+                try:
+                    values[name] = _READERS[name](value)
+                except ValueError as error:
+                    raise SettingsError(f"{name}={value!r} is not valid: {error}") from None
+        settings = cls(**values)
+        if settings.init_scale < settings.min_scale:
+            raise SettingsError(
+                f"init_scale={settings.init_scale:g} is below min_scale={settings.min_scale:g}."
+            )
+        return settings
+
+    def changes(self) -> str:
+        """List the settings, other than the dtype, that differ from their defaults."""
+        changed = [
+            f"{field.name}={value!r}"
+            for field in fields(self)
+            if field.name != "dtype" and (value := getattr(self, field.name)) != field.default
+        ]
+        return ", ".join(changed)
+
+
+def _dtype(value: Any) -> torch.dtype | None:
+    spelling = str(value).strip().lower().removeprefix("torch.")
+    if spelling in _SPELLINGS:
+        return _SPELLINGS[spelling]
+    near = did_you_mean(spelling, _SPELLINGS)
+    raise ValueError(f"the dtype is one of 'auto', 'bf16', 'fp16' or 'fp32'.{near}")
+
+
+def _flag(value: Any) -> bool:
+    spelling = str(value).strip().lower()
+    if spelling not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise ValueError("it must be true or false.")
+    return spelling in ("true", "yes", "on", "1")
+
+
+def _number(value: Any) -> float:
+    if not isinstance(value, bool):
+        with contextlib.suppress(TypeError, ValueError, OverflowError):
+            return float(value)  # YAML reads 1e4 as a string
+    return math.nan
+
+
+def _scale(value: Any) -> float:
+    limits = torch.finfo(torch.float32)
+    if not limits.tiny <= _number(value) <= limits.max:
+        raise ValueError("it must be a positive number that fits in fp32.")
+    return _number(value)
+
+
+def _count(least: int) -> Callable[[Any], int]:
+    def read(value: Any) -> int:
+        number = _number(value)
+        if not (number >= least and number.is_integer()):
+            raise ValueError(f"it must be a whole number, at least {least}.")
+        return int(number)
+
+    return read
+
+
+def _folder(value: Any) -> Path:
+    if not isinstance(value, str | os.PathLike) or "://" in str(value) or value == "":
+        raise ValueError("it must be the path of a local folder.")
+    return Path(value).expanduser().absolute()
+
+
+def _optional(read: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return lambda value: None if str(value).strip().lower() in ("none", "null") else read(value)
+
+
+def _rules(value: Any) -> tuple[Rule, ...]:
+    if value is None:
+        return ()
+    many = isinstance(value, Iterable) and not isinstance(value, str | nn.Module | type)
+    rules = tuple(value) if many else (value,)
+    for rule in rules:
+        if not (isinstance(rule, str) or (isinstance(rule, type) and issubclass(rule, nn.Module))):
+            raise ValueError(
+                f"each rule is a name, a glob or an nn.Module class, not {type(rule).__name__}."
+            )
+    return tuple(rule.strip() if isinstance(rule, str) else rule for rule in rules)
+
+
+_READERS: dict[str, Callable[[Any], Any]] = {
+    "dtype": _dtype,
+    "master_weights": _flag,
+    "exclude": _rules,
+    "heal": _flag,
+    "init_scale": _scale,
+    "growth_interval": _count(1),
+    "min_scale": _scale,
+    "snapshot_every": _optional(_count(1)),
+    "checkpoint_dir": _optional(_folder),
+    "max_skips": _count(0),
+    "max_rollbacks": _count(0),
+}

@@ -1,0 +1,1 @@
+"""One training step: attempt, triage, act. Every entry point is built from these parts."""

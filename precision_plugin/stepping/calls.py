@@ -1,0 +1,194 @@
+"""Heal a model call before its output is returned, where the user's own code does the calling."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from precision_plugin import nested
+from precision_plugin.diagnosis import rewind, symptoms
+from precision_plugin.diagnosis.inputs import Habit, Inputs
+from precision_plugin.diagnosis.replay import MicroBatch, Outcome, Replay
+from precision_plugin.diagnosis.rewind import Undo
+from precision_plugin.diagnosis.sites import next_node_number
+from precision_plugin.model import unwrap
+from precision_plugin.numerics.finite import can_overflow, extremes
+from precision_plugin.numerics.wrappers import in_mixed_precision
+from precision_plugin.reporting.incidents import logger
+from precision_plugin.stepping.supervisor import Drop, Supervisor
+from precision_plugin.stepping.triage import triage
+
+# `Module.__call__` defers to this attribute when it is set, so a replay includes the module's
+# hooks. torch also leaves it out of pickles and deep copies.
+_CALL_SLOT = "_compiled_call_impl"
+
+
+@dataclass(eq=False)
+class Call:
+    """One outermost call of a module, with what it takes to make it again."""
+
+    module: nn.Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    inputs: Inputs
+    restore_rng: Undo
+    first_node: int
+    """Autograd nodes with this sequence number or a later one were made by the call."""
+    drop: Drop | None = None
+    """Why the output is not finite, if it could not be healed."""
+
+
+class CallWatcher:
+    """Watches the models and their direct parts, for the length of `watching()` only."""
+
+    def __init__(self, run: Supervisor, on_call: Callable[[Call, Any], None] | None = None) -> None:
+        self.run = run
+        self.watch_roots = True
+        self.active = False
+        self._on_call = on_call
+        self._displaced: dict[nn.Module, Any] = {}
+        self._habits: dict[nn.Module, Habit] = defaultdict(Habit)
+        self._masking: set[nn.Module] = set()
+        """Modules whose output holds -inf on purpose, as masked logits do."""
+        self._warned: set[tuple[nn.Module, str]] = set()
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        outermost = not self.active
+        with self.run.autocast():
+            try:
+                if outermost:
+                    self.active = True
+                    self._attach(self._targets())
+                yield
+            finally:
+                if outermost:
+                    self.active = False
+                    self._detach()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Inside a call or a replay, the model is exactly as the user built it."""
+        targets = self._detach()
+        try:
+            yield
+        finally:
+            self._attach(targets)
+
+    def _targets(self) -> list[nn.Module]:
+        roots = list(self.run.tree.roots.values())
+        parts = [part for root in roots for part in _parts(unwrap(root))]
+        return [*roots, *map(unwrap, roots), *parts] if self.watch_roots else parts
+
+    def _attach(self, modules: list[nn.Module]) -> None:
+        for module in dict.fromkeys(modules):
+            self._displaced[module] = vars(module).get(_CALL_SLOT)
+            vars(module)[_CALL_SLOT] = partial(self._call, module)
+
+    def _detach(self) -> list[nn.Module]:
+        displaced, self._displaced = self._displaced, {}
+        for module, before in displaced.items():
+            vars(module).pop(_CALL_SLOT, None)
+            if before is not None:
+                vars(module)[_CALL_SLOT] = before
+        return list(displaced)
+
+    def _call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return module._call_impl(*args, **kwargs)
+        with self.paused():
+            recomputing = torch._C._current_autograd_node() is not None
+            if recomputing or not in_mixed_precision(self.run.tree.device.type):
+                return module(*args, **kwargs)
+            values = {f"argument {i}": value for i, value in enumerate(args)} | kwargs
+            inputs, rng = Inputs(values, self._habits[module]), self.run.capture_rng()
+            call = Call(module, args, kwargs, inputs, rng, next_node_number())
+            undo_effects = self.run.capture_effects(module.modules())
+            with self.run.on_error(undo_effects):
+                output = self._checked(call, undo_effects)
+            if self._on_call is not None:
+                self._on_call(call, output)
+            return output
+
+    def _checked(self, call: Call, undo_effects: Undo) -> Any:
+        output = None
+        try:
+            output = call.module(*call.args, **call.kwargs)
+            outcome = Outcome(float(_peak(output, call.module in self._masking)), 0.0)
+        except Exception as error:
+            if not symptoms.may_be_precision(error):
+                raise
+            outcome = Outcome(error=error)
+        call.inputs.note_edits()
+        if outcome.ok:
+            return output
+        after = Inputs({"": (call.args, call.kwargs)}, Habit())
+        rng_after, effects_after = self.run.capture_rng(), self.run.capture_effects()
+        verdict, healed = self._heal(call, outcome, undo_effects, call.module in self._masking)
+        if isinstance(verdict, Drop) and verdict.in_fp32_too and call.module not in self._masking:
+            # It may be the -inf of a mask. Is the output sound apart from that?
+            if outcome.error is None and math.isfinite(_peak(output, masking=True)):
+                verdict, healed = Outcome(), output
+                rewind.together(after.restore_containers, rng_after, effects_after)()
+            else:
+                verdict, healed = self._heal(call, outcome, undo_effects, masking=True)
+            if isinstance(verdict, Outcome):
+                self._masking.add(call.module)
+        if isinstance(verdict, Outcome):
+            return healed
+        rewind.together(after.restore_containers, rng_after, undo_effects)()
+        call.drop = verdict
+        self._warn(call, outcome)
+        if outcome.error is not None:
+            raise outcome.error  # there is no output to return
+        return output
+
+    def _heal(
+        self, call: Call, failed: Outcome, undo_effects: Undo, masking: bool
+    ) -> tuple[Outcome | Drop, Any]:
+        outputs: list[Any] = []
+
+        def forward() -> Tensor:
+            outputs.clear()
+            with self.run.autocast():
+                outputs.append(call.module(*call.args, **call.kwargs))
+            return _peak(outputs[0], masking)
+
+        batch = MicroBatch(forward, call.inputs, call.restore_rng)
+        replay = Replay(self.run.tree, [batch], undo_effects, list)
+        verdict = triage(
+            self.run, replay, failed, backward=False, sequel=lambda _: ", and the call was redone"
+        )
+        return verdict, outputs[0] if outputs else None
+
+    def _warn(self, call: Call, outcome: Outcome) -> None:
+        """In training the skip says why. In evaluation there is no step, so say it here, once."""
+        assert call.drop is not None
+        key = call.module, call.drop.cause
+        if (outcome.error is not None or not torch.is_grad_enabled()) and key not in self._warned:
+            self._warned.add(key)
+            logger.warning("A model call could not be healed: %s", call.drop.cause)
+
+
+def _parts(module: nn.Module) -> Iterator[nn.Module]:
+    """Yield the modules that a method other than `forward` would call."""
+    for child in module.children():
+        if isinstance(child, nn.ModuleList | nn.ModuleDict):
+            yield from _parts(child)
+        elif not rewind.is_metric(child):
+            yield child
+
+
+def _peak(output: Any, masking: bool) -> Tensor:
+    """Return the largest magnitude in an output, which is finite only if all of it is."""
+    spans = [extremes(tensor) for tensor in nested.tensors(output) if can_overflow(tensor)]
+    if not spans:
+        return torch.zeros(())
+    ends = torch.stack([span.to(spans[0].device) for span in spans])
+    return (ends[:, 1].clamp(min=0) if masking else ends.abs()).max()

@@ -1,0 +1,163 @@
+"""A training step that does its own backwards and optimizer steps, in a function that we can call.
+
+When a backward fails, the function is unwound, diagnosed by running it up to that backward, and
+then run again. On the way back to where it failed, optimizer steps that were already taken are
+not taken twice.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from precision_plugin.diagnosis import symptoms
+from precision_plugin.diagnosis.inputs import Inputs
+from precision_plugin.diagnosis.replay import MicroBatch, Outcome, Replay, scaled
+from precision_plugin.diagnosis.rewind import Undo, together
+from precision_plugin.numerics import gradients
+from precision_plugin.stepping.supervisor import Drop, Supervisor
+from precision_plugin.stepping.triage import triage
+
+
+class Unwind(BaseException):
+    """Leaves the user's function. It is no Exception, so that their handlers let it pass."""
+
+
+class _Failed(Unwind):
+    def __init__(self, outcome: Outcome) -> None:
+        self.outcome = outcome
+
+
+class _Reached(Unwind):
+    def __init__(self, loss: Tensor) -> None:
+        self.loss = loss
+
+
+class RestartableStep:
+    """The adapter routes the function's backwards to `backward`, and its steps to `step`."""
+
+    def __init__(
+        self,
+        run: Supervisor,
+        function: Callable[[], Any],
+        values: Mapping[str, Any],
+        capture_progress: Callable[[], Undo],
+    ) -> None:
+        """`capture_progress` covers what follows an optimizer step: schedulers and counters."""
+        run.begin_step()
+        self.run = run
+        self._function = function
+        self._inputs = Inputs(values, run.habit)
+        self._capture_progress = capture_progress
+        self._undo_progress = capture_progress()
+        self._undo_rng = run.capture_rng()
+        self._undo_effects = together(run.capture_effects(), _capture_requires_grad(run))
+        self._done = 0
+        """How many backwards and optimizer steps have taken effect."""
+        self._seen = 0
+        """How many the present run of the function has reached."""
+        self._held: gradients.Stash | None = None
+        """The gradients as they were when the function was unwound."""
+        self._probing = self._stepped = False
+
+    @property
+    def live(self) -> bool:
+        """Whether what the function does now counts."""
+        return not self._probing and self._seen >= self._done
+
+    def execute(self) -> tuple[Any, bool]:
+        """Return the function's result, and whether it ran to its end."""
+        run = self.run
+        with run.on_error(self._undo_effects):
+            while True:
+                self._seen = 0
+                self._resume_if_caught_up()
+                try:
+                    result = self._function()
+                    break
+                except _Failed as failure:
+                    outcome = failure.outcome
+                except Exception as error:
+                    if not symptoms.may_be_precision(error):
+                        raise
+                    outcome = Outcome(error=error)
+                if not self._recover(outcome):
+                    return None, False
+        self._inputs.note_edits()
+        if self._stepped:
+            run.end_applied()
+        return result, True
+
+    def backward(self, loss: Tensor, backpropagate: Callable[[Tensor], object]) -> None:
+        """Add the unscaled gradients of `loss`, if they are finite."""
+        if self._probing and self._seen >= self._done:
+            raise _Reached(loss)
+        weights, scale = self.run.state.optimized(), self.run.scale.value
+        earlier = gradients.take(weights)
+        try:
+            backpropagate(scaled(loss, scale))
+            outcome = Outcome(*gradients.read([loss.detach().sum()], weights))
+            if self.live and not outcome.ok:
+                raise _Failed(outcome)
+            gradients.multiply(weights, 1 / scale)
+        except BaseException:
+            self.run.discard_gradients()
+            raise
+        finally:
+            gradients.add_back(earlier)
+        self._advance()
+
+    def step(self, apply: Callable[[], Any]) -> Any:
+        result = None
+        if self.live:
+            result, self._stepped = apply(), True
+        self._advance()
+        return result
+
+    def _advance(self) -> None:
+        self._done += self.live
+        self._seen += 1
+        self._resume_if_caught_up()
+
+    def _resume_if_caught_up(self) -> None:
+        if self._held is not None and self.live:
+            self.run.discard_gradients()
+            gradients.add_back(self._held)
+            self._held = None
+
+    def _recover(self, outcome: Outcome) -> bool:
+        """Triage, and get ready to run the function again. Returns False if the step is lost."""
+        run = self.run
+        if self._held is None:
+            self._held = gradients.take(run.state.optimized())
+        keep_progress = self._capture_progress() if self._stepped else self._undo_progress
+        rewind = together(run.discard_gradients, self._undo_effects, self._undo_progress)
+        batch = MicroBatch(self._run_to_failure, self._inputs, self._undo_rng)
+        verdict = triage(run, Replay(run.tree, [batch], rewind, run.state.optimized), outcome)
+        if isinstance(verdict, Drop):
+            run.end_dropped(verdict, together(self._undo_effects, keep_progress), self._undo_rng)
+            return False
+        together(rewind, self._undo_rng, self._inputs.restore)()
+        return True
+
+    def _run_to_failure(self) -> Tensor | None:
+        self._seen, self._probing = 0, True
+        try:
+            self._function()
+        except _Reached as reached:
+            return reached.loss.sum()
+        finally:
+            self._probing = False
+            self.run.discard_gradients()
+        return None
+
+
+def _capture_requires_grad(run: Supervisor) -> Undo:
+    """A function unwound between toggling an optimizer and untoggling it leaves weights frozen."""
+    flags = [(weight, weight.requires_grad) for weight in run.state.trained.values()]
+
+    def undo() -> None:
+        for weight, flag in flags:
+            weight.requires_grad = flag
+
+    return undo

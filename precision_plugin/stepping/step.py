@@ -1,0 +1,115 @@
+"""A step made of micro-batches whose loss can be computed again."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from precision_plugin.diagnosis import symptoms
+from precision_plugin.diagnosis.inputs import Inputs
+from precision_plugin.diagnosis.replay import MicroBatch, Outcome, Replay
+from precision_plugin.diagnosis.rewind import together
+from precision_plugin.numerics import gradients
+from precision_plugin.stepping.supervisor import Drop, Supervisor
+from precision_plugin.stepping.triage import triage
+
+
+@dataclass(frozen=True)
+class StepResult:
+    applied: bool
+    """Whether the optimizer stepped."""
+    loss: float
+    grad_norm: float
+    """The norm of the unscaled gradients, before clipping. NaN if the step was not applied."""
+    outputs: list[Any] = field(default_factory=list)
+    """For each micro-batch, what `loss_fn` returned beside its loss, detached."""
+
+
+class Step:
+    """Runs micro-batches as they arrive, and triages them together."""
+
+    def __init__(self, run: Supervisor) -> None:
+        run.begin_step()
+        self.run = run
+        self.drop: Drop | None = None
+        self.outcome = Outcome()
+        self._batches: list[MicroBatch] = []
+        self._losses: list[Tensor] = []
+        self._undo_rng = run.capture_rng()
+        self._undo_effects = run.capture_effects()
+        self._published = False
+
+    @property
+    def has_loss(self) -> bool:
+        return bool(self._losses)
+
+    def add(
+        self,
+        forward: Callable[[], Tensor | None],
+        values: Mapping[str, Any],
+        check: Literal["nothing", "loss", "gradients"],
+        backward: Callable[[Tensor], object] = Tensor.backward,
+    ) -> None:
+        """Run one micro-batch, whose inputs are `values`.
+
+        Check "gradients" after the last. Check the "loss" of an earlier one if the framework will
+        show it to a logger before the step ends; each check costs a host read.
+        """
+        run = self.run
+        prepare = run.capture_rng() if self._batches else self._undo_rng
+        if self._published:  # what earlier micro-batches logged stands, and is not logged twice
+            prepare = together(prepare, run.capture_records())
+        batch = MicroBatch(forward, Inputs(values, run.habit), prepare, backward)
+        self._batches.append(batch)
+        self._published = check == "loss"
+        with run.on_error(self.abandon):
+            outcome = self._attempt(batch, check)
+            batch.inputs.note_edits()
+            if outcome is not None and self.drop is None:
+                self.outcome = outcome
+                if not outcome.ok:
+                    self._triage()
+
+    def unscale(self, max_norm: float | None = None) -> float:
+        """Unscale and clip in one pass. Returns the norm before clipping."""
+        norm = self.outcome.norm / self.run.scale.value
+        factor = gradients.clip_factor(norm, max_norm) / self.run.scale.value
+        gradients.multiply(self.run.state.optimized(), factor)
+        return norm
+
+    def end(self) -> None:
+        """Call once the optimizer has stepped, or instead of that if there is a `drop`."""
+        if self.drop is None:
+            self.run.end_applied(self._batches, self.outcome.loss)
+        else:
+            self.run.end_dropped(self.drop, self._undo_effects, self._undo_rng)
+
+    def abandon(self) -> None:
+        """Undo the micro-batches run so far."""
+        self.run.discard_gradients()
+        self._undo_effects()
+
+    def _attempt(self, batch: MicroBatch, check: str) -> Outcome | None:
+        try:
+            loss = batch.run(self.run.scale.value if self.drop is None else None)
+        except Exception as error:
+            if not symptoms.may_be_precision(error):
+                raise
+            return Outcome(error=error)
+        self._losses += [] if loss is None else [loss]
+        if check == "nothing":
+            return None
+        measured = self.run.state.optimized() if check == "gradients" else ()
+        return Outcome(*gradients.read(self._losses, measured))
+
+    def _triage(self) -> None:
+        replay = Replay(self.run.tree, self._batches, self.abandon, self.run.state.optimized)
+        verdict = triage(self.run, replay, self.outcome)
+        if isinstance(verdict, Drop):
+            self.drop, self.outcome = verdict, Outcome(self.outcome.loss, math.nan)
+            self.abandon()
+        else:
+            self.outcome, self._losses = verdict, [torch.tensor(verdict.loss)]

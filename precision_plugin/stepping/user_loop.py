@@ -1,0 +1,187 @@
+"""A loop that the user owns: their forward under our autocast, our backward, our step.
+
+Gradients are checked and unscaled inside each `backward`, so whatever the user does with them
+afterwards, such as clipping, sees true and finite values.
+"""
+
+import math
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import CheckpointError
+
+from precision_plugin.diagnosis import symptoms
+from precision_plugin.diagnosis.replay import MicroBatch, Outcome, Replay, scaled
+from precision_plugin.diagnosis.rewind import together
+from precision_plugin.errors import PrecisionError
+from precision_plugin.numerics import gradients
+from precision_plugin.reporting import messages
+from precision_plugin.stepping.calls import Call, CallWatcher
+from precision_plugin.stepping.inquest import Inquest
+from precision_plugin.stepping.links import Links, StandIn, tag
+from precision_plugin.stepping.step import StepResult
+from precision_plugin.stepping.supervisor import Drop, Supervisor
+from precision_plugin.stepping.triage import triage
+
+
+class _Window:
+    """The forwards and backwards since the last optimizer step."""
+
+    def __init__(self, run: Supervisor) -> None:
+        run.begin_step()
+        self.undo_rng = run.capture_rng()
+        self.undo_effects = run.capture_effects()
+        self.plan = run.regions.plan
+        self.losses: list[float] = []
+        self.drop: Drop | None = None
+        self.batches: list[MicroBatch] | None = []
+        """What would make the present gradients again, or None if nothing can."""
+        self.left: list[tuple[int, int]] | None = []
+        """The fingerprint of the gradients as the last backward left them."""
+
+
+class UserLoop:
+    def __init__(self, run: Supervisor) -> None:
+        self.run = run
+        self.watcher = CallWatcher(run, self._note_call)
+        self._window: _Window | None = None
+        self._pending: weakref.WeakSet[Call] = weakref.WeakSet()
+        """Calls whose graph is waiting for a backward."""
+        self._ended: StepResult | None = None
+        self._inquest = Inquest(run)
+
+    @property
+    def in_progress(self) -> bool:
+        return self._window is not None and bool(self._window.losses)
+
+    @contextmanager
+    def autocast(self) -> Iterator[None]:
+        if torch.is_grad_enabled():
+            # An earlier window with nothing in it was an evaluation that did not use no_grad.
+            idle = not (self.in_progress or self._pending or self.watcher.active)
+            if self._window is None or idle:
+                self._window = _Window(self.run)
+        with self.run.on_error(together()), self.watcher.watching():
+            yield
+
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        window = self._window = self._window or _Window(self.run)
+        self._ended = None
+        links = Links.of(loss)
+        try:
+            with self.run.on_error(self._abandon), self.watcher.paused():
+                if window.drop is None:
+                    self._backward(window, loss, links, args, kwargs)
+                else:
+                    window.losses.append(float(loss.detach().sum()))
+        finally:
+            if not kwargs.get("retain_graph"):
+                links.release()
+
+    def step(self, apply: Callable[[], object], max_norm: float | None = None) -> StepResult:
+        """Call `apply` if the gradients are sound. Several optimizers may share one backward."""
+        run, window = self.run, self._window
+        if window is None or not window.losses:
+            if self._ended is None:
+                raise PrecisionError("There is nothing to step: call backward(loss) first.")
+            if self._ended.applied:
+                apply()
+            return self._ended
+        self._window, weights = None, run.state.optimized()
+        with run.on_error(run.discard_gradients):
+            _, norm = gradients.read((), weights)  # again, since the user may have changed them
+            if window.drop is None and not math.isfinite(norm):
+                window.drop = Drop("skip", messages.EDITED_GRADIENTS)
+            applied = window.drop is None
+            self._ended = StepResult(applied, sum(window.losses), norm if applied else math.nan)
+            if window.drop is not None:
+                run.end_dropped(window.drop, window.undo_effects, window.undo_rng)
+            else:
+                gradients.multiply(weights, gradients.clip_factor(norm, max_norm))
+                apply()
+                run.end_applied()
+                self._inquest.note_applied()
+        return self._ended
+
+    def reset(self) -> None:
+        """Forget the last step, and any forward that has had no backward."""
+        self._window = self._ended = None
+
+    def _note_call(self, call: Call, output: Any) -> None:
+        if tag(call, output):
+            self._pending.add(call)
+
+    def _abandon(self) -> None:
+        self.run.discard_gradients()
+        if self._window is not None:
+            self._window.undo_effects()
+        self._window = None
+
+    def _backward(
+        self, window: _Window, loss: Tensor, links: Links, args: Any, kwargs: dict[str, Any]
+    ) -> None:
+        run, weights = self.run, self.run.state.optimized()
+        # Gradients that a replay could not make again are kept out of harm's way.
+        foreign = []
+        if _fingerprint(weights) != window.left:
+            foreign, window.batches = gradients.take(weights), []
+        gradients.multiply(weights, run.scale.value)
+
+        plain = not args and kwargs.keys() <= {"retain_graph"} and loss.numel() == 1
+        wanted = plain and (links.complete or self._inquest.is_open)
+        stand_in = StandIn.build(loss, links, run.autocast) if wanted else None
+        if stand_in is not None and links.complete and window.batches is not None:
+            window.batches += map(stand_in.micro_batch, links.calls)
+        else:
+            window.batches = None
+
+        try:
+            scaled(loss, run.scale.value).backward(*args, **kwargs)
+            outcome = Outcome(*gradients.read([loss.detach().sum()], weights))
+        except RuntimeError as error:
+            # A checkpoint cannot recompute a forward whose dtypes a later call has changed.
+            if isinstance(error, CheckpointError) and run.regions.plan != window.plan:
+                window.drop = Drop("skip", messages.PROMOTED_TOO_LATE)
+            elif not symptoms.may_be_precision(error):
+                raise
+            outcome = Outcome(float(loss.detach().sum()), error=error)
+        window.losses.append(outcome.loss)
+        if window.drop is None and not outcome.ok:
+            window.drop = self._triage(window, links, stand_in, outcome)
+
+        if window.drop is None:
+            gradients.multiply(weights, 1 / run.scale.value)
+            gradients.add_back(foreign)
+            window.left = None if foreign else _fingerprint(weights)
+        else:
+            run.discard_gradients()
+
+    def _triage(
+        self, window: _Window, links: Links, stand_in: StandIn | None, outcome: Outcome
+    ) -> Drop | None:
+        """Return why the step is lost, or None if a redo has put good gradients in place."""
+        run = self.run
+        back_to_now = together(run.capture_rng(), run.capture_effects())
+        rewind = together(run.discard_gradients, window.undo_effects)
+        try:
+            rewind()
+            unhealed = (call.drop for call in links.calls if call.drop is not None)
+            if (drop := run.find_poison() or next(unhealed, None)) is not None:
+                return drop
+            if not math.isfinite(outcome.loss):
+                return Drop("skip", messages.IN_USER_CODE.format("loss"))
+            if window.batches is None:
+                return self._inquest.judge(outcome, stand_in, rewind)
+            replay = Replay(run.tree, window.batches, rewind, run.state.optimized)
+            verdict = triage(run, replay, outcome, sequel=lambda _: ", and the batch was redone")
+            return verdict if isinstance(verdict, Drop) else None
+        finally:
+            back_to_now()
+
+
+def _fingerprint(weights: Sequence[Tensor]) -> list[tuple[int, int]]:
+    return [(id(p.grad), p.grad._version) for p in weights if p.grad is not None]
