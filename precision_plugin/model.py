@@ -62,6 +62,7 @@ class ModelTree:
         for name, module in self.aliases.items():
             self.names.setdefault(module, name)
         self.modules = {name: module for module, name in self.names.items()}
+        self._subtrees: dict[nn.Module, list[nn.Module]] = {}
         self.parameters = dict(self._named("_parameters"))
         tensors = [*self.parameters.values(), *self.buffers().values()]
         self.devices = list(dict.fromkeys(t.device for t in tensors if not t.is_meta))
@@ -74,6 +75,12 @@ class ModelTree:
 
     def children(self, name: str) -> list[str]:
         return [other for other in self.modules if other != ROOT and parent_of(other) == name]
+
+    def subtree(self, module: nn.Module) -> list[nn.Module]:
+        """Return `module` and its descendants, with any DDP and `torch.compile` wrappers."""
+        if module not in self._subtrees:
+            self._subtrees[module] = list(module.modules())
+        return self._subtrees[module]
 
     def _named(self, kind: str) -> Iterator[tuple[str, Tensor]]:
         seen = set()

@@ -50,7 +50,12 @@ def capture_buffers(modules: Iterable[nn.Module]) -> Undo:
 
     They are copied every time: BatchNorm's kernel does not bump the version counter.
     """
-    slots = [(module._buffers, dict(module._buffers)) for module in modules if module._buffers]
+    slots = [(module, dict(module._buffers)) for module in modules if module._buffers]
+    unmade: list[Any] = [
+        module
+        for module, own in slots
+        if isinstance(own.get("running_mean"), nn.UninitializedBuffer)
+    ]
     groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
     for buffer in (b for _, buffers in slots for b in buffers.values()):
         if buffer is not None and _may_change(buffer):
@@ -63,8 +68,11 @@ def capture_buffers(modules: Iterable[nn.Module]) -> Undo:
             saved += zip(group, copies, strict=True)
 
     def undo() -> None:
-        for live, buffers in slots:
-            live.update(buffers)
+        for module, buffers in slots:
+            module._buffers.update(buffers)
+        for norm in unmade:  # a lazy norm had no statistics to copy
+            if not isinstance(norm.running_mean, nn.UninitializedBuffer):
+                norm.reset_running_stats()
         for buffer, value in saved:
             overwrite(buffer, value)
 

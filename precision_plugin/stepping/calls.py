@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -17,7 +17,6 @@ from precision_plugin.diagnosis.inputs import Habit, Inputs
 from precision_plugin.diagnosis.replay import MicroBatch, Outcome, Replay
 from precision_plugin.diagnosis.rewind import Undo
 from precision_plugin.diagnosis.sites import next_node_number
-from precision_plugin.model import unwrap
 from precision_plugin.numerics.finite import can_overflow, extremes
 from precision_plugin.numerics.wrappers import in_mixed_precision
 from precision_plugin.reporting.incidents import logger
@@ -45,12 +44,13 @@ class Call:
 
 
 class CallWatcher:
-    """Watches the models and their direct parts, for the length of `watching()` only."""
+    """Watches the outermost calls of modules, for the length of `watching()` only."""
 
     def __init__(self, run: Supervisor, on_call: Callable[[Call, Any], None] | None = None) -> None:
         self.run = run
         self.watch_roots = True
         self.active = False
+        self._paused = False
         self._on_call = on_call
         self._displaced: dict[nn.Module, Any] = {}
         self._habits: dict[nn.Module, Habit] = defaultdict(Habit)
@@ -70,46 +70,52 @@ class CallWatcher:
             finally:
                 if outermost:
                     self.active = False
-                    self._detach()
+                    self._detach(list(self._displaced))
 
     @contextmanager
-    def paused(self) -> Iterator[None]:
-        """Inside a call or a replay, the model is exactly as the user built it."""
-        targets = self._detach()
+    def paused(self, modules: Iterable[nn.Module] = ()) -> Iterator[None]:
+        """Let calls through. `modules` are left as the user built them, and so cost nothing."""
+        targets = [module for module in modules if module in self._displaced]
+        self._detach(targets)
+        was_paused, self._paused = self._paused, True
         try:
             yield
         finally:
+            self._paused = was_paused
             self._attach(targets)
 
     def _targets(self) -> list[nn.Module]:
-        roots = list(self.run.tree.roots.values())
-        parts = [part for root in roots for part in _parts(unwrap(root))]
-        return [*roots, *map(unwrap, roots), *parts] if self.watch_roots else parts
+        """Any module may be the outermost call: `generate` calls the encoder, for one."""
+        tree = self.run.tree
+        found = dict.fromkeys(m for root in tree.roots.values() for m in tree.subtree(root))
+        unwatched = () if self.watch_roots else tree.roots.values()
+        return [m for m in found if m not in unwatched and not rewind.is_metric(m)]
 
     def _attach(self, modules: list[nn.Module]) -> None:
-        for module in dict.fromkeys(modules):
+        for module in modules:
             self._displaced[module] = vars(module).get(_CALL_SLOT)
             vars(module)[_CALL_SLOT] = partial(self._call, module)
 
-    def _detach(self) -> list[nn.Module]:
-        displaced, self._displaced = self._displaced, {}
-        for module, before in displaced.items():
+    def _detach(self, modules: list[nn.Module]) -> None:
+        for module in modules:
             vars(module).pop(_CALL_SLOT, None)
-            if before is not None:
+            if (before := self._displaced.pop(module)) is not None:
                 vars(module)[_CALL_SLOT] = before
-        return list(displaced)
 
     def _call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return module._call_impl(*args, **kwargs)
-        with self.paused():
+        if self._paused:
+            return (self._displaced[module] or module._call_impl)(*args, **kwargs)
+        subtree = self.run.tree.subtree(module)
+        with self.paused(subtree):
             recomputing = torch._C._current_autograd_node() is not None
             if recomputing or not in_mixed_precision(self.run.tree.device.type):
                 return module(*args, **kwargs)
             values = {f"argument {i}": value for i, value in enumerate(args)} | kwargs
             inputs, rng = Inputs(values, self._habits[module]), self.run.capture_rng()
             call = Call(module, args, kwargs, inputs, rng, next_node_number())
-            undo_effects = self.run.capture_effects(module.modules())
+            undo_effects = self.run.capture_effects(subtree)
             with self.run.on_error(undo_effects):
                 output = self._checked(call, undo_effects)
             if self._on_call is not None:
@@ -174,15 +180,6 @@ class CallWatcher:
         if (outcome.error is not None or not torch.is_grad_enabled()) and key not in self._warned:
             self._warned.add(key)
             logger.warning("A model call could not be healed: %s", call.drop.cause)
-
-
-def _parts(module: nn.Module) -> Iterator[nn.Module]:
-    """Yield the modules that a method other than `forward` would call."""
-    for child in module.children():
-        if isinstance(child, nn.ModuleList | nn.ModuleDict):
-            yield from _parts(child)
-        elif not rewind.is_metric(child):
-            yield child
 
 
 def _peak(output: Any, masking: bool) -> Tensor:

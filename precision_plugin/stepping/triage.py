@@ -102,15 +102,18 @@ def _highest_finite(
 ) -> tuple[float, Outcome] | None:
     """Search descending scales, and end with the gradients of the best one in place.
 
-    One halving is nearly always enough. If it is not, the floor says whether any scale will do,
-    and bisection finds the highest.
+    One or two halvings are nearly always enough. If not, the floor says whether any scale will
+    do, and bisection finds the highest.
     """
     too_high, good = -1, len(scales)
     index, outcome = 0, Outcome()
     while good - too_high > 1:
         outcome = attempt(scales[index])
         too_high, good = (too_high, index) if outcome.ok else (index, good)
-        index = len(scales) - 1 if good == len(scales) else (too_high + good) // 2
+        if good < len(scales):
+            index = (too_high + good) // 2
+        else:
+            index = 1 if index == 0 else len(scales) - 1
     if good == len(scales):
         return None
     outcome = outcome if outcome.ok else attempt(scales[good])

@@ -102,6 +102,12 @@ def is_placeholder(optimizer: Any) -> bool:
     return type(optimizer).__name__ == "_MockOptimizer"
 
 
+def averaged_models(trainer: Any) -> dict[str, Any]:
+    """Return the models that `WeightAveraging` callbacks keep, which must roll back too."""
+    averaging = [c for c in trainer.callbacks if hasattr(c, "_latest_update_step")]
+    return {callback.state_key: callback._average_model for callback in averaging}
+
+
 def shadow(patches: ExitStack, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     """Until `patches` closes, send `owner.name(...)` to `wrapper(original, ...)`."""
     original, own = getattr(owner, name), vars(owner).get(name)

@@ -1,7 +1,7 @@
 """`SafeMixedPrecision`: the precision plugin."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import Any
@@ -31,8 +31,25 @@ class SafeMixedPrecision(*compat.in_every_namespace("plugins.Precision")):  # ty
     Pass it as `precision=` or in `plugins=`. The keywords are those of docs/settings.md.
     """
 
-    def __init__(self, dtype: Any = "auto", **settings: Any) -> None:
-        self._settings = Settings.parse({"dtype": dtype, **settings})
+    def __init__(
+        self,
+        dtype: Any = "auto",
+        *,
+        master_weights: bool = Settings.master_weights,
+        exclude: Any = Settings.exclude,
+        heal: bool = Settings.heal,
+        init_scale: float = Settings.init_scale,
+        growth_interval: int = Settings.growth_interval,
+        min_scale: float = Settings.min_scale,
+        snapshot_every: int | None = Settings.snapshot_every,
+        checkpoint_dir: str | Path | None = Settings.checkpoint_dir,
+        max_skips: int = Settings.max_skips,
+        max_rollbacks: int = Settings.max_rollbacks,
+        **others: Any,
+    ) -> None:
+        # The keywords are spelt out because LightningCLI accepts only those in the signature.
+        given = {name: value for name, value in locals().items() if name not in ("self", "others")}
+        self._settings = Settings.parse(given | others)
         self._log = IncidentLog()
         self._guard: Guard | None = None
         self._driver: Automatic | Manual | None = None
@@ -80,6 +97,10 @@ class SafeMixedPrecision(*compat.in_every_namespace("plugins.Precision")):  # ty
             run.adopt([each for each in optimizers if not compat.is_placeholder(each)])
             driver = Automatic if module.automatic_optimization else Manual
             self._driver = driver(run, trainer, self._patches)
+            run.state.registered |= compat.averaged_models(trainer)
+            compat.shadow(
+                self._patches, trainer.strategy, "lightning_module_state_dict", self._checked_state
+            )
         return model, optimizers, schedulers
 
     def train_step_context(self) -> AbstractContextManager[Any]:
@@ -142,6 +163,11 @@ class SafeMixedPrecision(*compat.in_every_namespace("plugins.Precision")):  # ty
         if module.trainer.state.fn == "fit":  # type: ignore[union-attr]
             admission.make_masters(ModelTree(module), self._settings, self._log)
         return module
+
+    def _checked_state(self, original: Callable[[], Any]) -> Any:
+        """A checkpoint starts with this call. Damaged weights must not replace a good file."""
+        self._run.check_state()
+        return original()
 
     def _prepare_for_fit(self, module: nn.Module) -> None:
         """Upcast before an EMA copies the model, and before a checkpoint is rounded into it.

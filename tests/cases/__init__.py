@@ -1,0 +1,1 @@
+"""Small reproductions of the mechanisms behind public reports of NaN in training."""

@@ -1,0 +1,106 @@
+"""The real thing behind each stand-in. The rest of the suite also runs on a GPU if there is one."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from precision_plugin import Guard, SettingsError
+from tests.kit import LOUD, Net, adam, batches, build, only, run_python, sgd
+from tests.test_diagnosis import Apply, one_step
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+
+
+def test_a_repair_keeps_the_dropout_mask_of_the_attempt():
+    masks = []
+
+    def dropout(x):
+        masks.append(F.dropout(torch.ones_like(x), 0.5) != 0)
+        return x * masks[-1]
+
+    batch = {key: value.repeat(4096, 1) for key, value in batches(1)[0].items()}
+    guard, result = one_step(build(gain=LOUD, middle=Apply(dropout)), batch)
+    assert (result.applied, guard.promoted) == (True, ["hot"])
+    assert all(torch.equal(mask, masks[0]) for mask in masks)
+
+
+def test_a_real_device_assert_saves_the_snapshot(tmp_path):
+    script = f"""
+import torch, torch.nn.functional as F
+from precision_plugin import Guard
+from tests.kit import *
+
+def loss_fn(batch):
+    p = model(batch["x"]).float().sigmoid()
+    with torch.autocast("cuda", enabled=False):
+        return F.binary_cross_entropy(p, batch["y"].sigmoid())
+
+model = build(Predictor)
+guard = Guard(model, adam(model), dtype="bf16", checkpoint_dir={str(tmp_path)!r})
+for batch in batches(6, bad=[5]):
+    guard.step(loss_fn, batch)
+"""
+    result = run_python("-c", script)
+    assert result.returncode != 0
+    assert "The last good state is in" in result.stderr
+    saved = torch.load(tmp_path / "last-good-step-4.pt", weights_only=True)
+    assert all(tensor.isfinite().all() for tensor in saved["model"].values())
+
+
+class Flash(nn.Module):
+    def forward(self, x):
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+            return F.scaled_dot_product_attention(*[x[None, None]] * 3)[0, 0]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_promotion_goes_round_flash_attention():
+    if torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("flash attention needs compute capability 8.0")
+
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.flash = Flash()
+
+        def forward(self, x):
+            return self.flash(x) * 1e6
+
+    guard, result = one_step(build(middle=Block()))
+    assert (result.applied, guard.promoted) == (True, ["middle"])
+
+
+def test_a_model_that_spans_devices():
+    class Split(Net):
+        def predict(self, x):
+            hidden = self.embed(F.dropout(x.cpu(), 0.2)).cuda()
+            return self.head(self.norm(self.hot(hidden)))
+
+    model = build(Split, gain=LOUD)
+    model.embed.cpu()
+    guard = Guard(model, sgd(model), max_grad_norm=0.1, dtype="fp16")
+    assert [guard.step(model, b).applied for b in batches(3, bad=[1])] == [True, False, True]
+    assert only(guard, "promote").module == "hot"
+
+
+def test_a_healthy_step_waits_for_the_gpu_once():
+    model, data = build(dropout=0.1, batch_norm=True), batches(8)
+    guard = Guard(model, adam(model, fused=True), max_grad_norm=1, dtype="fp16", init_scale=256)
+    for batch in data[:6]:
+        guard.step(model, batch)
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        with pytest.warns(UserWarning, match="called a synchronizing") as caught:
+            guard.step(model, *data[6:])
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert len(caught) == 1
+
+
+def test_fp16_weights_whose_masters_would_not_fit_are_refused():
+    count = torch.cuda.mem_get_info()[0] // 12
+    model = nn.ParameterList([torch.empty(count, dtype=torch.half, device="cuda")])
+    with pytest.raises(SettingsError, match="would not fit"):
+        Guard(model, adam(model), dtype="fp16")
