@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint bench
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/flan_t5.py
@@ -16,7 +16,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmark: $(VENV)/.demo
+bench: $(VENV)/.demo
 	$(BIN)/python benchmarks/step_time.py
 
 # The stamp's name is the extra to install.

@@ -21,7 +21,7 @@ from precision_plugin import SafeMixedPrecision
 
 MODEL = "google/flan-t5-small"
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-STEPS = 4  # an fp16 backward takes seconds on a CPU
+STEPS = 3  # an fp16 backward takes seconds on a CPU
 
 
 class Translator(L.LightningModule):

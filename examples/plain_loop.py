@@ -1,5 +1,7 @@
 """A plain loop whose attention overflows fp16, and whose fourth batch is corrupt. No download."""
 
+from collections import OrderedDict
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -21,7 +23,8 @@ class Attention(nn.Module):
 
 device = "cuda" if torch.cuda.is_available() else "cpu"
 torch.manual_seed(0)
-model = nn.Sequential(nn.Linear(4, 16), Attention(16), nn.Linear(16, 4)).to(device)
+layers = OrderedDict(embed=nn.Linear(4, 16), attention=Attention(16), head=nn.Linear(16, 4))
+model = nn.Sequential(layers).to(device)
 guard = Guard(model, torch.optim.Adam(model.parameters(), lr=1e-2), dtype="fp16")
 
 

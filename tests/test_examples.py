@@ -6,7 +6,7 @@ from tests.kit import run_python
 
 def test_the_plain_loop_heals_skips_and_learns():
     result = run_python("examples/plain_loop.py")
-    final = re.search(r"final loss (\S+); promoted \['1'\]", result.stdout)
+    final = re.search(r"final loss (\S+); promoted \['attention'\]", result.stdout)
     assert float(final[1]) < 0.1
     assert "step 3: batch['signal'] holds NaN" in result.stderr
 

@@ -14,10 +14,12 @@ def test_importing_loads_no_framework_and_does_not_start_cuda():
 def test_lightning_is_changed_only_once_a_plugin_is_made():
     result = run_python(
         "-c",
-        "import lightning as L; before = L.Trainer.__init__\n"
+        "import logging, lightning as L; before = L.Trainer.__init__\n"
         "from precision_plugin import SafeMixedPrecision\n"
         "print(L.Trainer.__init__ is before)\n"
         "SafeMixedPrecision()\n"
+        "logging.getLogger('lightning.pytorch').setLevel('ERROR')\n"
         "print(type(L.Trainer(precision='bf16-mixed').precision_plugin).__name__)",
     )
     assert result.stdout == "True\nMixedPrecision\n", result.stderr
+    assert "GPU available" not in result.stderr

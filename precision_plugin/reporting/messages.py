@@ -78,7 +78,9 @@ def no_repair(finding: NoRepair) -> str:
 
 
 def _label(name: str | None) -> str:
-    return name or "The top-level code"
+    if not name:
+        return "The top-level code"
+    return f"module {name}" if name[0].isdigit() else name
 
 
 def _exclude(names: Iterable[str]) -> str:

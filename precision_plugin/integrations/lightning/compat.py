@@ -1,5 +1,6 @@
 """Lightning's two namespaces, and every private name of Lightning's that we rely on."""
 
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -45,6 +46,20 @@ NAMESPACES = [
 ]
 if not NAMESPACES:
     raise ImportError("This needs Lightning: pip install 'precision-plugin[lightning]'")
+
+
+def _import_namespaces() -> None:
+    """Each one points Lightning's messages at its own logger. Keep the one that the user has."""
+    shared: Any = import_module("lightning_utilities.core.rank_zero")
+    in_use = any(each.trainer_package in sys.modules for each in NAMESPACES)
+    log = shared.log
+    for each in reversed(NAMESPACES):
+        import_module(each.trainer_package)
+    if in_use:
+        shared.log = log
+
+
+_import_namespaces()
 
 PRIVATE_TRAINER_NAMES = (
     "_logger_connector._current_fx",
