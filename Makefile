@@ -17,6 +17,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.demo
+	$(BIN)/python benchmarks/start_up.py
 	$(BIN)/python benchmarks/step_time.py
 
 # The stamp's name is the extra to install.

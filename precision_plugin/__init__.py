@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from precision_plugin.errors import PrecisionError, RecoveryError, SettingsError
 from precision_plugin.guard import Guard
+from precision_plugin.hardware.probe import probe
 from precision_plugin.numerics.masters import upcast
 
 if TYPE_CHECKING:
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     )
 
 # The framework names are left out, so that `import *` works with torch alone.
-__all__ = ["Guard", "PrecisionError", "RecoveryError", "SettingsError", "upcast"]
+__all__ = ["Guard", "PrecisionError", "RecoveryError", "SettingsError", "probe", "upcast"]
 
 _FRAMEWORK_NAMES = {
     "SafeMixedPrecision": "lightning.plugin",

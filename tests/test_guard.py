@@ -175,7 +175,7 @@ def test_incidents_go_to_the_log(caplog):
     model = build(gain=LOUD)
     guard = Guard(model, sgd(model), **FP16)
     guard.step(model, batches(1)[0])
-    assert caplog.messages == [only(guard, "promote").message]
+    assert [m for m in caplog.messages if m.startswith("step")] == [only(guard, "promote").message]
 
 
 def test_close_leaves_nothing_and_ends_the_guard():

@@ -78,7 +78,7 @@ def test_a_nan_in_evaluation_is_returned_and_explained_once(caplog):
     with torch.no_grad(), guard.autocast():
         outputs = [model(batch["x"]) for batch in batches(2, bad=[0, 1])]
     assert all(output.isnan().any() for output in outputs)
-    assert ["argument 0 holds NaN" in message for message in caplog.messages] == [True]
+    assert caplog.text.count("could not be healed: argument 0 holds NaN") == 1
 
 
 def test_masked_logits_are_no_fault():

@@ -146,6 +146,7 @@ FORMAT_1 = {
     "format": 1,
     "step": 12,
     "dtype": "fp16",
+    "hardware": ["Tesla T4 (torch 2.11.0)"],
     "loss_scale": 1024.0,
     "good_steps": 3,
     "regions": {"hot": "own", "norm": "tree", "drop": "half", "head": "kept"},
@@ -157,8 +158,9 @@ FORMAT_1 = {
 def test_format_1_opens_whole():
     model = build()
     guard = Guard(model, sgd(model), dtype="fp16")
+    here = {"hardware": guard.state_dict()["hardware"]}
     guard.load_state_dict(FORMAT_1)
-    assert (guard.state_dict(), guard.promoted) == (FORMAT_1, ["hot", "norm"])
+    assert (guard.state_dict(), guard.promoted) == (FORMAT_1 | here, ["hot", "norm"])
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ FORMAT = 1
 class Saved:
     step: int
     dtype: torch.dtype
+    hardware: list[str]
     scale: LossScale
     plan: Plan
     budgets: Budgets
@@ -30,6 +31,7 @@ class Saved:
             "format": FORMAT,
             "step": self.step,
             "dtype": DTYPE_NAMES[self.dtype],
+            "hardware": list(self.hardware),
             "loss_scale": self.scale.value,
             "good_steps": self.scale.good_steps,
             "regions": {name: scope.value for name, scope in self.plan.items()},
@@ -51,6 +53,7 @@ class Saved:
             return cls(
                 int(state["step"]),
                 {name: dtype for dtype, name in DTYPE_NAMES.items()}[state["dtype"]],
+                [str(each) for each in state["hardware"]],
                 LossScale(float(state["loss_scale"]), good_steps=int(state["good_steps"])),
                 {name: Scope(scope) for name, scope in state["regions"].items()},
                 Budgets(**state["budgets"]),

@@ -17,8 +17,6 @@ from precision_plugin.diagnosis.origin import Origin
 from precision_plugin.diagnosis.replay import MicroBatch
 from precision_plugin.diagnosis.rewind import Undo
 from precision_plugin.errors import PrecisionError, RecoveryError
-from precision_plugin.hardware.facts import read_facts
-from precision_plugin.hardware.rules import Choice, choose
 from precision_plugin.model import Models, ModelTree
 from precision_plugin.numerics import gradients
 from precision_plugin.numerics.exclusions import excluded_names
@@ -30,8 +28,9 @@ from precision_plugin.recovery.saved import Saved
 from precision_plugin.recovery.snapshots import Snapshot, Snapshots
 from precision_plugin.recovery.state import TrainingState
 from precision_plugin.reporting.incidents import IncidentLog, logger
-from precision_plugin.settings import DTYPE_NAMES, Settings
+from precision_plugin.settings import Settings
 from precision_plugin.stepping import admission
+from precision_plugin.stepping.choice import Choice
 
 _RNG_REWINDS = 3
 """After this many dropped steps in a row, the generators move on: the draw may be the cause."""
@@ -45,12 +44,6 @@ class Drop:
     cause: str
     origin: Origin | None = None
     in_fp32_too: bool = False
-
-
-def choose_dtype(settings: Settings, devices: Iterable[torch.device]) -> Choice:
-    if settings.dtype is not None:
-        return Choice(settings.dtype, "as set")
-    return choose(map(read_facts, devices))
 
 
 class Supervisor:
@@ -81,9 +74,12 @@ class Supervisor:
         tree.refresh()
         admission.check_model(tree)
         excluded = excluded_names(settings.exclude, tree)
-        gpus = [device for device in tree.devices if device.type != "cpu"]
-        dtype, reason = choose_dtype(settings, gpus or [tree.device])
+        devices = [device for device in tree.devices if device.type != "cpu"] or [tree.device]
         before: Regions | None = getattr(self, "regions", None)
+        if before is None or self.choice.devices != devices:
+            self.choice: Choice = Choice(settings, devices)
+            self.choice.announce()
+        dtype = self.choice.dtype
         self.regions: Regions = Regions(tree, dtype, excluded)
         self.regions.apply(before.plan if before else {})
         self._metrics = list(filter(rewind.is_metric, tree.names))
@@ -92,11 +88,6 @@ class Supervisor:
         if before is None or before.dtype != dtype:
             dynamic = LossScale(settings.init_scale, settings.min_scale, settings.growth_interval)
             self.scale = dynamic if dtype == torch.float16 else LossScale()
-            logger.info(
-                "Computing in %s on %s (%s), with %s.",
-                *(DTYPE_NAMES[dtype], tree.device, reason),
-                settings.changes() or "the default settings",
-            )
 
     def adopt(self, optimizers: Sequence[Optimizer]) -> None:
         """Start training with these optimizers. Older snapshots do not cover them."""
@@ -198,13 +189,14 @@ class Supervisor:
             )
 
     def save(self) -> Saved:
-        counts = dict(self.log.counts)
+        choice, plan, counts = self.choice, self.regions.plan, dict(self.log.counts)
         return Saved(
-            self.step, self.regions.dtype, self.scale, self.regions.plan, self.budgets, counts
+            self.step, choice.dtype, choice.hardware, self.scale, plan, self.budgets, counts
         )
 
     def load(self, saved: Saved) -> None:
         saved.check_against(self.tree)
+        self.choice.announce_change(saved.dtype, saved.hardware)
         self.step, self.budgets = saved.step, saved.budgets
         self.log.counts.clear()
         self.log.counts.update(saved.counts)

@@ -7,6 +7,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from precision_plugin import Guard, SettingsError
+from precision_plugin.hardware.probe import examine_machine
 from tests.kit import LOUD, Net, adam, batches, build, only, run_python, sgd
 from tests.test_diagnosis import Apply, one_step
 
@@ -104,3 +105,26 @@ def test_fp16_weights_whose_masters_would_not_fit_are_refused():
     model = nn.ParameterList([torch.empty(count, dtype=torch.half, device="cuda")])
     with pytest.raises(SettingsError, match="would not fit"):
         Guard(model, adam(model), dtype="fp16")
+
+
+def test_the_probe_leaves_cuda_usable_in_a_fork(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    script = """
+import os, torch
+from precision_plugin import probe
+print(probe() == probe(), torch.cuda.is_initialized(), flush=True)
+if os.fork() == 0:
+    print(torch.ones(1, device="cuda").item(), flush=True)
+    os._exit(0)
+os.wait()
+"""
+    result = run_python("-c", script)
+    assert result.stdout == "True False\n1.0\n", result.stderr
+
+
+def test_the_facts_are_those_that_torch_reports():
+    facts = examine_machine()[0]
+    assert facts.device_name == torch.cuda.get_device_name(0)
+    assert facts.cudnn == torch.backends.cudnn.version()
+    assert facts.cublas.partition(".")[0] == torch.version.cuda.partition(".")[0]
+    assert [trial.outcome for trial in facts.self_test] == ["passed", "passed"]

@@ -17,8 +17,9 @@ from precision_plugin.numerics.wrappers import autocast, cast
 from precision_plugin.reporting.incidents import IncidentLog, figures
 from precision_plugin.settings import Settings
 from precision_plugin.stepping import admission
+from precision_plugin.stepping.choice import Choice
 from precision_plugin.stepping.step import StepResult
-from precision_plugin.stepping.supervisor import Supervisor, choose_dtype
+from precision_plugin.stepping.supervisor import Supervisor
 
 _LOG_EVERY = 50
 
@@ -79,7 +80,7 @@ class FabricPrecision:
         if self._models:
             return self.guard.autocast()
         device = self._fabric.device
-        return autocast(device.type, choose_dtype(self._settings, [device]).dtype)
+        return autocast(device.type, Choice(self._settings, [device]).dtype)
 
     def convert_output(self, data: Any) -> Any:
         """As stock Fabric does. Its cast of the inputs to half is left out: it only loses range."""
