@@ -78,7 +78,7 @@ class Facts:
         if values.get("backend") == "cuda" and "hip" in values:
             values["backend"] = "rocm"  # torch calls an AMD GPU "cuda"
         for name in ("backend", *_NEEDED.get(values.get("backend"), ())):
-            if name not in values:
+            if not values.get(name):
                 raise SettingsError(f"{where}.{name} is missing.")
         return cls(**values)
 

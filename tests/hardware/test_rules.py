@@ -110,6 +110,7 @@ def test_every_row_has_a_reason_a_remedy_and_a_source():
         ([A100 | {"cublas": "latest"}], r"\.cublas is 'latest'"),
         ([A100 | {"backend": "cdua"}], r"\.backend.*Did you mean 'cuda'"),
         ([{"backend": "cuda", "capability": [9, 0]}], r"\.device_name is missing"),
+        ([A100 | {"device_name": " "}], r"\.device_name is missing"),
         ([{"backend": "cpu", "cpu_flag": []}], r"\.cpu_flag is unknown.*'cpu_flags'"),
         ([A100 | {"self_test": "passed"}], r"\.self_test"),
     ],
