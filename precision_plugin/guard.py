@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from numbers import Real
@@ -57,12 +57,13 @@ class Guard:
         **settings: Any,
     ) -> None:
         parsed = Settings.parse(settings)
-        self._schedulers = _check_schedulers(scheduler)
+        self._schedulers = _check_schedulers(scheduler, saved=parsed.checkpoint_dir is not None)
         self._max_grad_norm = _check_max_norm(max_grad_norm)
         self._run = Supervisor(model, parsed)
         self._loop = UserLoop(self._run)
         try:
             self._run.adopt(_listed(optimizer) or [optimizer])
+            self._run.state.schedulers = self._schedulers
         except BaseException:
             self.close()
             raise
@@ -114,7 +115,7 @@ class Guard:
             if not isinstance(each, Stateful):
                 raise SettingsError(f"{name} needs state_dict() and load_state_dict() methods.")
         self._run.state.registered.update(objects)
-        self._run.snapshots.clear()
+        self._run.recourse.snapshots.clear()
 
     @property
     def promoted(self) -> list[str]:
@@ -142,8 +143,20 @@ class Guard:
         self._run.load(Saved.from_dict(state))
         self._loop.reset()
 
+    def resume(self) -> int | None:
+        """Load the newest whole checkpoint in `checkpoint_dir`.
+
+        Returns how many steps had been run when it was taken, or None if there is none.
+        """
+        if (saved := self._run.recourse.resume()) is None:
+            return None
+        self._run.discard_gradients()
+        self._run.load(saved)
+        self._loop.reset()
+        return saved.step
+
     def close(self) -> None:
-        """Leave the model with nothing of ours attached. Upcast weights stay fp32."""
+        """Finish any write, and leave the model with nothing of ours attached."""
         self._run.close()
 
     def _step_with(self, loss_fn: Callable[..., Any], batches: Sequence[Any]) -> StepResult:
@@ -151,7 +164,11 @@ class Guard:
         outputs: list[Any] = [None] * len(calls)
 
         def forward(index: int) -> Tensor:
-            with self._run.autocast():
+            early = index < len(calls) - 1
+            with (
+                self._run.tree.wrappers.accumulating() if early else nullcontext(),
+                self._run.autocast(),
+            ):
                 loss, extra = _split(loss_fn(*calls[index]))
             outputs[index] = nested.map_tensors(Tensor.detach, extra)
             return loss / len(calls) if len(calls) > 1 else loss
@@ -164,8 +181,9 @@ class Guard:
             last = index == len(calls) - 1
             step.add(partial(forward, index), values, "gradients" if last else "nothing")
         result = StepResult(False, step.outcome.loss, math.nan, list(outputs))
+        step.judge()
         if step.drop is None:
-            with self._run.on_error(self._run.discard_gradients):
+            with self._run.on_error(self._run.discard_gradients), self._run.updating():
                 result = replace(result, applied=True, grad_norm=step.unscale(self._max_grad_norm))
                 self._apply()
         step.end()
@@ -198,7 +216,7 @@ def _listed(value: Any) -> list[Any]:
     return [] if value is None else [value]
 
 
-def _check_schedulers(given: Any) -> list[Any]:
+def _check_schedulers(given: Any, saved: bool) -> list[Any]:
     for scheduler in _listed(given):
         if isinstance(scheduler, ReduceLROnPlateau):
             raise SettingsError(
@@ -206,6 +224,8 @@ def _check_schedulers(given: Any) -> list[Any]:
             )
         if not callable(getattr(scheduler, "step", None)):
             raise SettingsError(f"The scheduler must have a step() method. Got {scheduler!r}.")
+        if saved and not isinstance(scheduler, Stateful):
+            raise SettingsError(f"{scheduler!r} needs a state_dict, to be saved in checkpoint_dir.")
     return _listed(given)
 
 

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from precision_plugin.errors import SettingsError
+from precision_plugin.parallel import Wrappers
 
 ROOT = ""
 """The name of the top module, and of the user's code around it (a loss, a `training_step`)."""
@@ -51,10 +52,16 @@ class ModelTree:
                 f"such as {{'unet': unet, 'vae': vae}}. Got {type(models).__name__}."
             )
         self.roots = dict(named)
+        self.outer: list[nn.Module] = []
+        """DDP wrappers that a framework has put around the roots."""
         self.refresh()
 
     def refresh(self) -> None:
         """Read the tree again. Walking a large model is too slow to do on every step."""
+        self.wrappers = Wrappers(
+            m for top in (*self.outer, *self.roots.values()) for m in top.modules()
+        )
+        self.wrappers.reshard()
         self.aliases = dict(pair for root in self.roots.items() for pair in _walk(*root))
         """Every module under every name that it has."""
         self.names: dict[nn.Module, str] = {}
@@ -63,6 +70,7 @@ class ModelTree:
             self.names.setdefault(module, name)
         self.modules = {name: module for module, name in self.names.items()}
         self._subtrees: dict[nn.Module, list[nn.Module]] = {}
+        self._wrappers_in: dict[nn.Module, Wrappers] = {}
         self.parameters = dict(self._named("_parameters"))
         tensors = [*self.parameters.values(), *self.buffers().values()]
         self.devices = list(dict.fromkeys(t.device for t in tensors if not t.is_meta))
@@ -81,6 +89,11 @@ class ModelTree:
         if module not in self._subtrees:
             self._subtrees[module] = list(module.modules())
         return self._subtrees[module]
+
+    def wrappers_in(self, module: nn.Module) -> Wrappers:
+        if module not in self._wrappers_in:
+            self._wrappers_in[module] = Wrappers(self.subtree(module))
+        return self._wrappers_in[module]
 
     def _named(self, kind: str) -> Iterator[tuple[str, Tensor]]:
         seen = set()

@@ -32,6 +32,15 @@ def tensors(value: Any) -> Iterator[Tensor]:
             yield from tensors(member)
 
 
+def named(value: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
+    """Yield every tensor with its path, such as "optimizers/0/state/3/exp_avg"."""
+    if isinstance(value, Tensor):
+        yield path, value
+    else:
+        for key, member in items(value):
+            yield from named(member, f"{path}/{key}" if path else str(key))
+
+
 def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     """Apply `function` to every tensor. A container in which nothing changed is not copied."""
     if isinstance(value, Tensor):

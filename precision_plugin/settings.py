@@ -29,7 +29,7 @@ _SPELLINGS = {
 }
 
 # Names kept for features that do not exist yet. Only the value that means "off" is true today.
-_RESERVED = {"audit": False, "checkpoint_every": None, "log_dir": None, "lr_backoff": 1}
+_RESERVED = {"audit": False, "log_dir": None}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,13 +51,17 @@ class Settings:
     min_scale: float = 1.0
     """The floor of the scale. A gradient that is non-finite here is diagnosed."""
     snapshot_every: int | None = 100
-    """Steps between snapshots in host memory. None turns rollback off."""
+    """Steps between snapshots in host memory. None keeps none there."""
     checkpoint_dir: Path | None = None
-    """Where the last good state is written if the run has to stop."""
+    """Where good snapshots are written, and the last good state if the run has to stop."""
+    checkpoint_every: int = 1000
+    """Steps between checkpoints."""
     max_skips: int = 100
     """Skips allowed in the last 1,000 steps."""
     max_rollbacks: int = 5
     """Rollbacks allowed with no healthy stretch between them."""
+    lr_backoff: float = 0.5
+    """The factor on the learning rate each time that a run diverges again soon."""
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
@@ -125,6 +129,12 @@ def _scale(value: Any) -> float:
     return _number(value)
 
 
+def _fraction(value: Any) -> float:
+    if not 0 < _number(value) <= 1:
+        raise ValueError("it must be above 0, and at most 1.")
+    return _number(value)
+
+
 def _count(least: int) -> Callable[[Any], int]:
     def read(value: Any) -> int:
         number = _number(value)
@@ -168,6 +178,8 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "min_scale": _scale,
     "snapshot_every": _optional(_count(1)),
     "checkpoint_dir": _optional(_folder),
+    "checkpoint_every": _count(1),
     "max_skips": _count(0),
     "max_rollbacks": _count(0),
+    "lr_backoff": _fraction,
 }

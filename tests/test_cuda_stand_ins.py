@@ -71,7 +71,7 @@ def test_a_device_assert_is_not_replayed_and_the_snapshot_is_saved(train, tmp_pa
     with pytest.raises(RuntimeError) as caught:
         train(model, adam(model), batches(6), dtype="bf16", checkpoint_dir=tmp_path)
     assert (caught.value, len(calls)) == (error, 4)
-    saved = torch.load(tmp_path / "last-good-step-2.pt", weights_only=True)
+    saved = torch.load(tmp_path / "000001-step-2/rank-0/state.pt", weights_only=True)
     train_stock(stock, adam(stock), batches(2), torch.bfloat16)
     assert all(map(torch.equal, saved["model"].values(), stock.cpu().parameters()))
 
@@ -153,5 +153,5 @@ def test_a_kernel_that_is_not_deterministic_does_not_widen_the_repair():
 
 def test_data_parallel_is_refused_with_the_launch_command():
     model = nn.DataParallel(build())
-    with pytest.raises(SettingsError, match=r"DataParallel.*python train\.py"):
+    with pytest.raises(SettingsError, match=r"DataParallel.*torchrun.* train\.py"):
         Guard(model, sgd(model))

@@ -156,10 +156,10 @@ def test_non_finite_weights_are_rolled_back(train):
 def test_a_spent_budget_stops_with_the_cause_and_saves(train, tmp_path):
     model, stock = build(), build()
     data = batches(9, bad=range(2, 9))
-    with pytest.raises(RecoveryError, match=r"(?s)max_skips=3.*\['x'\] holds NaN.*last-good"):
+    with pytest.raises(RecoveryError, match=r"(?s)max_skips=3.*\['x'\] holds NaN.*000001-step-5"):
         train(model, adam(model), data, max_skips=3, checkpoint_dir=tmp_path / "good", **FP16)
     assert_same(model, train_stock(stock, adam(stock), data[:2], torch.float16))
-    (path,) = (tmp_path / "good").iterdir()
+    (path,) = (tmp_path / "good").rglob("state.pt")
     saved = torch.load(path, weights_only=True)["model"]
     assert all(map(torch.equal, saved.values(), (p.cpu() for p in model.parameters())))
 

@@ -17,9 +17,13 @@ DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda c: c.__name__.rpartition(".")[2])
 
 
-def set_up(case, builder):
-    model = builder().to(DEVICE)
-    return model, case.optimizer([p for p in model.parameters() if p.requires_grad])
+def trainable(model):
+    return [p for p in model.parameters() if p.requires_grad]
+
+
+def set_up(case):
+    model = case.build().to(DEVICE)
+    return model, case.optimizer(trainable(model))
 
 
 def score(case, trained):
@@ -32,7 +36,8 @@ def score(case, trained):
 @functools.cache
 def pass_mark(case):
     """The healthy fp32 score, and a margin that is at most half of what that run learned."""
-    model, optimizer = set_up(case, lambda: getattr(case, "healthy_build", case.build)().float())
+    model = getattr(case, "healthy_build", case.build)().float().to(DEVICE)
+    optimizer = getattr(case, "healthy_optimizer", case.optimizer)(trainable(model))
     train_stock(model, optimizer, to_device(getattr(case, "clean_batches", case.batches)()))
     healthy = case.score(model.cpu())
     learned = case.score(case.build()) - healthy
@@ -50,7 +55,7 @@ def inside(name, parent):
 @each_case
 @pytest.mark.parametrize("train", entry_points.ALL)
 def test_recovers(case, train):
-    model, optimizer = set_up(case, case.build)
+    model, optimizer = set_up(case)
     linears = {m: name for name, m in model.named_modules() if isinstance(m, torch.nn.Linear)}
     ran_in = {name: set() for name in linears.values()}
     for linear in linears:
@@ -60,7 +65,7 @@ def test_recovers(case, train):
 
     promoted = entry_points.promoted(guard)
     assert score(case, model) <= pass_mark(case)
-    if case.KIND in ("bad_batch", "model_bug"):
+    if case.KIND in ("bad_batch", "divergence", "model_bug"):
         assert promoted == []
     elif case.CULPRIT is not None and shows_here(case):
         assert any(inside(name, case.CULPRIT) for name in promoted)
@@ -73,7 +78,7 @@ def test_recovers(case, train):
 def test_stock_amp_does_not(case):
     if not shows_here(case):
         pytest.skip("CUDA's autocast runs the op at fault in fp32")
-    model, optimizer = set_up(case, case.build)
+    model, optimizer = set_up(case)
     try:
         train_stock(model, optimizer, to_device(case.batches()), DTYPES[case.DTYPE], 2.0**16)
         result = score(case, model)

@@ -11,6 +11,7 @@ from precision_plugin.diagnosis.replay import Outcome
 from precision_plugin.numerics import gradients
 from precision_plugin.numerics.finite import non_finite
 from precision_plugin.numerics.loss_scale import LossScale
+from precision_plugin.ranks import ALONE
 from precision_plugin.stepping.triage import _highest_finite
 from tests.kit import DEVICE
 
@@ -58,7 +59,7 @@ def test_the_norm_is_finite_exactly_when_every_gradient_is(values):
     for weight, row in zip(weights, values, strict=True):
         weight.grad = torch.tensor(row, device=DEVICE)
     flat = [value for row in values for value in row]
-    _, norm = gradients.read([], weights)
+    _, norm = gradients.read(ALONE, [], weights)
     if all(map(math.isfinite, flat)):
         assert norm == pytest.approx(math.hypot(*flat), rel=1e-5, abs=1e-18)
     else:

@@ -177,7 +177,7 @@ def test_gradients_that_the_user_edits_survive_a_redo():
 
 def test_a_kept_loss_does_not_keep_its_batch():
     model, (batch,) = build(), batches(1)
-    guard = Guard(model, sgd(model), **FP16)
+    guard = Guard(model, sgd(model), snapshot_every=None, **FP16)  # a snapshot keeps one
     batch["large"] = torch.zeros(8)
     large = weakref.ref(batch["large"])
     with guard.autocast():

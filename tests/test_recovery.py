@@ -74,7 +74,7 @@ def test_exploded_weights_are_rolled_back_and_not_promoted():
 
 def test_a_snapshot_survives_being_restored():
     model = build()
-    guard = Guard(model, adam(model), **FP16)
+    guard = Guard(model, adam(model), lr_backoff=1, **FP16)
     run(guard, model, batches(5))
     for _ in range(3):
         spoil(model.hot.weight)
@@ -150,6 +150,7 @@ FORMAT_1 = {
     "loss_scale": 1024.0,
     "good_steps": 3,
     "regions": {"hot": "own", "norm": "tree", "drop": "half", "head": "kept"},
+    "lr_factor": 0.25,
     "budgets": {"recent_skips": [4], "rollbacks": 1, "since_rollback": 2},
     "incident_counts": {"promote": 2, "skip": 1, "rollback": 1},
 }

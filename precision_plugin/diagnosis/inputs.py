@@ -16,10 +16,6 @@ _MAX_CONTAINERS = 10_000
 _PLAIN = (int, float, str, bytes, type(None))
 
 
-class InputsChanged(Exception):
-    """An input was edited in place and there is no copy of it, so a replay would prove nothing."""
-
-
 class Habit:
     """Remembers whether a forward edits its input tensors in place."""
 
@@ -56,15 +52,17 @@ class Inputs:
     def untouched(self) -> bool:
         return not self._edited() and not any(_differs(*pair) for pair in self._containers.values())
 
-    def restore(self) -> None:
+    def restore(self) -> bool:
+        """Returns False if a tensor was edited in place, and there is no copy of it."""
         edited = self._edited()
         self._habit.note(bool(edited))
         for index in edited:
             if (original := self._copies[index]) is None:
-                raise InputsChanged
+                return False
             with torch.no_grad():
                 self._versions[index] = self._watched[index].copy_(original)._version
         self.restore_containers()
+        return True
 
     def restore_containers(self) -> None:
         for container, contents in self._containers.values():

@@ -1,6 +1,6 @@
 """Where a non-finite value was born."""
 
-from dataclasses import dataclass
+import dataclasses
 from enum import IntEnum
 
 import torch
@@ -22,9 +22,11 @@ class Kind(IntEnum):
     """A NaN made from infinities, as in the softmax of a fully masked row."""
     MASK = 6
     """An infinity that was written, or given, on purpose."""
+    RECEIVED = 7
+    """It came from another rank, which knows more."""
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Origin:
     kind: Kind
     module: str | None = None
@@ -38,3 +40,5 @@ class Origin:
     """For an overflow, the largest result in fp32."""
     message: str | None = None
     """For an exception, what it said."""
+    rank: int | None = dataclasses.field(default=None, compare=False)
+    """Where it was seen, in a run of several processes."""

@@ -1,21 +1,28 @@
 """Run the micro-batches of a step again, from the state in which they first ran."""
 
 import math
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from precision_plugin.diagnosis import symptoms
 from precision_plugin.diagnosis.draws import Draws
-from precision_plugin.diagnosis.inputs import Inputs, InputsChanged
-from precision_plugin.diagnosis.origin import Origin
+from precision_plugin.diagnosis.inputs import Inputs
+from precision_plugin.diagnosis.origin import Kind, Origin
 from precision_plugin.diagnosis.rewind import Undo
 from precision_plugin.diagnosis.trace import Trace
+from precision_plugin.errors import PrecisionError
 from precision_plugin.model import ModelTree
 from precision_plugin.numerics import gradients
+from precision_plugin.ranks import ALONE, Ranks, process_rank
+
+
+class InputsChanged(PrecisionError):
+    """An input was edited in place and there is no copy of it, so a replay would prove nothing."""
 
 
 @dataclass
@@ -30,12 +37,29 @@ class MicroBatch:
     backward: Callable[[Tensor], object] = Tensor.backward
     """Backpropagates a scaled loss, with whatever hooks the framework runs around that."""
 
-    def run(self, scale: float | None) -> Tensor | None:
+    def run(self, ranks: Ranks, scale: float | None) -> Tensor | None:
         """Return the loss, after backpropagating it unless `scale` is None."""
         loss = self.forward()
+        ranks.total()  # a rank that has raised would be missed in the backward's all-reduce
         if loss is not None and scale is not None:
             self.backward(scaled(loss, scale))
         return None if loss is None else loss.detach()
+
+
+@contextmanager
+def in_step(
+    tree: ModelTree,
+    ranks: Ranks,
+    replayable: Callable[[Exception], bool] = symptoms.may_be_precision,
+) -> Iterator[None]:
+    """Run the model. A replayable error is raised on every rank, and each is fit to run again."""
+    try:
+        with ranks.raising_together(replayable):
+            yield
+    except Exception as error:
+        if replayable(error):
+            tree.wrappers.reset(with_ddp=ranks is not ALONE)
+        raise
 
 
 def scaled(loss: Tensor, scale: float) -> Tensor:
@@ -69,11 +93,15 @@ class Replay:
     """Some micro-batches, and how to get back to the state before them."""
 
     tree: ModelTree
+    ranks: Ranks
+    """Those that replay together. They all see the same outcomes."""
     batches: Sequence[MicroBatch]
     rewind: Undo
     """Restores buffers and metrics, and discards the gradients that the batches made."""
     measured: Callable[[], Sequence[Tensor]]
     """Returns the tensors whose gradients must be finite."""
+    carried: gradients.Stash = field(default_factory=list)
+    """Unscaled gradients from before the batches, which an attempt adds to."""
     outside_autocast: set[str] = field(default_factory=set)
     """Modules that traced runs saw the user call with autocast off."""
     _draws: Draws = field(default_factory=Draws)
@@ -84,8 +112,10 @@ class Replay:
         Pass `same_draws` once a promotion has changed the dtypes that dropout sees.
         """
         pinned = self._draws.reused() if same_draws else nullcontext()
+        self.rewind()
+        gradients.put_back(self.carried, scale or 1)
         with pinned, torch.compiler.set_stance("force_eager") if same_draws else nullcontext():
-            return self._run(lambda batch: batch.run(scale), measure=scale is not None)
+            return self._run(lambda batch: batch.run(self.ranks, scale), measure=scale is not None)
 
     def probe(self, scale: float | None, *, traced: bool = False) -> Outcome:
         """Run as an experiment, with no framework hooks, and no backward if `scale` is None."""
@@ -98,6 +128,8 @@ class Replay:
                 trace.watching(batch.inputs.fields) if trace else nullcontext(),
             ):
                 loss = batch.forward()
+                with _disable_current_modes():
+                    self.ranks.total()
                 if loss is None:
                     return None
                 if scale is not None:
@@ -107,35 +139,51 @@ class Replay:
             losses.append(loss.detach())
             return losses[-1]
 
+        self.rewind()
         with torch.compiler.set_stance("force_eager"):
             outcome = self._run(run, measure=scale is not None, catching=True)
         if trace is not None:
-            self.outside_autocast |= trace.sites.outside_autocast
-            if outcome.error is not None:
-                outcome.origins = trace.origins_of_error(outcome.error)
-            elif not outcome.ok:
-                grads = [t.grad for t in self.measured() if t.grad is not None]
-                outcome.origins = trace.origins_of(grads if outcome.forward_ok else losses)
+            outcome.origins = self._origins(trace, outcome, losses)
         if outcome.error is not None:
             outcome.error.__traceback__ = None  # its frames hold the activations
         return outcome
 
+    def _origins(self, trace: Trace, outcome: Outcome, losses: list[Tensor]) -> list[Origin]:
+        """Pool what the ranks' traces have found."""
+        own = []
+        if outcome.error is not None and not self.ranks.raised_elsewhere(outcome.error):
+            own = trace.origins_of_error(outcome.error)
+        elif outcome.error is None and not outcome.ok:
+            grads = [t.grad for t in self.measured() if t.grad is not None]
+            own = trace.origins_of(grads if outcome.forward_ok else losses)
+        own = [replace(each, rank=process_rank()) for each in own if each.kind is not Kind.RECEIVED]
+        pooled = []
+        for found, outside in self.ranks.gather((own, trace.sites.outside_autocast)):
+            self.outside_autocast |= outside
+            pooled += found
+        return sorted(pooled, key=lambda origin: origin.kind)
+
     def _run(
         self, run: Callable[[MicroBatch], Tensor | None], measure: bool, catching: bool = False
     ) -> Outcome:
-        losses = []
-        self.rewind()
-        try:
-            for batch in self.batches:
-                batch.prepare()
-                batch.inputs.restore()
-                if (loss := run(batch)) is not None:
-                    losses.append(loss)
-            return Outcome(*gradients.read(losses, self.measured() if measure else ()))
-        except Exception as error:
+        def is_result(error: Exception) -> bool:
             expected = symptoms.may_be_precision(error) or symptoms.is_out_of_memory(error)
-            if symptoms.is_fatal(error) or isinstance(error, InputsChanged):
-                raise
-            if not (catching or expected):
+            final = symptoms.is_fatal(error) or isinstance(error, PrecisionError)
+            return (catching or expected) and not final
+
+        losses = []
+        try:
+            with in_step(self.tree, self.ranks, is_result):
+                for batch in self.batches:
+                    batch.prepare()
+                    if not self.ranks.all(batch.inputs.restore()):
+                        raise InputsChanged
+                    if (loss := run(batch)) is not None:
+                        losses.append(loss)
+                    self.ranks.total()
+                measured = self.measured() if measure else ()
+                return Outcome(*gradients.read(self.ranks, losses, measured))
+        except Exception as error:
+            if not is_result(error):
                 raise
             return Outcome(error=error)

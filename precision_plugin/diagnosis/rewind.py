@@ -6,7 +6,8 @@ Each function returns an `Undo`, which may be called any number of times.
 import copy
 import random
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,23 +27,34 @@ def together(*undos: Undo) -> Undo:
     return undo
 
 
-def capture_rng(devices: Iterable[torch.device]) -> Undo:
-    """Capture the global generators: torch's on each device, Python's and NumPy's."""
-    host, python = torch.get_rng_state(), random.getstate()
-    backends = [(torch.get_device_module(d), d) for d in devices if d.type != "cpu"]
-    states = [backend.get_rng_state(device) for backend, device in backends]
-    numpy_random = sys.modules.get("numpy.random")
-    numpy_state = numpy_random and numpy_random.get_state(legacy=False)
+def capture_rng(devices: Sequence[torch.device]) -> Undo:
+    return partial(set_generator_states, devices, generator_states(devices))
 
-    def undo() -> None:
-        torch.set_rng_state(host)
-        random.setstate(python)
-        for (backend, device), state in zip(backends, states, strict=True):
-            backend.set_rng_state(state, device)
-        if numpy_random:
-            numpy_random.set_state(numpy_state)
 
-    return undo
+def generator_states(devices: Sequence[torch.device]) -> dict[str, Any]:
+    """Read the global generators: torch's on each device, Python's and NumPy's."""
+    states = {"cpu": torch.get_rng_state(), "python": random.getstate()}
+    for key, device in _accelerators(devices).items():
+        states[key] = torch.get_device_module(device).get_rng_state(device)
+    if numpy_random := sys.modules.get("numpy.random"):
+        states["numpy"] = numpy_random.get_state(legacy=False)
+    return states
+
+
+def set_generator_states(devices: Sequence[torch.device], states: dict[str, Any]) -> None:
+    torch.set_rng_state(states["cpu"])
+    random.setstate(states["python"])
+    for key, device in _accelerators(devices).items():
+        if key in states:
+            torch.get_device_module(device).set_rng_state(states[key], device)
+    if "numpy" in states and (numpy_random := sys.modules.get("numpy.random")):
+        numpy_random.set_state(states["numpy"])
+
+
+def _accelerators(devices: Sequence[torch.device]) -> dict[str, torch.device]:
+    """Name them by position: a resumed rank may be given another index."""
+    found = (device for device in devices if device.type != "cpu")
+    return {f"{device.type} {position}": device for position, device in enumerate(found)}
 
 
 def capture_buffers(modules: Iterable[nn.Module]) -> Undo:

@@ -25,9 +25,11 @@ from precision_plugin.nested import tensors
 from precision_plugin.numerics.finite import can_overflow, is_finite
 from precision_plugin.numerics.masters import HALF
 from precision_plugin.numerics.wrappers import cast
+from precision_plugin.parallel import local
 
 _MAX_ORIGINS = 8
 _UNINITIALISED = ("empty", "new_empty", "resize")
+_RECEIVED = Origin(Kind.RECEIVED)
 
 
 class Trace(TorchDispatchMode):
@@ -41,7 +43,7 @@ class Trace(TorchDispatchMode):
         self._raised: tuple[BaseException, Site, str] | None = None
         self._looking = False
         self._weights = {
-            tensor.untyped_storage()._cdata: name
+            local(tensor).untyped_storage()._cdata: name
             for name, tensor in (tree.parameters | tree.buffers()).items()
             if can_overflow(tensor)
         }
@@ -70,7 +72,7 @@ class Trace(TorchDispatchMode):
     def origins_of(self, results: Iterable[Tensor]) -> list[Origin]:
         """Return the origins that reach `results`, the likeliest cause first."""
         bad = [tensor for tensor in map(_values, results) if _is_bad(tensor)]
-        return _ranked(o for t in bad for o in self._origins.get(t.untyped_storage(), ()))
+        return _ranked(o for t in bad for o in self._known(t))
 
     def origins_of_error(self, error: BaseException) -> list[Origin]:
         if symptoms.rejects_nan(error) and self._latest:
@@ -90,13 +92,20 @@ class Trace(TorchDispatchMode):
             return func(*args, **kwargs)
         inputs = [_values(tensor) for tensor in tensors((args, kwargs))]
         in_place = func._schema.is_mutable
+        if "c10d" in func.namespace:
+            return self._communicate(func, args, kwargs, inputs)
+        if op == "copy_" and _RECEIVED in self._known(inputs[0]) and not self._known(inputs[-1]):
+            return func(*args, **kwargs)  # gloo delivers a result from a buffer of its own
+        written = [_values(tensor) for tensor in tensors(kwargs.get("out"))]
+        inputs = inputs if not written else [t for t in inputs if all(t is not w for w in written)]
         inherited = self._inherit(inputs, site) if in_place else None
         try:
             result = func(*args, **kwargs)
         except Exception as error:
             self._raised = error, site, op
             raise
-        if bad := [tensor for tensor in map(_values, tensors(result)) if _is_bad(tensor)]:
+        outputs = written if result is None else result
+        if bad := [tensor for tensor in map(_values, tensors(outputs)) if _is_bad(tensor)]:
             origins, had_nan = inherited or self._inherit(inputs, site)
             if not origins:
                 origins = [_born(func, args, kwargs, bad[0], site)]
@@ -105,6 +114,19 @@ class Trace(TorchDispatchMode):
             for tensor in bad:
                 self._mark(tensor, origins)
         return result
+
+    def _communicate(self, func: Any, args: Any, kwargs: Any, inputs: Sequence[Tensor]) -> Any:
+        """The result may still be on its way, so it is not read. Anything bad in it was sent."""
+        sent = (origin for tensor in filter(_is_bad, inputs) for origin in self._known(tensor))
+        origins = list(dict.fromkeys([*_ranked(sent), _RECEIVED]))
+        result = func(*args, **kwargs)
+        for tensor in (*inputs, *map(_values, tensors(result))):
+            self._origins[tensor.untyped_storage()] = origins
+        return result
+
+    def _known(self, tensor: Tensor) -> list[Origin]:
+        origins: list[Origin] = self._origins.get(tensor.untyped_storage(), [])
+        return origins
 
     def _inherit(self, inputs: Sequence[Tensor], site: Site) -> tuple[list[Origin], bool]:
         """Return the origins of the inputs, and whether any holds a NaN."""
@@ -126,7 +148,7 @@ class Trace(TorchDispatchMode):
         self._looking = True
         try:
             with torch.no_grad():
-                for tensor in filter(_is_bad, tensors(values)):
+                for tensor in filter(_is_bad, map(_values, tensors(values))):
                     self._account_for(tensor, site or self.sites.current())
         finally:
             self._looking = False
@@ -169,7 +191,7 @@ def _ranked(origins: Iterable[Origin]) -> list[Origin]:
 
 
 def _values(tensor: Tensor) -> Tensor:
-    return tensor._values() if tensor.is_sparse else tensor
+    return tensor._values() if tensor.is_sparse else local(tensor)
 
 
 def _is_bad(tensor: Tensor) -> bool:

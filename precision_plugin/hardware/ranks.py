@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from precision_plugin.errors import PrecisionError
 from precision_plugin.hardware.facts import Facts
+from precision_plugin.ranks import process_rank
 
 WAIT = timedelta(minutes=10)
 """Longer than the slowest self-test, with its wait for another process's."""
@@ -21,7 +22,7 @@ def from_every_rank(devices: list[Facts]) -> list[Facts]:
     This goes through the group's store. A collective would need CUDA and a chosen device under
     NCCL, and would hang with no word of why if a rank stayed away.
     """
-    if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
+    if process_rank() is None:
         return devices
     root = dist.distributed_c10d._get_default_store()
     store = dist.PrefixStore(  # type: ignore[attr-defined]

@@ -1,4 +1,4 @@
-"""Check tensors for NaN and infinity."""
+"""Check tensors for NaN and infinity, and for change."""
 
 import math
 from collections.abc import Mapping
@@ -31,11 +31,32 @@ def can_overflow(tensor: Tensor) -> bool:
     """Whether this is a plain tensor of 16-bit or wider floats, with something in it."""
     return (
         tensor.is_floating_point()
-        and tensor.element_size() > 1
+        and tensor.dtype.itemsize > 1
         and tensor.layout == torch.strided
         and not (tensor.is_meta or tensor.is_nested or torch.nn.parameter.is_lazy(tensor))
         and tensor.numel() > 0
     )
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether this is a dense tensor with ordinary memory behind it."""
+    return (
+        type(tensor) in (Tensor, torch.nn.Parameter)
+        and tensor.layout == torch.strided
+        and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
+    )
+
+
+def checksum(tensor: Tensor) -> int:
+    """Sum the bits of a float tensor as integers, which is exact on every device."""
+    words = torch.int32 if tensor.element_size() >= 4 else torch.int16
+    flat = (
+        tensor.detach()
+        .contiguous()
+        .view(-1)
+        .view(words if tensor.element_size() > 1 else torch.int8)
+    )
+    return int(sum(chunk.sum() for chunk in flat.split(2**24)))
 
 
 def extremes(tensor: Tensor) -> Tensor:

@@ -6,27 +6,36 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
+from precision_plugin.parallel import local, pieces
+from precision_plugin.ranks import Ranks
+
 Stash = list[tuple[Tensor, Tensor]]
-"""Gradients taken off their parameters, as (parameter, gradient)."""
+"""Copies of gradients, as (parameter, gradient)."""
 
 
-def read(losses: Sequence[Tensor], parameters: Iterable[Tensor] = ()) -> tuple[float, float]:
+def read(
+    ranks: Ranks, losses: Sequence[Tensor], parameters: Iterable[Tensor] = ()
+) -> tuple[float, float]:
     """Return the sum of `losses` and the norm of the gradients, in one host read.
 
-    The norm is finite exactly when every gradient is.
+    The loss is the mean over the ranks. The norm is finite exactly when every gradient is, on
+    every rank.
     """
-    grads = [
-        p.grad.coalesce().values() if p.grad.is_sparse else p.grad
-        for p in parameters
-        if p.grad is not None
-    ]
+    by_pieces: dict[int, list[Tensor]] = {}
+    for parameter in parameters:
+        if (grad := parameter.grad) is not None:
+            values = grad.coalesce().values() if grad.is_sparse else local(grad)
+            by_pieces.setdefault(pieces(grad), []).append(values)
     figures = [loss.detach().reshape(()) for loss in losses]
-    figures.append(torch.nn.utils.get_total_norm(grads))
-    device = figures[-1 if grads else 0].device
-    *parts, norm = torch.stack([figure.to(device) for figure in figures]).tolist()
-    if norm == math.inf:  # squares can overflow where no gradient does
-        norm = math.hypot(*(_wide_norm(grad) for grad in grads))
-    return sum(parts, 0.0), norm
+    figures += [torch.nn.utils.get_total_norm(grads) for grads in by_pieces.values()]
+    on_host = torch.stack([f.to(figures[-1].device) for f in figures]).tolist() if figures else []
+    squares = 0.0
+    for (count, grads), norm in zip(by_pieces.items(), on_host[len(losses) :], strict=True):
+        if norm == math.inf:  # squares can overflow where no gradient does
+            norm = math.hypot(*map(_wide_norm, grads))
+        squares += norm * norm * count
+    loss, squares = ranks.total(sum(on_host[: len(losses)], 0.0), squares)
+    return loss / ranks.size, math.sqrt(squares / ranks.size)
 
 
 def _wide_norm(grad: Tensor) -> float:
@@ -42,7 +51,7 @@ def multiply(parameters: Iterable[Tensor], factor: float) -> None:
     groups: dict[tuple[object, ...], list[Tensor]] = {}
     for parameter in parameters:
         if (grad := parameter.grad) is not None:
-            groups.setdefault((grad.device, grad.dtype, grad.layout), []).append(grad)
+            groups.setdefault((grad.device, grad.dtype, grad.layout), []).append(local(grad))
     for grads in groups.values():
         torch._foreach_mul_(grads, factor)
 
@@ -57,19 +66,16 @@ def discard(parameters: Iterable[Tensor]) -> None:
         parameter.grad = None
 
 
-def take(parameters: Iterable[Tensor]) -> Stash:
-    """Take the gradients off their parameters, out of reach of a backward that may fail."""
-    stash = [(p, p.grad) for p in parameters if p.grad is not None]
-    discard(p for p, _ in stash)
-    return stash
+@torch.no_grad()
+def copy(parameters: Iterable[Tensor]) -> Stash:
+    """Copy the gradients out of reach of a backward that may fail.
+
+    The originals must stay in place for it: DDP averages whatever it finds there.
+    """
+    return [(p, p.grad.clone()) for p in parameters if p.grad is not None]
 
 
 @torch.no_grad()
-def add_back(stash: Stash) -> None:
-    """Add what `take` returned to whatever the parameters hold now."""
+def put_back(stash: Stash, factor: float = 1.0) -> None:
     for parameter, grad in stash:
-        fresh = parameter.grad
-        if fresh is None:
-            parameter.grad = grad
-        else:
-            parameter.grad = fresh.add_(grad) if grad.is_sparse else grad.add_(fresh)
+        parameter.grad = grad * factor

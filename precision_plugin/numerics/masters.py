@@ -10,7 +10,6 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from precision_plugin.errors import SettingsError
@@ -25,7 +24,7 @@ def upcast(model: M) -> M:
     """Turn half trainable weights, and their modules' buffers, into fp32. Returns `model`.
 
     Frozen and quantised weights stay as they are. Every entry point does this by itself; call it
-    yourself only before wrapping a model in DDP.
+    yourself only before wrapping a model in DDP or FSDP.
     """
     tree = ModelTree(model)
     weights = half_trainable(tree.parameters.values())
@@ -59,11 +58,12 @@ def _half_buffers(module: nn.Module, trains: bool) -> Iterator[Tensor]:
 
 def refuse_wrapped(tree: ModelTree, weights: Sequence[Tensor]) -> None:
     half = set(weights)
-    for module in (m for root in tree.roots.values() for m in root.modules()):
-        if isinstance(module, DistributedDataParallel) and half.intersection(module.parameters()):
+    for module in (*tree.wrappers.ddp, *tree.wrappers.fsdp) if half else ():
+        if half.intersection(module.parameters()):
+            wrapper = "FSDP" if module in tree.wrappers.fsdp else "DistributedDataParallel"
             raise SettingsError(
                 "The model has half-precision trainable weights and is already inside "
-                "DistributedDataParallel. Upcasting them now would silently stop the all-reduce. "
+                f"{wrapper}. Upcasting them now would silently stop the all-reduce. "
                 "Call precision_plugin.upcast(model) before you wrap it."
             )
 

@@ -1,6 +1,6 @@
 """Which modules run in fp32: a plan, and the wrappers that carry it out."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from enum import StrEnum
 
@@ -29,6 +29,14 @@ Plan = Mapping[str, Scope]
 
 def promoted_in(plan: Plan) -> list[str]:
     return [name for name, scope in plan.items() if scope in (Scope.OWN, Scope.TREE)]
+
+
+def merged(plans: Iterable[Plan]) -> Plan:
+    """Return a plan that promotes all that any of `plans` does."""
+    result: dict[str, Scope] = {}
+    for plan in plans:
+        result |= {name: s for name, s in plan.items() if result.get(name) in (None, Scope.OWN)}
+    return result
 
 
 class Regions:

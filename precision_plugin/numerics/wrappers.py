@@ -18,6 +18,7 @@ from torch.utils.hooks import RemovableHandle
 
 from precision_plugin.nested import map_tensors
 from precision_plugin.numerics.masters import HALF
+from precision_plugin.parallel import is_sharded
 
 
 def autocast(device_type: str, dtype: torch.dtype) -> torch.autocast:
@@ -115,7 +116,8 @@ class Fp32(Wrapper):
             for owner in owners
             for kind in ("_parameters", "_buffers")
             for key, tensor in getattr(owner, kind).items()
-            if tensor is not None and tensor.dtype in HALF
+            # FSDP may gather an fp32 weight as half.
+            if tensor is not None and (tensor.dtype in HALF or is_sharded(tensor))
         ]
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -1,6 +1,7 @@
 """How much failure a run may absorb before it stops."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 SKIP_WINDOW = 1000
 
@@ -15,6 +16,9 @@ class Budgets:
     """Rollbacks since the last healthy stretch."""
     since_rollback: int = 0
     """Steps applied since the last rollback."""
+
+    def copy(self) -> Self:
+        return replace(self, recent_skips=list(self.recent_skips))
 
     def spend_skip(self, step: int) -> int:
         self.recent_skips = [s for s in self.recent_skips if s > step - SKIP_WINDOW] + [step]

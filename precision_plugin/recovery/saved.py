@@ -23,6 +23,7 @@ class Saved:
     hardware: list[str]
     scale: LossScale
     plan: Plan
+    lr_factor: float
     budgets: Budgets
     counts: Mapping[str, int]
 
@@ -35,6 +36,7 @@ class Saved:
             "loss_scale": self.scale.value,
             "good_steps": self.scale.good_steps,
             "regions": {name: scope.value for name, scope in self.plan.items()},
+            "lr_factor": self.lr_factor,
             "budgets": asdict(self.budgets),
             "incident_counts": dict(self.counts),
         }
@@ -56,6 +58,7 @@ class Saved:
                 [str(each) for each in state["hardware"]],
                 LossScale(float(state["loss_scale"]), good_steps=int(state["good_steps"])),
                 {name: Scope(scope) for name, scope in state["regions"].items()},
+                float(state["lr_factor"]),
                 Budgets(**state["budgets"]),
                 dict(state["incident_counts"]),
             )

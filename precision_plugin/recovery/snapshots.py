@@ -1,84 +1,151 @@
-"""Good states kept in host memory."""
+"""The good states that a run can go back to: when one is taken, and when it is trusted."""
 
-import os
 from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
-
+from precision_plugin import nested
 from precision_plugin.diagnosis.replay import MicroBatch
-from precision_plugin.numerics.loss_scale import LossScale
-from precision_plugin.numerics.regions import Plan
+from precision_plugin.numerics.finite import is_plain
+from precision_plugin.parallel import local
+from precision_plugin.recovery import checkpoints, memory
+from precision_plugin.recovery.copies import HostCopy, places_of
+from precision_plugin.recovery.saved import Saved
+from precision_plugin.recovery.state import TrainingState
+from precision_plugin.reporting.incidents import logger
+from precision_plugin.settings import Settings
 
 _KEPT = 2
+_PROBATION = 10
+
+
+class Witness(NamedTuple):
+    """The batch that a snapshot's weights met next, and its loss."""
+
+    batches: Sequence[MicroBatch]
+    loss: float
 
 
 @dataclass
 class Snapshot:
-    step: int
-    """How many steps had been run."""
-    state: dict[str, Any]
-    scale: LossScale
-    plan: Plan
-    witness: tuple[Sequence[MicroBatch], float] | None = None
-    """The first good batch that these weights met, and its loss."""
+    copy: HostCopy
+    guard: Saved
+    largest_weight: float
+    probation: int
+    """How many more healthy steps must follow before it is trusted."""
+    witness: Witness | None = None
     restored: bool = False
+    writing: Future[Any] | None = None
+
+    @property
+    def step(self) -> int:
+        return self.guard.step
 
 
 class Snapshots:
-    """Decides when a snapshot is due, and which one to go back to."""
+    """Two are kept. A new one takes the memory of the older, once the newer is trusted."""
 
-    def __init__(self, every: int | None) -> None:
-        self.every = every
-        self._kept: list[Snapshot] = []
-        self._first_step = self._last_step = 0
-
-    @property
-    def newest(self) -> Snapshot | None:
-        return self._kept[-1] if self._kept else None
-
-    def due(self, step: int) -> bool:
-        """At once, then after 1, 2, 4, ... steps, then every `every`."""
-        if self.every is None or not self._kept:
-            return self.every is not None
-        age = step - self._first_step
-        early = age < self.every and age.bit_count() == 1
-        return step != self._last_step and (early or step % self.every == 0)
-
-    def make_room(self) -> None:
-        """Call before capturing, so that three copies never exist at once."""
-        del self._kept[: -(_KEPT - 1)]
-
-    def add(self, snapshot: Snapshot) -> None:
-        if not self._kept:
-            self._first_step = snapshot.step
-        self._last_step = snapshot.step
-        self._kept.append(snapshot)
-
-    def for_rollback(self, step: int) -> Snapshot | None:
-        """Return the newest, unless going back to it has been tried and an older one is left."""
-        if len(self._kept) > 1 and self._kept[-1].restored:
-            self._kept.pop()
-        if self._kept:
-            self._kept[-1].restored, self._last_step = True, step
-        return self.newest
+    def __init__(self, state: TrainingState, settings: Settings) -> None:
+        self._state, self._settings = state, settings
+        self._periods = [settings.snapshot_every] if settings.snapshot_every else []
+        self._periods += [settings.checkpoint_every] if settings.checkpoint_dir else []
+        self.clear()
 
     def clear(self) -> None:
-        self._kept.clear()
+        """Start again, since the state has changed in a way that the snapshots do not cover."""
+        self._kept: list[Snapshot] = []
+        self._spare: list[Snapshot] = []
+        self._first: int | None = None
+        self._last = self._last_on_disk = 0
+        self.allocate: memory.Allocator = memory.in_memory
+        self.off = None if self._periods else "snapshot_every=None turns them off"
+        """Why no snapshots are taken."""
 
+    @property
+    def good(self) -> Snapshot | None:
+        """The newest that is trusted. The first is, for want of a better."""
+        trusted = [each for each in self._kept if not each.probation]
+        return trusted[-1] if trusted else next(iter(self._kept), None)
 
-def write(contents: dict[str, Any], folder: Path, step: int) -> Path:
-    """Write a state to a file that is either whole or absent."""
-    folder.mkdir(parents=True, exist_ok=True)
-    path = folder / f"last-good-step-{step}.pt"
-    partial = path.with_suffix(".partial")
-    try:
-        with partial.open("wb") as file:
-            torch.save(contents, file)
-            file.flush()
-            os.fsync(file.fileno())
-        return partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    def due(self, step: int) -> bool:
+        """At once, then after 1, 2, 4, ... steps, then at each multiple of a period."""
+        if self._first is None or not self._periods:
+            return bool(self._periods)
+        age, last_age = step - self._first, self._last - self._first
+        doubled = age.bit_length() > last_age.bit_length()
+        early = doubled and age < (self._settings.snapshot_every or 0)
+        passed = any(step // period > self._last // period for period in self._periods)
+        return (early or passed) and not (self._kept and self._kept[-1].probation)
+
+    def take(self, guard: Saved) -> Snapshot | None:
+        """Copy the state, which the caller has checked."""
+        state, self._last = self._state, guard.step
+        gap = guard.step - self._kept[-1].step if self._kept else 1
+        if self.off:
+            return None
+        live = checkpoints.contents(state, guard, bool(self._settings.checkpoint_dir))
+        if self._first is None:
+            self._first = self._last_on_disk = guard.step
+            if not self._find_room(live):
+                return None
+        old = self._kept.pop(0) if len(self._kept) == _KEPT else next(iter(self._spare), None)
+        self._spare.clear()
+        if old is not None and old.writing is not None:
+            old.writing.result()
+        try:
+            copy = HostCopy.take(live, state.ranks, self.allocate, old.copy if old else None)
+        except OSError as error:
+            logger.error("step %d: no snapshot could be taken: %s", guard.step, error)
+            return None
+        self._kept.append(Snapshot(copy, guard, state.largest_weight(), min(gap, _PROBATION)))
+        return self._kept[-1]
+
+    def note_healthy(self, step: int, witness: Witness | None) -> Snapshot | None:
+        """Count a healthy step. Returns a snapshot that is now trusted, and due on the disk."""
+        if not self._kept or not (newest := self._kept[-1]).probation:
+            return None
+        if step == newest.step:
+            newest.witness = witness
+        newest.probation -= 1
+        period = self._settings.checkpoint_every
+        if newest.probation or newest.step // period <= self._last_on_disk // period:
+            return None
+        self._last_on_disk = newest.step
+        return newest
+
+    def for_rollback(self, step: int, again: bool) -> Snapshot | None:
+        """Return the good one, or the one before if going back to it has just failed."""
+        if (good := self.good) is None:
+            return None
+        if len(self._kept) > 1 and (good is self._kept[0] or (again and good.restored)):
+            self._spare.append(self._kept.pop())
+        chosen = self._kept[-1]
+        chosen.restored, chosen.probation, self._last = True, 0, step
+        return chosen
+
+    def _find_room(self, live: dict[str, Any]) -> bool:
+        folder = self._settings.checkpoint_dir
+        lack = memory.shortage(self._bytes_needed(live), self._state.ranks)
+        if folder and (lack or not self._settings.snapshot_every):
+            self.allocate = memory.on_disk(folder)
+        if lack and self._settings.snapshot_every:
+            remedy = "Rollback is off. Set checkpoint_dir to keep them on the disk."
+            logger.warning(
+                "The %s.\n  %s", lack, f"They are kept in {folder}." if folder else remedy
+            )
+        self.off = None if folder else lack
+        return not self.off
+
+    def _bytes_needed(self, live: dict[str, Any]) -> int:
+        """For the snapshots, and for setting the weights aside while a snapshot is tried."""
+        ranks = self._state.ranks
+        places = places_of(live, ranks)
+        held = {
+            path: local(tensor).nbytes
+            for path, tensor in nested.named(live)
+            if is_plain(local(tensor)) and not (places[path].shared and ranks.rank > 0)
+        }
+        to_come = self._state.moments_to_come().items()
+        further = sum(held.get(f"model/{name}", 0) * (_KEPT * n + 1) for name, n in to_come)
+        return _KEPT * sum(held.values()) + further

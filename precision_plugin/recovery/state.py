@@ -1,17 +1,18 @@
-"""Everything that training changes: how to check it, copy it to the host, and put it back."""
+"""Everything that training changes: how to check it, and how to put it back."""
 
-import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim import SGD, Optimizer
 
 from precision_plugin import nested
-from precision_plugin.diagnosis.rewind import overwrite
 from precision_plugin.model import ModelTree
-from precision_plugin.numerics.finite import non_finite
+from precision_plugin.numerics.finite import can_overflow, checksum, extremes, is_plain, non_finite
+from precision_plugin.parallel import local, pieces
+from precision_plugin.ranks import Ranks
+from precision_plugin.recovery.copies import HostCopy
 
 SCHEDULED = ("lr", "initial_lr", "momentum", "betas", "weight_decay")
 """Options that a schedule sets. It follows the step counter, which a rollback does not rewind."""
@@ -26,13 +27,16 @@ class Stateful(Protocol):
 class TrainingState:
     """Trained weights, buffers, optimizers and registered objects. Frozen weights are left out."""
 
-    def __init__(self, tree: ModelTree) -> None:
-        self.tree = tree
+    def __init__(self, tree: ModelTree, ranks: Ranks) -> None:
+        self.tree, self.ranks = tree, ranks
         self.optimizers: list[Optimizer] = []
         self.registered: dict[str, Stateful] = {}
+        self.schedulers: list[Any] = []
+        """They are saved and resumed, but not rolled back."""
         self.trained: dict[str, Tensor] = {}
-        """Every weight that has needed a gradient. A GAN freezes each half in turn."""
-        self._frozen: list[Tensor] = []
+        """Every weight that has needed a gradient, or has changed. A GAN freezes each half."""
+        self.frozen: dict[str, Tensor] = {}
+        self._checksums: dict[str, int] = {}
         self._group_sizes: list[int] = []
         self._exempt: set[str] = set()
         self._seen: set[str] = set()
@@ -44,7 +48,8 @@ class TrainingState:
 
     def has_grown(self) -> bool:
         """Whether a weight was unfrozen, or given to an optimizer, since the last survey."""
-        return self._sizes() != self._group_sizes or any(p.requires_grad for p in self._frozen)
+        unfrozen = any(p.requires_grad for p in self.frozen.values())
+        return unfrozen or self._sizes() != self._group_sizes
 
     def survey(self) -> None:
         weights = dict(self.tree.parameters)
@@ -53,23 +58,36 @@ class TrainingState:
         weights |= {f"optimizer.params[{index}]": p for index, p in enumerate(outside)}
         known = set(self.trained.values())
         self.trained = {name: p for name, p in weights.items() if p.requires_grad or p in known}
-        self._frozen = [p for name, p in weights.items() if name not in self.trained]
-        self._group_sizes = self._sizes()
+        self.frozen = {name: p for name, p in weights.items() if name not in self.trained}
+        self._group_sizes, self._checksums = self._sizes(), {}
+
+    def thaw(self, names: list[str]) -> None:
+        self.trained |= {name: self.frozen.pop(name) for name in names if name in self.frozen}
+
+    def frozen_checksums(self) -> dict[str, int]:
+        """Also count as trained any that changed since the last call, as a teacher's do."""
+        floats = {n: p for n, p in self.frozen.items() if can_overflow(p) and is_plain(local(p))}
+        own = {name: checksum(local(p)) * pieces(p) for name, p in floats.items()}
+        everyone = self.ranks.gather(own)
+        sums = {name: sum(each.get(name, 0) for each in everyone) // len(everyone) for name in own}
+        self.thaw([name for name in sums if self._checksums.get(name, sums[name]) != sums[name]])
+        self._checksums = {name: value for name, value in sums.items() if name in self.frozen}
+        return self._checksums
 
     @property
     def checked(self) -> bool:
         return bool(self._seen)
 
     def poisoned(self) -> str | None:
-        """Return the name of a tensor that has become non-finite, if there is one.
+        """Return the name of a tensor that has become non-finite on this rank, if there is one.
 
         A mask or an observer's minimum is infinite on purpose. So what was non-finite when first
         seen is exempt, unless it is a NaN in a trained weight.
         """
-        weights = self.weights()
-        named = weights | dict(self._optimizer_tensors())
+        named = self.weights() | dict(self._optimizer_tensors())
         for label, each in self.registered.items():
-            named |= {f"{label}[{i}]": t for i, t in enumerate(nested.tensors(each.state_dict()))}
+            named |= dict(nested.named(each.state_dict(), label))
+        named = {name: local(tensor) for name, tensor in named.items()}
         bad = non_finite(named)
         for name in bad:
             fresh = name not in self._seen and not name.startswith("the optimizer")
@@ -78,38 +96,49 @@ class TrainingState:
         self._seen |= named.keys()
         return next((name for name in bad if name not in self._exempt), None)
 
-    def weights(self) -> dict[str, Tensor]:
-        named = self.trained | self.tree.buffers()
-        return {name: t for name, t in named.items() if not torch.nn.parameter.is_lazy(t)}
+    def largest_weight(self) -> float:
+        weights = [local(p) for name, p in self.trained.items() if name not in self._exempt]
+        peaks = [float(extremes(p).abs().max()) for p in weights if can_overflow(p)]
+        return max(self.ranks.gather(max(peaks, default=0.0)))
 
-    def capture(self) -> dict[str, Any]:
-        """Return a copy in host memory, as plain data."""
+    def weights(self) -> dict[str, Tensor]:
+        named = (self.trained | self.tree.buffers()).items()
+        return {n: t for n, t in named if not (torch.nn.parameter.is_lazy(t) or t.is_meta)}
+
+    def live(self) -> dict[str, Any]:
+        """Return the state as plain data. Its tensors are the ones in use, not copies."""
         return {
-            "model": to_host(self.weights()),
-            "optimizers": [to_host(optimizer.state_dict()) for optimizer in self.optimizers],
-            "registered": {k: to_host(each.state_dict()) for k, each in self.registered.items()},
-            "devices": {
-                label: [str(tensor.device) for tensor in nested.tensors(each.state_dict())]
-                for label, each in self.registered.items()
-            },
+            "model": self.weights(),
+            "optimizers": [optimizer.state_dict() for optimizer in self.optimizers],
+            "registered": {label: each.state_dict() for label, each in self.registered.items()},
         }
 
-    def restore(self, saved: Mapping[str, Any]) -> None:
-        """Put back what `capture` returned. Nothing live is left sharing memory with it."""
-        self.restore_weights(saved["model"])
-        for optimizer, state in zip(self.optimizers, saved["optimizers"], strict=True):
-            groups = optimizer.param_groups
-            optimizer.load_state_dict(copy.deepcopy(state))
-            for group, loaded in zip(groups, optimizer.param_groups, strict=True):
-                group.update({k: value for k, value in loaded.items() if k not in SCHEDULED})
-            optimizer.param_groups = groups  # others may hold these very dicts
-        for label, state in saved["registered"].items():
-            self.registered[label].load_state_dict(_to_devices(state, saved["devices"][label]))
+    def moments_to_come(self) -> dict[str, int]:
+        """Estimate, for each weight, how many tensors like it the optimizers have yet to make."""
+        counts = {
+            weight: bool(group["momentum"]) if isinstance(optimizer, SGD) else 2
+            for optimizer in self.optimizers
+            for group in optimizer.param_groups
+            for weight in group["params"]
+            if weight not in optimizer.state
+        }
+        return {name: counts.get(weight, 0) for name, weight in self.trained.items()}
 
-    def restore_weights(self, saved: Mapping[str, Tensor]) -> None:
-        for name, tensor in self.weights().items():
-            if name in saved and tensor.layout == torch.strided:
-                overwrite(tensor, saved[name])
+    @torch.inference_mode(False)
+    def restore(self, saved: HostCopy, keep: tuple[str, ...] = SCHEDULED) -> None:
+        """Put back a copy of `live()`, but for the optimizer options to `keep`."""
+        self.tree.wrappers.reshard()
+        saved.copy_into("model", self.weights())
+        moments = [{"state": optimizer.state_dict()["state"]} for optimizer in self.optimizers]
+        states = saved.rebuild("optimizers", spare=dict(nested.named(moments, "optimizers")))
+        for optimizer, state in zip(self.optimizers, states, strict=True):
+            groups = optimizer.param_groups
+            optimizer.load_state_dict(state)
+            for group, loaded in zip(groups, optimizer.param_groups, strict=True):
+                group.update({key: value for key, value in loaded.items() if key not in keep})
+            optimizer.param_groups = groups  # others may hold these very dicts
+        for label, state in saved.rebuild("registered", spare={}).items():
+            self.registered[label].load_state_dict(state)
 
     def _sizes(self) -> list[int]:
         return [len(g["params"]) for optimizer in self.optimizers for g in optimizer.param_groups]
@@ -117,17 +146,5 @@ class TrainingState:
     def _optimizer_tensors(self) -> Iterator[tuple[str, Tensor]]:
         for name, weight in self.trained.items():
             for optimizer in self.optimizers:
-                for key, value in optimizer.state.get(weight, {}).items():
-                    if isinstance(value, Tensor):
-                        yield f"the optimizer's {key} for {name}", value
-
-
-def to_host(value: Any) -> Any:
-    """Deep-copy `value`, with its tensors in host memory and none duplicated on a device."""
-    copies = {id(t): t.detach().to("cpu", copy=True) for t in nested.tensors(value)}
-    return copy.deepcopy(value, copies)
-
-
-def _to_devices(value: Any, devices: list[str]) -> Any:
-    pairs = zip(nested.tensors(value), devices, strict=True)
-    return copy.deepcopy(value, {id(t): t.to(device, copy=True) for t, device in pairs})
+                for key, tensor in nested.named(optimizer.state.get(weight, {})):
+                    yield f"the optimizer's {key} for {name}", tensor

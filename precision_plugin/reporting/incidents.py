@@ -14,6 +14,17 @@ Action = Literal["upcast", "rescale", "promote", "skip", "rollback"]
 _KEPT = 10_000
 
 
+def speak_for(rank: int) -> None:
+    """All ranks know the same, so only the first speaks. `extra={"own": True}` is for the rest."""
+    logger.removeFilter(_is_own)
+    if rank > 0:
+        logger.addFilter(_is_own)
+
+
+def _is_own(record: logging.LogRecord) -> bool:
+    return hasattr(record, "own")
+
+
 @dataclass(frozen=True)
 class Incident:
     step: int
@@ -40,7 +51,7 @@ class IncidentLog:
         logger.log(logging.INFO if action == "rescale" else logging.WARNING, "%s", incident.message)
 
 
-def figures(log: IncidentLog, loss_scale: float) -> dict[str, float]:
+def figures(log: IncidentLog, loss_scale: float, lr_factor: float) -> dict[str, float]:
     """Return what a framework's logger is given."""
     names = {
         "rescale": "rescales",
@@ -49,4 +60,4 @@ def figures(log: IncidentLog, loss_scale: float) -> dict[str, float]:
         "rollback": "rollbacks",
     }
     counts = {f"precision/{name}": float(log.counts[action]) for action, name in names.items()}
-    return {"precision/loss_scale": loss_scale, **counts}
+    return {"precision/loss_scale": loss_scale, "precision/lr_factor": lr_factor, **counts}

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable
 
 import torch
+from torch.optim import Optimizer
 
 from precision_plugin.diagnosis.origin import Kind, Origin
 from precision_plugin.diagnosis.search import NoRepair, Repair, Why
@@ -26,13 +27,16 @@ IN_USER_CODE = (
 BACKWARD_FAULT = "the loss is finite but a gradient is not. The next steps look for the cause."
 PROMOTED_TOO_LATE = "its gradients were computed before the promotion."
 EDITED_GRADIENTS = "a gradient became non-finite between the backward and the step."
-EXPLODED = "the weights have blown up: in fp32 too, a snapshot does far better on two batches."
+EXPLODED = "the weights have blown up: a snapshot does far better on two batches."
+OUTGROWN = "step after step fails, and the weights have grown a hundredfold since the snapshot."
+NOT_SAVED = "The model holds the last good state, but it could not be saved."
 
 
 def describe(origin: Origin) -> str:
     """Say what happened where."""
+    rank = f" on rank {origin.rank}" if origin.rank is not None else ""
     if origin.field is not None:
-        return f"{origin.field} holds NaN or infinity"
+        return f"{origin.field} holds NaN or infinity{rank}"
     dtype = DTYPE_NAMES.get(origin.dtype, str(origin.dtype)) if origin.dtype else ""
     op = origin.op or "an op"
     what = {
@@ -45,7 +49,7 @@ def describe(origin: Origin) -> str:
         limit = torch.finfo(origin.dtype).max
         size = f"\n  ({_figure(origin.magnitude)} in fp32; the limit is {_figure(limit)})"
     location = f" at {origin.location}" if origin.location else ""
-    return f"{_label(origin.module)} {what}{size}{location}"
+    return f"{_label(origin.module)} {what}{size}{location}{rank}"
 
 
 def promoted(name: str, origin: Origin, sequel: str) -> str:
@@ -56,6 +60,39 @@ def promoted(name: str, origin: Origin, sequel: str) -> str:
 
 def rescaled(old: float, new: float, sequel: str) -> str:
     return f"the gradients overflowed at loss scale {old:,.10g}. It is now {new:,.10g}{sequel}."
+
+
+def diverged(level: float, loss: float, by_replay: bool) -> str:
+    evidence = "it stays there, and the gradient blames the updates since the snapshot"
+    if by_replay:
+        evidence = "a snapshot does far better both on this batch and on an earlier one"
+    return f"the loss rose from about {level:.4g} to {loss:.4g}, and {evidence}."
+
+
+def rolled_back(cause: str, step: int, lr_factor: float) -> str:
+    again = f"\n  This came soon after another rollback. {backed_off(lr_factor)}"
+    return (
+        f"{cause}\n  Model and optimizer are back where they were before step {step}. "
+        f"The data and the schedule go on.{again if lr_factor != 1 else ''}"
+    )
+
+
+def backed_off(lr_factor: float) -> str:
+    return f"Updates now use {lr_factor:g} times the scheduled learning rate."
+
+
+def advice(optimizers: Iterable[Optimizer], lr_factor: float) -> str:
+    """Say what most likely keeps a run diverging, and what to try."""
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    if any(group.get("eps") == 0 for group in groups):
+        return "The likely cause is the optimizer's eps of 0, which allows 0 / 0. Try 1e-8."
+    rates = [float(group["lr"]) for group in groups if group.get("lr") is not None]
+    tried = f", which is {max(rates):g}" if rates else ""
+    tried += f" (and {lr_factor:g} times that was tried)" if lr_factor != 1 else ""
+    return (
+        f"The likely cause is the learning rate{tried}. Try a lower learning rate, a longer "
+        "warm-up or gradient clipping."
+    )
 
 
 def not_healed(repair: Repair) -> str:

@@ -5,44 +5,61 @@ import warnings
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
 from precision_plugin.errors import SettingsError
 from precision_plugin.model import ModelTree
 from precision_plugin.numerics import masters
+from precision_plugin.parallel import is_a, is_sharded
+from precision_plugin.ranks import Ranks
 from precision_plugin.reporting.incidents import IncidentLog
 from precision_plugin.settings import Settings
 
-
-def check_model(tree: ModelTree) -> None:
-    masters.refuse_wrapped(tree, masters.half_trainable(tree.parameters.values()))
-    for module in tree.names:
-        if isinstance(module, nn.DataParallel):
-            raise SettingsError(
-                "nn.DataParallel is not supported: its replicas would call the original's "
-                "forward, on the wrong GPU. Pass model.module and launch with "
-                "`CUDA_VISIBLE_DEVICES=0 python train.py`. (`torchrun` with more than one process "
-                "is not supported in this version either.)"
-            )
-        kinds = {cls.__name__ for cls in type(module).__mro__}
-        if sharded := kinds & {"FullyShardedDataParallel", "FSDPModule", "DeepSpeedEngine"}:
-            raise SettingsError(f"{sharded.pop()} is not supported in this version.")
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        check_world_size(torch.distributed.get_world_size())
+_REFUSED = {
+    "DataParallel": "nn.DataParallel is not supported: its replicas would call the original's "
+    "forward, on the wrong GPU. Use DistributedDataParallel, and launch with "
+    "`torchrun --nproc-per-node=gpu train.py`.",
+    "FullyShardedDataParallel": "FSDP1 (FullyShardedDataParallel) is not supported: its flat "
+    "parameters have no module to promote. Use FSDP2: torch.distributed.fsdp.fully_shard.",
+    "DeepSpeedEngine": "DeepSpeedEngine is not supported in this version.",
+}
 
 
-def check_world_size(processes: int) -> None:
-    if processes > 1:
-        raise SettingsError(
-            f"This run has {processes} processes, and this version protects only one: a replay "
-            "on one rank would hang the others. Train on one device."
-        )
+def check_model(tree: ModelTree, settings: Settings) -> None:
+    if settings.master_weights:
+        masters.refuse_wrapped(tree, masters.half_trainable(tree.parameters.values()))
+    under_fsdp = {p for module in tree.wrappers.fsdp for p in module.parameters()}
+    stray = any(is_sharded(p) and p not in under_fsdp for p in tree.parameters.values())
+    if stray or any(hasattr(module, "_distribute_module_applied") for module in tree.names):
+        raise SettingsError("Tensor parallelism is not supported. Use DDP or FSDP2 alone.")
+    for cls in {type(module) for module in tree.names}:
+        for kind in cls.__mro__:
+            if kind.__name__ in _REFUSED:
+                raise SettingsError(_REFUSED[kind.__name__])
+
+
+def check_ranks(settings: Settings, ranks: Ranks) -> None:
+    """The folder is left out: one folder may have another path on another node."""
+    own = {**vars(settings), "checkpoint_dir": settings.checkpoint_dir and "set"}
+    first, *others = ranks.gather({name: repr(value) for name, value in own.items()})
+    for rank, theirs in enumerate(others, start=1):
+        for name in first:
+            if theirs[name] != first[name]:
+                raise SettingsError(
+                    f"Every rank needs the same settings, but {name} is {first[name]} on rank 0 "
+                    f"and {theirs[name]} on rank {rank}."
+                )
 
 
 def check_optimizer(optimizer: object) -> None:
     if not isinstance(optimizer, Optimizer):
         raise SettingsError(f"The optimizer must be a torch Optimizer, not {optimizer!r}.")
+    if is_a(optimizer, "ZeroRedundancyOptimizer"):
+        raise SettingsError(
+            "ZeroRedundancyOptimizer is not supported: it gathers its whole state on one rank for "
+            "each snapshot. To shard the optimizer, use FSDP2."
+        )
     name = type(optimizer).__name__
     closure = inspect.signature(type(optimizer).step).parameters.get("closure")
     if isinstance(optimizer, LBFGS) or (closure and closure.default is inspect.Parameter.empty):
@@ -75,9 +92,9 @@ def make_masters(
     weights = masters.half_trainable(
         dict.fromkeys([*tree.parameters.values(), *_weights_of(optimizers)])
     )
-    masters.refuse_wrapped(tree, weights)
     if not settings.master_weights:
         return _keep_half(weights, "master_weights=False")
+    masters.refuse_wrapped(tree, weights)
     if not masters.fits(weights, optimizers):
         return _keep_half(weights, "fp32 master weights would not fit on the GPU")
     buffers = masters.half_buffers(tree)

@@ -1,6 +1,5 @@
 """Heal a model call before its output is returned, where the user's own code does the calling."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -11,17 +10,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from precision_plugin import nested
+from precision_plugin import nested, parallel
 from precision_plugin.diagnosis import rewind, symptoms
 from precision_plugin.diagnosis.inputs import Habit, Inputs
-from precision_plugin.diagnosis.replay import MicroBatch, Outcome, Replay
+from precision_plugin.diagnosis.replay import MicroBatch, Outcome, Replay, in_step
 from precision_plugin.diagnosis.rewind import Undo
 from precision_plugin.diagnosis.sites import next_node_number
+from precision_plugin.numerics import gradients
 from precision_plugin.numerics.finite import can_overflow, extremes
 from precision_plugin.numerics.wrappers import in_mixed_precision
+from precision_plugin.ranks import ALONE, Ranks
 from precision_plugin.reporting.incidents import logger
-from precision_plugin.stepping.supervisor import Drop, Supervisor
+from precision_plugin.stepping.supervisor import Supervisor
 from precision_plugin.stepping.triage import triage
+from precision_plugin.stepping.verdict import Drop
 
 # `Module.__call__` defers to this attribute when it is set, so a replay includes the module's
 # hooks. torch also leaves it out of pickles and deep copies.
@@ -39,6 +41,8 @@ class Call:
     restore_rng: Undo
     first_node: int
     """Autograd nodes with this sequence number or a later one were made by the call."""
+    ddp: nn.Module | None
+    """The wrapper that made the call. Gradients are averaged only if a replay goes through it."""
     drop: Drop | None = None
     """Why the output is not finite, if it could not be healed."""
 
@@ -88,7 +92,8 @@ class CallWatcher:
         """Any module may be the outermost call: `generate` calls the encoder, for one."""
         tree = self.run.tree
         found = dict.fromkeys(m for root in tree.roots.values() for m in tree.subtree(root))
-        unwatched = () if self.watch_roots else tree.roots.values()
+        # Inside DDP's wrapper a call is one rank's own business, and can be replayed alone.
+        unwatched = [*tree.wrappers.ddp, *(() if self.watch_roots else tree.roots.values())]
         return [m for m in found if m not in unwatched and not rewind.is_metric(m)]
 
     def _attach(self, modules: list[nn.Module]) -> None:
@@ -114,7 +119,9 @@ class CallWatcher:
                 return module(*args, **kwargs)
             values = {f"argument {i}": value for i, value in enumerate(args)} | kwargs
             inputs, rng = Inputs(values, self._habits[module]), self.run.capture_rng()
-            call = Call(module, args, kwargs, inputs, rng, next_node_number())
+            call = Call(
+                module, args, kwargs, inputs, rng, next_node_number(), parallel.ddp_around(module)
+            )
             undo_effects = self.run.capture_effects(subtree)
             with self.run.on_error(undo_effects):
                 output = self._checked(call, undo_effects)
@@ -123,27 +130,21 @@ class CallWatcher:
             return output
 
     def _checked(self, call: Call, undo_effects: Undo) -> Any:
-        output = None
-        try:
-            output = call.module(*call.args, **call.kwargs)
-            outcome = Outcome(float(_peak(output, call.module in self._masking)), 0.0)
-        except Exception as error:
-            if not symptoms.may_be_precision(error):
-                raise
-            outcome = Outcome(error=error)
+        output, outcome, ranks = self._attempt(call)
         call.inputs.note_edits()
         if outcome.ok:
             return output
         after = Inputs({"": (call.args, call.kwargs)}, Habit())
         rng_after, effects_after = self.run.capture_rng(), self.run.capture_effects()
-        verdict, healed = self._heal(call, outcome, undo_effects, call.module in self._masking)
+        heal = partial(self._heal, call, ranks, outcome, undo_effects)
+        verdict, healed = heal(call.module in self._masking)
         if isinstance(verdict, Drop) and verdict.in_fp32_too and call.module not in self._masking:
             # It may be the -inf of a mask. Is the output sound apart from that?
-            if outcome.error is None and math.isfinite(_peak(output, masking=True)):
+            if outcome.error is None and _measure(ranks, output, masking=True).ok:
                 verdict, healed = Outcome(), output
                 rewind.together(after.restore_containers, rng_after, effects_after)()
             else:
-                verdict, healed = self._heal(call, outcome, undo_effects, masking=True)
+                verdict, healed = heal(masking=True)
             if isinstance(verdict, Outcome):
                 self._masking.add(call.module)
         if isinstance(verdict, Outcome):
@@ -155,8 +156,33 @@ class CallWatcher:
             raise outcome.error  # there is no output to return
         return output
 
+    def _attempt(self, call: Call) -> tuple[Any, Outcome, Ranks]:
+        """Also return who takes part. Ranks need to make the same calls only if they communicate."""
+        run, output, raised = self.run, None, None
+        before = parallel.collectives_so_far() if run.ranks.size > 1 else None
+        try:
+            output = call.module(*call.args, **call.kwargs)
+        except Exception as error:
+            if not symptoms.may_be_precision(error):
+                raise
+            raised = error
+        joint = before is not None and (
+            parallel.collectives_so_far() != before
+            or run.tree.wrappers_in(call.module).forward_may_communicate
+        )
+        ranks = run.ranks if joint else ALONE
+        try:
+            with in_step(run.tree, ranks):
+                if raised is not None:
+                    raise raised
+                return output, _measure(ranks, output, call.module in self._masking), ranks
+        except Exception as error:
+            if not symptoms.may_be_precision(error):
+                raise
+            return None, Outcome(error=error), ranks
+
     def _heal(
-        self, call: Call, failed: Outcome, undo_effects: Undo, masking: bool
+        self, call: Call, ranks: Ranks, failed: Outcome, undo_effects: Undo, masking: bool
     ) -> tuple[Outcome | Drop, Any]:
         outputs: list[Any] = []
 
@@ -167,7 +193,7 @@ class CallWatcher:
             return _peak(outputs[0], masking)
 
         batch = MicroBatch(forward, call.inputs, call.restore_rng)
-        replay = Replay(self.run.tree, [batch], undo_effects, list)
+        replay = Replay(self.run.tree, ranks, [batch], undo_effects, list)
         verdict = triage(
             self.run, replay, failed, backward=False, sequel=lambda _: ", and the call was redone"
         )
@@ -179,7 +205,13 @@ class CallWatcher:
         key = call.module, call.drop.cause
         if (outcome.error is not None or not torch.is_grad_enabled()) and key not in self._warned:
             self._warned.add(key)
-            logger.warning("A model call could not be healed: %s", call.drop.cause)
+            logger.warning(
+                "A model call could not be healed: %s", call.drop.cause, extra={"own": True}
+            )
+
+
+def _measure(ranks: Ranks, output: Any, masking: bool) -> Outcome:
+    return Outcome(*gradients.read(ranks, [_peak(output, masking)]))
 
 
 def _peak(output: Any, masking: bool) -> Tensor:

@@ -6,13 +6,15 @@ import torch
 
 from precision_plugin.hardware.probe import examine
 from precision_plugin.hardware.rules import decide
+from precision_plugin.ranks import Ranks
 from precision_plugin.reporting.incidents import logger
 from precision_plugin.settings import DTYPE_NAMES, Settings
 
 
 class Choice:
-    def __init__(self, settings: Settings, devices: Sequence[torch.device]) -> None:
-        facts = examine(devices, test=settings.dtype is None)
+    def __init__(self, settings: Settings, devices: Sequence[torch.device], ranks: Ranks) -> None:
+        own = examine(devices, test=settings.dtype is None)
+        facts = [each for described in ranks.gather(own) for each in described]
         self._decision = decide(facts, settings.dtype)
         self._settings = settings
         self.devices = list(devices)

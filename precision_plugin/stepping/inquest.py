@@ -6,18 +6,20 @@ replayable. If the fault returns it is then diagnosed, and a scale that was inno
 """
 
 from collections.abc import Iterable
+from itertools import compress
 
 from torch import Tensor
 
-from precision_plugin.diagnosis.inputs import InputsChanged
-from precision_plugin.diagnosis.replay import Outcome, Replay
+from precision_plugin.diagnosis.replay import InputsChanged, Outcome
 from precision_plugin.diagnosis.rewind import Undo, together
 from precision_plugin.numerics.finite import is_finite
 from precision_plugin.numerics.loss_scale import LossScale
+from precision_plugin.parallel import local
 from precision_plugin.reporting import messages
 from precision_plugin.stepping.links import StandIn
-from precision_plugin.stepping.supervisor import Drop, Supervisor
+from precision_plugin.stepping.supervisor import Supervisor
 from precision_plugin.stepping.triage import triage
+from precision_plugin.stepping.verdict import Drop
 
 _STEPS_OPEN = 8
 
@@ -62,9 +64,11 @@ class Inquest:
         run = self.run
         # A call's output gradients are unsound if the fault lies further on: in a later call, or
         # else in the user's code.
-        sound = [call for call, g in stand_in.output_grads.items() if _all_finite(g.values())]
-        replay = Replay(
-            run.tree,
+        finite = run.ranks.everywhere(
+            [_all_finite(g.values()) for g in stand_in.output_grads.values()]
+        )
+        sound = list(compress(stand_in.output_grads, finite))
+        replay = run.replay(
             [stand_in.micro_batch(call) for call in sound],
             together(rewind, stand_in.leaves.clear),
             lambda: [*run.state.optimized(), *stand_in.leaves],
@@ -77,7 +81,7 @@ class Inquest:
                 return verdict
             self.note_applied()
             return Drop("skip", messages.PROMOTED_TOO_LATE)
-        if len(sound) < len(stand_in.output_grads) or not _all_finite(stand_in.weight_grads):
+        if not (all(finite) and run.ranks.all(_all_finite(stand_in.weight_grads))):
             self._acquit_scale()
             return Drop("skip", messages.IN_USER_CODE.format("gradient"))
         self._scale_is_innocent = False
@@ -89,4 +93,4 @@ class Inquest:
 
 
 def _all_finite(tensors: Iterable[Tensor]) -> bool:
-    return all(map(is_finite, tensors))
+    return all(is_finite(local(tensor)) for tensor in tensors)

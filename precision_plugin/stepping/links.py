@@ -16,6 +16,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from precision_plugin import nested
 from precision_plugin.diagnosis import symptoms
 from precision_plugin.diagnosis.replay import MicroBatch
+from precision_plugin.parallel import awaits_first_backward
 from precision_plugin.stepping.calls import Call
 
 _TAG = "precision_plugin.outputs"
@@ -101,7 +102,7 @@ class StandIn:
     @classmethod
     def build(cls, loss: Tensor, links: Links, autocast: Autocast) -> Self | None:
         """Call before the backward frees the graph."""
-        if not links.outputs:
+        if not links.outputs or any(awaits_first_backward(call.ddp) for call in links.calls):
             return None
         ends: list[Any] = [*links.outputs, *links.weights]
         try:
@@ -116,11 +117,14 @@ class StandIn:
                 by_call[output.call][output.position] = grad
         return cls(autocast, by_call, [g for g in grads[len(links.outputs) :] if g is not None])
 
-    def micro_batch(self, call: Call) -> MicroBatch:
+    def micro_batch(self, call: Call, for_real: bool = False) -> MicroBatch:
+        """The gradients of one that is not `for_real` stay on their rank."""
+        module = call.ddp if for_real and call.ddp is not None else call.module
+
         def forward() -> Tensor | None:
             args, kwargs = nested.map_tensors(self._cut, (call.args, call.kwargs))
             with self.autocast():
-                outputs = list(nested.tensors(call.module(*args, **kwargs)))
+                outputs = list(nested.tensors(module(*args, **kwargs)))
             terms = [
                 (torch.where(grad != 0, outputs[position], 0).float() * grad).sum()
                 for position, grad in self.output_grads[call].items()

@@ -5,18 +5,19 @@ then run again. On the way back to where it failed, optimizer steps that were al
 not taken twice.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 from torch import Tensor
 
 from precision_plugin.diagnosis import symptoms
 from precision_plugin.diagnosis.inputs import Inputs
-from precision_plugin.diagnosis.replay import MicroBatch, Outcome, Replay, scaled
+from precision_plugin.diagnosis.replay import MicroBatch, Outcome, in_step, scaled
 from precision_plugin.diagnosis.rewind import Undo, together
 from precision_plugin.numerics import gradients
-from precision_plugin.stepping.supervisor import Drop, Supervisor
+from precision_plugin.stepping.supervisor import Supervisor
 from precision_plugin.stepping.triage import triage
+from precision_plugin.stepping.verdict import Drop
 
 
 class Unwind(BaseException):
@@ -26,6 +27,11 @@ class Unwind(BaseException):
 class _Failed(Unwind):
     def __init__(self, outcome: Outcome) -> None:
         self.outcome = outcome
+
+
+class _Diverged(Unwind):
+    def __init__(self, drop: Drop) -> None:
+        self.drop = drop
 
 
 class _Reached(Unwind):
@@ -59,6 +65,8 @@ class RestartableStep:
         self._held: gradients.Stash | None = None
         """The gradients as they were when the function was unwound."""
         self._probing = self._stepped = False
+        self._measured: Outcome | None = None
+        """The loss and true gradient norm of the latest backward, until an optimizer uses them."""
 
     @property
     def live(self) -> bool:
@@ -73,8 +81,13 @@ class RestartableStep:
                 self._seen = 0
                 self._resume_if_caught_up()
                 try:
-                    result = self._function()
+                    with in_step(run.tree, run.ranks):
+                        result = self._function()
+                        run.ranks.total()
                     break
+                except _Diverged as divergence:
+                    self._drop(divergence.drop, together())
+                    return None, False
                 except _Failed as failure:
                     outcome = failure.outcome
                 except Exception as error:
@@ -92,25 +105,34 @@ class RestartableStep:
         """Add the unscaled gradients of `loss`, if they are finite."""
         if self._probing and self._seen >= self._done:
             raise _Reached(loss)
-        weights, scale = self.run.state.optimized(), self.run.scale.value
-        earlier = gradients.take(weights)
+        run = self.run
+        weights, scale = run.state.optimized(), run.scale.value
+        run.ranks.total()
+        earlier = gradients.copy(weights)
         try:
+            gradients.multiply(weights, scale)
             backpropagate(scaled(loss, scale))
-            outcome = Outcome(*gradients.read([loss.detach().sum()], weights))
+            outcome = Outcome(*gradients.read(run.ranks, [loss.detach().sum()], weights))
             if self.live and not outcome.ok:
                 raise _Failed(outcome)
             gradients.multiply(weights, 1 / scale)
         except BaseException:
-            self.run.discard_gradients()
+            run.discard_gradients()
+            gradients.put_back(earlier)
             raise
-        finally:
-            gradients.add_back(earlier)
+        if self.live:
+            self._measured = Outcome(outcome.loss, outcome.norm / scale)
         self._advance()
 
-    def step(self, apply: Callable[[], Any]) -> Any:
+    def step(self, optimizer: Hashable, apply: Callable[[], Any]) -> Any:
         result = None
         if self.live:
-            result, self._stepped = apply(), True
+            measured, self._measured = self._measured, None
+            judge = self.run.recourse.judge
+            if measured and (drop := judge(measured.loss, measured.norm, None, optimizer)):
+                raise _Diverged(drop)
+            with self.run.updating():
+                result, self._stepped = apply(), True
         self._advance()
         return result
 
@@ -122,23 +144,27 @@ class RestartableStep:
     def _resume_if_caught_up(self) -> None:
         if self._held is not None and self.live:
             self.run.discard_gradients()
-            gradients.add_back(self._held)
+            gradients.put_back(self._held)
             self._held = None
 
     def _recover(self, outcome: Outcome) -> bool:
         """Triage, and get ready to run the function again. Returns False if the step is lost."""
         run = self.run
         if self._held is None:
-            self._held = gradients.take(run.state.optimized())
+            self._held = gradients.copy(run.state.optimized())
         keep_progress = self._capture_progress() if self._stepped else self._undo_progress
         rewind = together(run.discard_gradients, self._undo_effects, self._undo_progress)
         batch = MicroBatch(self._run_to_failure, self._inputs, self._undo_rng)
-        verdict = triage(run, Replay(run.tree, [batch], rewind, run.state.optimized), outcome)
+        verdict = triage(run, run.replay([batch], rewind), outcome)
         if isinstance(verdict, Drop):
-            run.end_dropped(verdict, together(self._undo_effects, keep_progress), self._undo_rng)
+            self._drop(verdict, keep_progress)
             return False
-        together(rewind, self._undo_rng, self._inputs.restore)()
+        together(rewind, self._undo_rng)()
+        self._inputs.restore()
         return True
+
+    def _drop(self, drop: Drop, keep_progress: Undo) -> None:
+        self.run.end_dropped(drop, together(self._undo_effects, keep_progress), self._undo_rng)
 
     def _run_to_failure(self) -> Tensor | None:
         self._seen, self._probing = 0, True

@@ -10,11 +10,13 @@ from torch import Tensor
 
 from precision_plugin.diagnosis import symptoms
 from precision_plugin.diagnosis.inputs import Inputs
-from precision_plugin.diagnosis.replay import MicroBatch, Outcome, Replay
+from precision_plugin.diagnosis.replay import MicroBatch, Outcome, Replay, in_step
 from precision_plugin.diagnosis.rewind import together
 from precision_plugin.numerics import gradients
-from precision_plugin.stepping.supervisor import Drop, Supervisor
+from precision_plugin.recovery.snapshots import Witness
+from precision_plugin.stepping.supervisor import Supervisor
 from precision_plugin.stepping.triage import triage
+from precision_plugin.stepping.verdict import Drop
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,7 @@ class StepResult:
     applied: bool
     """Whether the optimizer stepped."""
     loss: float
+    """With several ranks, their mean."""
     grad_norm: float
     """The norm of the unscaled gradients, before clipping. NaN if the step was not applied."""
     outputs: list[Any] = field(default_factory=list)
@@ -73,6 +76,17 @@ class Step:
                 if not outcome.ok:
                     self._triage()
 
+    @property
+    def replay(self) -> Replay:
+        return self.run.replay(self._batches, self.abandon)
+
+    def judge(self) -> None:
+        """Call after the last micro-batch. If the loss is high, the forwards may be run again."""
+        if self.drop is None and self.has_loss:
+            norm = self.outcome.norm / self.run.scale.value
+            with self.run.on_error(self.abandon):
+                self.drop = self.run.recourse.judge(self.outcome.loss, norm, self.replay)
+
     def unscale(self, max_norm: float | None = None) -> float:
         """Unscale and clip in one pass. Returns the norm before clipping."""
         norm = self.outcome.norm / self.run.scale.value
@@ -83,7 +97,7 @@ class Step:
     def end(self) -> None:
         """Call once the optimizer has stepped, or instead of that if there is a `drop`."""
         if self.drop is None:
-            self.run.end_applied(self._batches, self.outcome.loss)
+            self.run.end_applied(Witness(self._batches, self.outcome.loss))
         else:
             self.run.end_dropped(self.drop, self._undo_effects, self._undo_rng)
 
@@ -93,21 +107,23 @@ class Step:
         self._undo_effects()
 
     def _attempt(self, batch: MicroBatch, check: str) -> Outcome | None:
+        run = self.run
         try:
-            loss = batch.run(self.run.scale.value if self.drop is None else None)
+            with in_step(run.tree, run.ranks):
+                loss = batch.run(run.ranks, run.scale.value if self.drop is None else None)
+                self._losses += [] if loss is None else [loss]
+                if check == "nothing":
+                    run.ranks.total()
+                    return None
+                measured = run.state.optimized() if check == "gradients" else ()
+                return Outcome(*gradients.read(run.ranks, self._losses, measured))
         except Exception as error:
             if not symptoms.may_be_precision(error):
                 raise
             return Outcome(error=error)
-        self._losses += [] if loss is None else [loss]
-        if check == "nothing":
-            return None
-        measured = self.run.state.optimized() if check == "gradients" else ()
-        return Outcome(*gradients.read(self._losses, measured))
 
     def _triage(self) -> None:
-        replay = Replay(self.run.tree, self._batches, self.abandon, self.run.state.optimized)
-        verdict = triage(self.run, replay, self.outcome)
+        verdict = triage(self.run, self.replay, self.outcome)
         if isinstance(verdict, Drop):
             self.drop, self.outcome = verdict, Outcome(self.outcome.loss, math.nan)
             self.abandon()

@@ -13,13 +13,15 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from precision_plugin.diagnosis import symptoms
-from precision_plugin.diagnosis.inputs import InputsChanged
 from precision_plugin.diagnosis.origin import Kind, Origin
-from precision_plugin.diagnosis.replay import Outcome, Replay
+from precision_plugin.diagnosis.replay import InputsChanged, Outcome, Replay
 from precision_plugin.diagnosis.search import NoRepair, Repair, Why, find_repair
-from precision_plugin.recovery.divergence import weights_are_damaged
+from precision_plugin.model import ROOT
+from precision_plugin.numerics.regions import Scope
+from precision_plugin.recovery.divergence import margins_needed
 from precision_plugin.reporting import messages
-from precision_plugin.stepping.supervisor import Drop, Supervisor
+from precision_plugin.stepping.supervisor import Supervisor
+from precision_plugin.stepping.verdict import Drop
 
 
 def _batch_redone(outcome: Outcome) -> str:
@@ -39,8 +41,11 @@ def triage(
     An exception that no promotion cures is the user's own, and is raised again.
     """
     replay.rewind()  # the attempt itself may have put a NaN in a running statistic
-    if (poison := run.find_poison()) is not None:
+    if (poison := run.find_poison(replay.ranks)) is not None:
         return poison
+    alone = replay.ranks.size < run.ranks.size
+    if not alone:
+        run.share_promotions()
     plan, scale = run.regions.plan, run.scale
     blamed: dict[str, Origin] = {}
     verdict = None
@@ -56,6 +61,7 @@ def triage(
         for name, origin in blamed.items():
             text = messages.promoted(name, origin, sequel(verdict))
             run.log.record(run.step, "promote", text, replace(origin, module=name))
+            run.unshared += [(text, replace(origin, module=name))] if alone else []
         if run.scale.value != scale.value:
             text = messages.rescaled(scale.value, run.scale.value, sequel(verdict))
             run.log.record(run.step, "rescale", text)
@@ -80,10 +86,8 @@ def _redo(
         # A forward fault is searched without the backward, which is quicker and smaller.
         needs_backward = backward and (outcome.forward_ok or outcome.error is not None)
         finding = find_repair(replay, run.regions, run.scale.floor if needs_backward else None)
-        if backward and not blamed and _may_be_weights(finding):
-            snapshot = run.snapshots.newest
-            if weights_are_damaged(replay, run.regions, run.state, snapshot):
-                return Drop("rollback", messages.EXPLODED)
+        if backward and not blamed and _may_be_weights(finding) and has_exploded(run, replay):
+            return Drop("rollback", messages.EXPLODED)
         if isinstance(finding, NoRepair):
             if outcome.error is not None and not _was_only_a_nan(outcome.error, finding):
                 raise outcome.error
@@ -118,6 +122,15 @@ def _highest_finite(
         return None
     outcome = outcome if outcome.ok else attempt(scales[good])
     return (scales[good], outcome) if outcome.ok else None
+
+
+def has_exploded(run: Supervisor, replay: Replay) -> bool:
+    """Exploded weights overflow half precision too, and promotions would only hide that."""
+    if (examination := run.recourse.examination()) is None:
+        return False
+    replay.rewind()
+    with run.regions.trying({**run.regions.plan, ROOT: Scope.TREE}):
+        return bool(examination.by_replay(replay, margins_needed(lasted=1)))
 
 
 def _may_be_weights(finding: Repair | NoRepair) -> bool:

@@ -6,26 +6,28 @@ afterwards, such as clipping, sees true and finite values.
 
 import math
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import CheckpointError
 
 from precision_plugin.diagnosis import symptoms
-from precision_plugin.diagnosis.replay import MicroBatch, Outcome, Replay, scaled
+from precision_plugin.diagnosis.replay import MicroBatch, Outcome, in_step, scaled
 from precision_plugin.diagnosis.rewind import together
 from precision_plugin.errors import PrecisionError
 from precision_plugin.numerics import gradients
+from precision_plugin.recovery.snapshots import Witness
 from precision_plugin.reporting import messages
 from precision_plugin.stepping.calls import Call, CallWatcher
 from precision_plugin.stepping.inquest import Inquest
 from precision_plugin.stepping.links import Links, StandIn, tag
 from precision_plugin.stepping.step import StepResult
-from precision_plugin.stepping.supervisor import Drop, Supervisor
+from precision_plugin.stepping.supervisor import Supervisor
 from precision_plugin.stepping.triage import triage
+from precision_plugin.stepping.verdict import Drop
 
 
 class _Window:
@@ -37,10 +39,16 @@ class _Window:
         self.undo_effects = run.capture_effects()
         self.plan = run.regions.plan
         self.losses: list[float] = []
+        self.norm = math.nan
+        """That of the gradients as the last backward left them, before any clipping."""
         self.drop: Drop | None = None
         self.batches: list[MicroBatch] | None = []
         """What would make the present gradients again, or None if nothing can."""
-        self.left: list[tuple[int, int]] | None = []
+        self.whole = True
+        """Whether `batches` go back to the first backward."""
+        self.carried: gradients.Stash = []
+        """The gradients that were there before `batches`."""
+        self.left: list[tuple[int, int]] = []
         """The fingerprint of the gradients as the last backward left them."""
 
 
@@ -77,33 +85,42 @@ class UserLoop:
                 if window.drop is None:
                     self._backward(window, loss, links, args, kwargs)
                 else:
-                    window.losses.append(float(loss.detach().sum()))
+                    window.losses.append(gradients.read(self.run.ranks, [loss.detach().sum()])[0])
         finally:
             if not kwargs.get("retain_graph"):
                 links.release()
 
-    def step(self, apply: Callable[[], object], max_norm: float | None = None) -> StepResult:
+    def step(
+        self, apply: Callable[[], object], max_norm: float | None = None, optimizer: Hashable = None
+    ) -> StepResult:
         """Call `apply` if the gradients are sound. Several optimizers may share one backward."""
         run, window = self.run, self._window
         if window is None or not window.losses:
             if self._ended is None:
                 raise PrecisionError("There is nothing to step: call backward(loss) first.")
             if self._ended.applied:
-                apply()
+                with run.updating():
+                    apply()
             return self._ended
         self._window, weights = None, run.state.optimized()
         with run.on_error(run.discard_gradients):
-            _, norm = gradients.read((), weights)  # again, since the user may have changed them
+            _, norm = gradients.read(run.ranks, (), weights)  # the user may have changed them
             if window.drop is None and not math.isfinite(norm):
                 window.drop = Drop("skip", messages.EDITED_GRADIENTS)
+            loss, whole = sum(window.losses), window.batches if window.whole else None
+            if window.drop is None:
+                replay = run.replay(whole, together()) if whole else None
+                with self.watcher.paused():
+                    window.drop = run.recourse.judge(loss, window.norm, replay, optimizer)
             applied = window.drop is None
-            self._ended = StepResult(applied, sum(window.losses), norm if applied else math.nan)
+            self._ended = StepResult(applied, loss, norm if applied else math.nan)
             if window.drop is not None:
                 run.end_dropped(window.drop, window.undo_effects, window.undo_rng)
             else:
                 gradients.multiply(weights, gradients.clip_factor(norm, max_norm))
-                apply()
-                run.end_applied()
+                with run.updating():
+                    apply()
+                run.end_applied(Witness(whole, loss) if whole else None)
                 self._inquest.note_applied()
         return self._ended
 
@@ -126,37 +143,41 @@ class UserLoop:
     ) -> None:
         run, weights = self.run, self.run.state.optimized()
         # Gradients that a replay could not make again are kept out of harm's way.
-        foreign = []
-        if _fingerprint(weights) != window.left:
-            foreign, window.batches = gradients.take(weights), []
+        if not run.ranks.all(_fingerprint(weights) == window.left):
+            window.carried, window.batches = gradients.copy(weights), []
+            window.whole = not window.losses
         gradients.multiply(weights, run.scale.value)
 
         plain = not args and kwargs.keys() <= {"retain_graph"} and loss.numel() == 1
-        wanted = plain and (links.complete or self._inquest.is_open)
+        # DDP averages once for each backward, so calls that share one cannot be redone apart.
+        complete = links.complete and (run.ranks.size == 1 or len(links.calls) == 1)
+        wanted = run.ranks.all(plain and (complete or self._inquest.is_open))
         stand_in = StandIn.build(loss, links, run.autocast) if wanted else None
-        if stand_in is not None and links.complete and window.batches is not None:
-            window.batches += map(stand_in.micro_batch, links.calls)
+        redoable = run.ranks.all(stand_in is not None and complete) if wanted else False
+        if stand_in is not None and redoable and window.batches is not None:
+            window.batches += [stand_in.micro_batch(call, for_real=True) for call in links.calls]
         else:
             window.batches = None
 
         try:
-            scaled(loss, run.scale.value).backward(*args, **kwargs)
-            outcome = Outcome(*gradients.read([loss.detach().sum()], weights))
+            with in_step(run.tree, run.ranks, _may_be_ours):
+                scaled(loss, run.scale.value).backward(*args, **kwargs)
+                outcome = Outcome(*gradients.read(run.ranks, [loss.detach().sum()], weights))
         except RuntimeError as error:
             # A checkpoint cannot recompute a forward whose dtypes a later call has changed.
-            if isinstance(error, CheckpointError) and run.regions.plan != window.plan:
+            if _is_stale_checkpoint(error) and not run.ranks.all(run.regions.plan == window.plan):
                 window.drop = Drop("skip", messages.PROMOTED_TOO_LATE)
             elif not symptoms.may_be_precision(error):
                 raise
-            outcome = Outcome(float(loss.detach().sum()), error=error)
+            outcome = Outcome(gradients.read(run.ranks, [loss.detach().sum()])[0], error=error)
+        window.norm = outcome.norm / run.scale.value
         window.losses.append(outcome.loss)
         if window.drop is None and not outcome.ok:
             window.drop = self._triage(window, links, stand_in, outcome)
 
         if window.drop is None:
             gradients.multiply(weights, 1 / run.scale.value)
-            gradients.add_back(foreign)
-            window.left = None if foreign else _fingerprint(weights)
+            window.left = _fingerprint(weights)
         else:
             run.discard_gradients()
 
@@ -165,22 +186,35 @@ class UserLoop:
     ) -> Drop | None:
         """Return why the step is lost, or None if a redo has put good gradients in place."""
         run = self.run
-        back_to_now = together(run.capture_rng(), run.capture_effects())
+        back_to_now = run.capture_all()
         rewind = together(run.discard_gradients, window.undo_effects)
         try:
             rewind()
             unhealed = (call.drop for call in links.calls if call.drop is not None)
-            if (drop := run.find_poison() or next(unhealed, None)) is not None:
+            if drop := run.find_poison(run.ranks) or run.ranks.first(next(unhealed, None)):
                 return drop
             if not math.isfinite(outcome.loss):
                 return Drop("skip", messages.IN_USER_CODE.format("loss"))
             if window.batches is None:
-                return self._inquest.judge(outcome, stand_in, rewind)
-            replay = Replay(run.tree, window.batches, rewind, run.state.optimized)
+                counts = run.ranks.gather(stand_in and len(stand_in.output_grads))
+                alike = len(set(counts)) == 1
+                return self._inquest.judge(outcome, stand_in if alike else None, rewind)
+            replay = replace(run.replay(window.batches, rewind), carried=window.carried)
             verdict = triage(run, replay, outcome, sequel=lambda _: ", and the batch was redone")
-            return verdict if isinstance(verdict, Drop) else None
+            if isinstance(verdict, Drop):
+                return verdict
+            window.norm = verdict.norm / run.scale.value
+            return None
         finally:
             back_to_now()
+
+
+def _is_stale_checkpoint(error: Exception) -> bool:
+    return isinstance(error, RuntimeError) and str(error).startswith("torch.utils.checkpoint: ")
+
+
+def _may_be_ours(error: Exception) -> bool:
+    return _is_stale_checkpoint(error) or symptoms.may_be_precision(error)
 
 
 def _fingerprint(weights: Sequence[Tensor]) -> list[tuple[int, int]]:

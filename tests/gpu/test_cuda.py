@@ -46,7 +46,7 @@ for batch in batches(6, bad=[5]):
     result = run_python("-c", script)
     assert result.returncode != 0
     assert "The last good state is in" in result.stderr
-    saved = torch.load(tmp_path / "last-good-step-4.pt", weights_only=True)
+    saved = torch.load(tmp_path / "000001-step-2/rank-0/state.pt", weights_only=True)
     assert all(tensor.isfinite().all() for tensor in saved["model"].values())
 
 

@@ -14,6 +14,7 @@ import torchmetrics
 from lightning.pytorch.callbacks import LambdaCallback, WeightAveraging
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.strategies import FSDPStrategy
 from lightning.pytorch.strategies import DDPStrategy
 
 from precision_plugin import SafeMixedPrecision, SafePrecisionCallback, SettingsError
@@ -92,7 +93,10 @@ def test_the_callback_alone_is_refused():
             "only one.*MixedPrecision and",
         ),
         (lambda: {"precision": SafeMixedPrecision}, "an instance"),
-        (lambda: {"precision": fp16(), "accelerator": "cpu", "devices": 2}, "2 processes"),
+        (
+            lambda: {"precision": fp16(), "strategy": type("OnAnyDevice", (FSDPStrategy,), {})()},
+            "FSDP1",
+        ),
     ],
 )
 def test_a_trainer_that_cannot_work_is_refused(options, cause):

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from precision_plugin.diagnosis.replay import Replay
 from precision_plugin.errors import PrecisionError
 from precision_plugin.integrations.lightning import compat
 from precision_plugin.stepping.step import Step
@@ -20,6 +21,8 @@ class Automatic:
         self.run, self.trainer = run, trainer
         self._step: Step | None = None
         self._dropped = False
+        self.latest: Replay | None = None
+        """The last step that was applied."""
         compat.wrap_closures(patches, trainer, lambda closure: _GuardedClosure(self, closure))
         compat.shadow(patches, trainer.fit_loop.epoch_loop, "update_lr_schedulers", self._schedule)
 
@@ -47,6 +50,8 @@ class Automatic:
             forward, {"batch": closure.batch}, "gradients" if last else "loss", closure.backward
         )
         first, latest = results.pop("first", None), results.pop("latest", None)
+        if last:
+            step.judge()
         if step.drop is not None:
             step.abandon()
             compat.forget_step_logs(self.trainer)
@@ -70,7 +75,9 @@ class Automatic:
             if not step.has_loss:
                 return loss
             compat.run_step_hooks(self.trainer, optimizer)
-            optimizer.step(**kwargs)
+            with self.run.updating():
+                optimizer.step(**kwargs)
+            self.latest = step.replay
         step.end()
         if self._dropped:
             compat.forget_step_logs(self.trainer)

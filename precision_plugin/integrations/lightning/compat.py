@@ -119,8 +119,17 @@ def is_placeholder(optimizer: Any) -> bool:
 
 def averaged_models(trainer: Any) -> dict[str, Any]:
     """Return the models that `WeightAveraging` callbacks keep, which must roll back too."""
-    averaging = [c for c in trainer.callbacks if hasattr(c, "_latest_update_step")]
-    return {callback.state_key: callback._average_model for callback in averaging}
+    return {callback.state_key: callback._average_model for callback in _averaging(trainer)}
+
+
+def hold_averages(trainer: Any) -> None:
+    """Keep a dropped step out of the averages. They go by `global_step`, which has moved."""
+    for callback in _averaging(trainer):
+        callback._latest_update_step = trainer.global_step
+
+
+def _averaging(trainer: Any) -> list[Any]:
+    return [each for each in trainer.callbacks if hasattr(each, "_latest_update_step")]
 
 
 def shadow(patches: ExitStack, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:

@@ -14,7 +14,8 @@ from precision_plugin.integrations.lightning import compat
 from precision_plugin.model import ROOT, ModelTree
 from precision_plugin.numerics.masters import HALF
 from precision_plugin.numerics.wrappers import autocast, cast
-from precision_plugin.reporting.incidents import IncidentLog, figures
+from precision_plugin.ranks import ALONE
+from precision_plugin.reporting.incidents import IncidentLog
 from precision_plugin.settings import Settings
 from precision_plugin.stepping import admission
 from precision_plugin.stepping.choice import Choice
@@ -29,7 +30,8 @@ def attach_to_fabric(namespace: compat.Namespace, fabric: Any, settings: Setting
     bases = FabricPrecision, namespace.from_fabric("plugins.Precision")
     plugin = type("SafeMixedPrecision", bases, {})(fabric, settings)
     compat.set_fabric_plugin(fabric, plugin)
-    setup_optimizer = fabric.strategy.setup_optimizer
+    setup_module, setup_optimizer = fabric.strategy.setup_module, fabric.strategy.setup_optimizer
+    fabric.strategy.setup_module = lambda given: plugin.add_wrapped(setup_module(given))
     fabric.strategy.setup_optimizer = lambda given: plugin.add_optimizer(setup_optimizer(given))
     return plugin
 
@@ -41,6 +43,7 @@ class FabricPrecision:
         self._fabric, self._settings = fabric, settings
         self._log = IncidentLog()
         self._models: dict[str, nn.Module] = {}
+        self._wrapped: list[nn.Module] = []
         self._optimizers: list[Optimizer] = []
         self._guard: Guard | None = None
         self._stale = True
@@ -54,6 +57,7 @@ class FabricPrecision:
             self._guard = Guard._over(Supervisor(self._models, self._settings, self._log))
         if self._stale:
             self._guard._run.tree.roots.update(self._models)
+            self._guard._run.tree.outer = self._wrapped
             self._guard._run.adopt(self._optimizers)
             self._stale = False
         return self._guard
@@ -69,6 +73,14 @@ class FabricPrecision:
             self._stale = True
         return module
 
+    def add_wrapped(self, module: nn.Module) -> nn.Module:
+        """The run starts here, where all ranks are sure to be."""
+        self._wrapped.append(module)
+        self._stale = True
+        if self._fabric.world_size > 1:
+            _ = self.guard
+        return module
+
     def add_optimizer(self, optimizer: Optimizer) -> Optimizer:
         admission.check_optimizer(optimizer)
         if optimizer not in self._optimizers:
@@ -80,7 +92,7 @@ class FabricPrecision:
         if self._models:
             return self.guard.autocast()
         device = self._fabric.device
-        return autocast(device.type, Choice(self._settings, [device]).dtype)
+        return autocast(device.type, Choice(self._settings, [device], ALONE).dtype)
 
     def convert_output(self, data: Any) -> Any:
         """As stock Fabric does. Its cast of the inputs to half is left out: it only loses range."""
@@ -95,11 +107,11 @@ class FabricPrecision:
         if closure is not None:
             closure()
         run = self.guard._run
-        result = self.guard._loop.step(lambda: optimizer.step(**kwargs))
+        result = self.guard._loop.step(lambda: optimizer.step(**kwargs), optimizer=optimizer)
         incidents = self._log.counts.total()
         if incidents != self._incidents_logged or run.step % _LOG_EVERY == 1:
             self._incidents_logged = incidents
-            self._fabric.log_dict(figures(self._log, run.scale.value), step=run.step - 1)
+            self._fabric.log_dict(run.figures(), step=run.step - 1)
         return result
 
     def state_dict(self) -> dict[str, Any]:

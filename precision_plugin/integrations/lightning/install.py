@@ -12,9 +12,9 @@ from precision_plugin.errors import SettingsError
 from precision_plugin.integrations.lightning import compat
 from precision_plugin.integrations.lightning.callback import SafePrecisionCallback
 from precision_plugin.integrations.lightning.fabric import attach_to_fabric
-from precision_plugin.stepping import admission
+from precision_plugin.integrations.lightning.spawn import Courier
 
-_SUPPORTED_STRATEGIES = ("SingleDeviceStrategy", "DDPStrategy")
+_SUPPORTED_STRATEGIES = ("SingleDeviceStrategy", "DDPStrategy", "ModelParallelStrategy")
 
 
 @functools.cache
@@ -65,20 +65,18 @@ def _check_strategy(strategy: Any) -> None:
     kinds = [cls.__name__ for cls in type(strategy).__mro__]
     foreign = any(word in kind for kind in kinds for word in ("DeepSpeed", "XLA"))
     if foreign or not set(kinds) & set(_SUPPORTED_STRATEGIES):
+        name = "FSDP1 (FSDPStrategy)" if "FSDPStrategy" in kinds else kinds[0]
         raise SettingsError(
-            f"SafeMixedPrecision does not support {kinds[0]} in this version. Train on one device."
+            f"SafeMixedPrecision does not support {name}. Use DDP, or FSDP2 through "
+            "ModelParallelStrategy."
         )
-    if "DDPStrategy" in kinds:
-        admission.check_world_size(strategy.num_nodes * strategy.num_processes)
-        if compat.starts_new_process(strategy):
-            raise SettingsError(
-                "ddp_spawn and ddp_fork are not supported in this version. Leave `strategy` out."
-            )
 
 
 def _attach_to_trainer(trainer: Any, plugin: Any) -> None:
     compat.check(trainer)
     trainer.strategy.precision_plugin = plugin
+    if compat.starts_new_process(trainer.strategy):
+        Courier(trainer.strategy.launcher, plugin)
     listed = [each for each in trainer.callbacks if isinstance(each, SafePrecisionCallback)]
     others = [each for each in trainer.callbacks if not isinstance(each, SafePrecisionCallback)]
     # First, so that the weights are fp32 before another callback copies them.
@@ -86,4 +84,8 @@ def _attach_to_trainer(trainer: Any, plugin: Any) -> None:
 
 
 def _attach(namespace: compat.Namespace, fabric: Any, plugin: Any) -> None:
+    if compat.starts_new_process(fabric.strategy):
+        raise SettingsError(
+            'Under Fabric, ddp_spawn and ddp_fork are not supported. Use strategy="ddp".'
+        )
     plugin._fabric = attach_to_fabric(namespace, fabric, plugin._settings)

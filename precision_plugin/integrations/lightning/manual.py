@@ -18,6 +18,9 @@ from precision_plugin.stepping.supervisor import Supervisor
 
 
 class Manual:
+    latest = None
+    """A step that has been applied cannot be run again."""
+
     def __init__(self, run: Supervisor, trainer: Any, patches: ExitStack) -> None:
         self.run, self.trainer = run, trainer
         self._step: RestartableStep | None = None
@@ -47,9 +50,10 @@ class Manual:
             optimizer.step(**kwargs)
 
         if self._step is not None:
-            self._step.step(apply)
+            self._step.step(optimizer, apply)
         else:
-            apply()  # in a hook, with gradients that were checked when they were made
+            with self.run.updating():
+                apply()  # in a hook, with gradients that were checked when they were made
         return result
 
     def _training_step(self, original: Callable[..., Any], batch: Any, *rest: Any) -> Any:

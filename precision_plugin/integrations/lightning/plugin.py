@@ -1,7 +1,7 @@
 """`SafeMixedPrecision`: the precision plugin."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,11 @@ from precision_plugin.guard import Guard
 from precision_plugin.integrations.lightning import compat, install
 from precision_plugin.integrations.lightning.automatic import Automatic
 from precision_plugin.integrations.lightning.fabric import FabricPrecision
+from precision_plugin.integrations.lightning.gate import Gate
 from precision_plugin.integrations.lightning.manual import Manual
 from precision_plugin.model import ROOT, ModelTree, unwrap
 from precision_plugin.numerics.loss_scale import FACTOR
+from precision_plugin.recovery.saved import Saved
 from precision_plugin.reporting.incidents import IncidentLog
 from precision_plugin.settings import Settings
 from precision_plugin.stepping import admission
@@ -43,8 +45,10 @@ class SafeMixedPrecision(*compat.in_every_namespace("plugins.Precision")):  # ty
         min_scale: float = Settings.min_scale,
         snapshot_every: int | None = Settings.snapshot_every,
         checkpoint_dir: str | Path | None = Settings.checkpoint_dir,
+        checkpoint_every: int = Settings.checkpoint_every,
         max_skips: int = Settings.max_skips,
         max_rollbacks: int = Settings.max_rollbacks,
+        lr_backoff: float = Settings.lr_backoff,
         **others: Any,
     ) -> None:
         # The keywords are spelt out because LightningCLI accepts only those in the signature.
@@ -55,6 +59,8 @@ class SafeMixedPrecision(*compat.in_every_namespace("plugins.Precision")):  # ty
         self._driver: Automatic | Manual | None = None
         self._fabric: FabricPrecision | None = None
         """The plugin that acts for this one under Fabric."""
+        self._inherited: Saved | None = None
+        """In a spawned worker, the state that the main process had."""
         self._patches = ExitStack()
         install.accept_objects(SafeMixedPrecision)
 
@@ -82,9 +88,12 @@ class SafeMixedPrecision(*compat.in_every_namespace("plugins.Precision")):  # ty
         self._patches.close()
         if self._guard is None or self._run.tree.modules[ROOT] is not module:
             self._guard = Guard._over(Supervisor(module, self._settings, self._log))
+            if self._inherited is not None:
+                self._run.load(self._inherited)
         run = self._run
+        run.tree.outer = [model]
         run.ledgers = [lambda: compat.capture_logs(trainer)]
-        run.fallback_dir = Path(trainer.default_root_dir)
+        run.recourse.fallback_dir = Path(trainer.default_root_dir)
         # Under DDP the root's forward is a one-shot redirection, which cannot be called again.
         self.guard._loop.watcher.watch_roots = model is module
         if trainer.state.fn != "fit":
@@ -98,9 +107,8 @@ class SafeMixedPrecision(*compat.in_every_namespace("plugins.Precision")):  # ty
             driver = Automatic if module.automatic_optimization else Manual
             self._driver = driver(run, trainer, self._patches)
             run.state.registered |= compat.averaged_models(trainer)
-            compat.shadow(
-                self._patches, trainer.strategy, "lightning_module_state_dict", self._checked_state
-            )
+            run.state.schedulers = [each.scheduler for each in schedulers]
+            Gate(run, trainer.strategy, self._driver, self._patches)
         return model, optimizers, schedulers
 
     def train_step_context(self) -> AbstractContextManager[Any]:
@@ -156,18 +164,13 @@ class SafeMixedPrecision(*compat.in_every_namespace("plugins.Precision")):  # ty
         self._driver = None
         if self._guard is not None:
             self._run.ledgers = []
-            self._run.snapshots.clear()
+            self._run.recourse.finish()
 
     def convert_module(self, module: nn.Module) -> nn.Module:
         """Lightning calls this before it wraps the model or makes the optimizers."""
         if module.trainer.state.fn == "fit":  # type: ignore[union-attr]
             admission.make_masters(ModelTree(module), self._settings, self._log)
         return module
-
-    def _checked_state(self, original: Callable[[], Any]) -> Any:
-        """A checkpoint starts with this call. Damaged weights must not replace a good file."""
-        self._run.check_state()
-        return original()
 
     def _prepare_for_fit(self, module: nn.Module) -> None:
         """Upcast before an EMA copies the model, and before a checkpoint is rounded into it.

@@ -1,0 +1,137 @@
+"""How the processes of a run reach one verdict.
+
+Every rank replays in step with the others, and every result that a decision rests on is shared
+before it is looked at. So the same code makes the same decisions everywhere, and collectives inside
+the model (DDP, FSDP, SyncBatchNorm) always find their partners.
+
+The talking is done on the host, in a gloo group of our own, where it cannot be mistaken for one of
+the model's collectives.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, NoReturn, Self, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from precision_plugin.errors import PrecisionError
+
+T = TypeVar("T")
+
+PATIENCE = timedelta(minutes=5)
+"""How long a rank that has raised waits for the others, which may be stuck waiting for it."""
+
+_WIDTH = 3
+_ERRORS = (torch.OutOfMemoryError, MemoryError, ValueError, RuntimeError, Exception)
+
+
+class Ranks:
+    """Each method must be called by all the ranks. With one process they cost nothing."""
+
+    def __init__(self, group: Any = None) -> None:
+        self._group = group
+        self.rank: int = group.rank() if group else 0
+        self.size: int = group.size() if group else 1
+
+    @classmethod
+    def world(cls) -> Self:
+        return cls(None if process_rank() is None else _side_group(dist.group.WORLD))
+
+    def total(self, *figures: float) -> list[float]:
+        """Sum one or two numbers, or just meet. If a rank came with an error, all raise it."""
+        if self.size == 1:
+            return list(figures)
+        padded = [0, *figures, *[0] * _WIDTH][:_WIDTH]
+        failed, *sums = self._sum(torch.tensor(padded, dtype=torch.float64, device="cpu")).tolist()
+        if failed:
+            self._raise_first(None)
+        return sums[: len(figures)]
+
+    def everywhere(self, flags: list[bool]) -> list[bool]:
+        """Return which of `flags` are true on all ranks."""
+        if self.size == 1 or not flags:
+            return flags
+        counts = self._sum(torch.tensor(flags, dtype=torch.int64, device="cpu"))
+        return [count == self.size for count in counts.tolist()]
+
+    def all(self, flag: bool) -> bool:
+        return self.everywhere([flag])[0]
+
+    def gather(self, value: T) -> list[T]:
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, self._group)
+        return values
+
+    def first(self, value: T | None) -> T | None:
+        """Return the value of the lowest rank that has one."""
+        if self.all(value is None):
+            return None
+        return next(each for each in self.gather(value) if each is not None)
+
+    def of_leader(self, value: T) -> T:
+        """Return rank 0's value."""
+        box = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(box, 0, self._group)
+        return box[0]
+
+    def broadcast(self, tensor: Tensor) -> None:
+        """Overwrite a dense host tensor with rank 0's."""
+        dist.broadcast(tensor.as_strided([tensor.numel()], [1]).view(torch.uint8), 0, self._group)
+
+    @contextmanager
+    def raising_together(self, worth_sharing: Callable[[Exception], bool]) -> Iterator[None]:
+        """Have the other ranks raise too, from their next `total`. End the block with one."""
+        try:
+            yield
+        except Exception as error:
+            if self.size == 1 or hasattr(error, "_on_rank") or not worth_sharing(error):
+                raise
+            try:
+                self._sum(torch.eye(_WIDTH, dtype=torch.float64, device="cpu")[0], PATIENCE)
+            except RuntimeError:
+                raise PrecisionError(
+                    f"Rank {self.rank} raised {error!r}, and the others did not come to replay "
+                    "it. They are probably waiting for it in a collective inside the model."
+                ) from error
+            self._raise_first(error)
+
+    def raised_elsewhere(self, error: Exception) -> bool:
+        return bool(getattr(error, "_on_rank", self.rank) != self.rank)
+
+    def _sum(self, values: Tensor, timeout: timedelta | None = None) -> Tensor:
+        options = dist.distributed_c10d.AllreduceOptions()
+        options.timeout = timeout or options.timeout
+        self._group.allreduce([values], options).wait()
+        return values
+
+    def _raise_first(self, own: Exception | None) -> NoReturn:
+        """Raise the lowest rank's error. Its kind and text are all that a verdict rests on."""
+        told = own and (next(kind for kind in _ERRORS if isinstance(own, kind)), str(own))
+        rank, (kind, text) = next((i, each) for i, each in enumerate(self.gather(told)) if each)
+        error: Any = own
+        if told != (kind, text):
+            error = kind(text)
+            error.add_note(f"It was raised on rank {rank}.")
+        error._on_rank = self.rank if error is own else rank
+        raise error
+
+
+ALONE = Ranks()
+
+
+def process_rank() -> int | None:
+    """Return this process's rank, if it is one of several."""
+    several = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    return dist.get_rank() if several else None
+
+
+@functools.lru_cache(maxsize=1)
+def _side_group(world: Any) -> Any:
+    options = getattr(world._get_backend(world._device_types[0]), "options", None)
+    return dist.new_group(backend="gloo", timeout=getattr(options, "_timeout", None))

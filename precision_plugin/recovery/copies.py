@@ -1,0 +1,122 @@
+"""A copy of some nested state on the host, of which each rank holds only its part."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from precision_plugin import nested
+from precision_plugin.diagnosis.rewind import overwrite
+from precision_plugin.numerics.finite import checksum, is_plain
+from precision_plugin.parallel import Shard, local
+from precision_plugin.ranks import Ranks
+from precision_plugin.recovery.memory import Allocator, in_memory
+
+_SMALLEST_SHARED = 64
+
+
+class Place(NamedTuple):
+    """Where a tensor came from."""
+
+    device: torch.device
+    shard: Shard | None = None
+    shared: bool = False
+    """It is the same on every rank, so rank 0 alone holds it."""
+
+
+def places_of(live: Any, ranks: Ranks) -> dict[str, Place]:
+    """What the ranks share is found by looking, so it does not matter how they keep in step."""
+    tensors = dict(nested.named(live))
+    marks = {
+        path: (t.shape, t.stride(), t.dtype, checksum(t))
+        for path, t in tensors.items()
+        if ranks.size > 1 and is_plain(t) and t.is_floating_point()
+        if t.numel() >= _SMALLEST_SHARED
+    }
+    leader = ranks.of_leader(marks)
+    same = ranks.everywhere([marks.get(path) == mark for path, mark in leader.items()])
+    shared = dict(zip(leader, same, strict=True))
+    return {p: Place(t.device, Shard.of(t), shared.get(p, False)) for p, t in tensors.items()}
+
+
+@dataclass(frozen=True)
+class HostCopy:
+    value: dict[str, Any]
+    """Has this rank's piece of a sharded tensor, and a meta tensor for one that rank 0 holds."""
+    places: Mapping[str, Place]
+    ranks: Ranks
+
+    @classmethod
+    def take(
+        cls, live: dict[str, Any], ranks: Ranks, allocate: Allocator, reuse: Self | None = None
+    ) -> Self:
+        """Copy `live`, into the memory of `reuse` where it fits. An OSError is raised on all."""
+        places = places_of(live, ranks)
+        old = dict(nested.named(reuse.value)) if reuse else {}
+
+        def to_host(path: str, tensor: Tensor) -> Tensor:
+            piece = local(tensor).detach()
+            if places[path].shared and ranks.rank > 0:
+                return torch.empty_like(piece, device="meta")
+            if not is_plain(piece):
+                return piece.clone() if piece.is_meta else piece.to("cpu", copy=True)
+            room = old.pop(path, None)
+            return (room if room is not None and _fits(room, piece) else allocate(piece)).copy_(
+                piece
+            )
+
+        value, failure = {}, None
+        try:
+            with torch.inference_mode(False):
+                value = rebuilt(live, "", to_host)
+        except OSError as error:
+            failure = str(error)
+        if (failure := ranks.first(failure)) is not None:
+            raise OSError(failure)
+        return cls(value, places, ranks)
+
+    def pieces(self, key: str) -> Iterator[tuple[str, Tensor]]:
+        """Yield this rank's piece of each tensor in a flat section, on the host."""
+        for name, held in self.value[key].items():
+            yield name, self._fetch(f"{key}/{name}", held)
+
+    def copy_into(self, key: str, live: Mapping[str, Tensor]) -> None:
+        """Overwrite the tensors that have a namesake in a flat section."""
+        for name, piece in self.pieces(key):
+            if name in live and live[name].layout == torch.strided:
+                overwrite(local(live[name]), piece)
+
+    def rebuild(self, key: str, spare: Mapping[str, Tensor]) -> Any:
+        """Return a section as it was, sharing no memory with this copy.
+
+        The `spare` tensors, by path, are filled in place of new ones, to save room on the device.
+        """
+
+        def to_device(path: str, held: Tensor) -> Tensor:
+            piece, place = self._fetch(path, held), self.places[path]
+            if path in spare and _fits(local(spare[path]), piece):
+                overwrite(local(spare[path]), piece)
+                return spare[path]
+            piece = piece.to(place.device, copy=True)
+            return place.shard.around(piece) if place.shard else piece
+
+        return rebuilt(self.value[key], key, to_device)
+
+    def _fetch(self, path: str, held: Tensor) -> Tensor:
+        if self.places[path].shared:
+            held = in_memory(held) if held.is_meta else held
+            self.ranks.broadcast(held)
+        return held
+
+
+def rebuilt(value: Any, path: str, convert: Callable[[str, Tensor], Tensor]) -> Any:
+    """Deep-copy `value`, with `convert` making each tensor's copy."""
+    return copy.deepcopy(value, {id(t): convert(p, t) for p, t in nested.named(value, path)})
+
+
+def _fits(room: Tensor, piece: Tensor) -> bool:
+    alike = (room.shape, room.dtype) == (piece.shape, piece.dtype)
+    return alike and is_plain(room) and is_plain(piece)

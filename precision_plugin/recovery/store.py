@@ -1,0 +1,189 @@
+"""The folder of checkpoints: writing one so that it is whole or absent, and finding the newest.
+
+    checkpoint_dir/000007-step-3000/rank-0/manifest.json
+
+The first number counts up, so "newest" does not depend on a clock or on a step counter. Each rank
+renames its own part into place, and a checkpoint is whole when all the parts are there.
+"""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+from precision_plugin.errors import RecoveryError, SettingsError
+from precision_plugin.ranks import Ranks
+from precision_plugin.reporting.incidents import logger
+
+FORMAT = 1
+
+_KEPT = 2
+_NAME = re.compile(r"(\d{6,})-step-\d+")
+_MANIFEST = "manifest.json"
+
+
+class Store:
+    def __init__(self, folder: Path, ranks: Ranks) -> None:
+        self.folder, self._ranks = folder, ranks
+        self._run: str | None = None
+        """The name of this run's first checkpoint. Those of other runs are never deleted."""
+        self._damaged: set[Path] = set()
+        self._writing: Future[str | None] | None = None
+
+    def check_access(self) -> None:
+        """Say at the start what would otherwise be learned at the first checkpoint."""
+        with ExitStack() as stack:
+            name = None
+            try:
+                self.folder.mkdir(parents=True, exist_ok=True)
+                token = stack.enter_context(
+                    tempfile.NamedTemporaryFile(dir=self.folder, prefix=".")
+                )
+                name = Path(token.name).name
+            except OSError as error:
+                logger.error("No checkpoint can be written in %s: %s", self.folder, error.strerror)
+            name = self._ranks.of_leader(name)
+            if name is not None and not self._ranks.all((self.folder / name).exists()):
+                raise SettingsError(
+                    f"checkpoint_dir must be one folder that every rank sees. Rank "
+                    f"{self._ranks.rank} was given {self.folder}."
+                )
+
+    def listing(self) -> list[Path]:
+        """Return the checkpoints, whole or not, oldest first."""
+        found = {path: _NAME.fullmatch(path.name) for path in self.folder.glob("*-step-*")}
+        return [path for _, path in sorted((int(m[1]), p) for p, m in found.items() if m)]
+
+    def write(self, step: int, fill: Callable[[Path], None]) -> tuple[Path, Future[str | None]]:
+        """Have `fill` write this rank's part in the background. The future says what went wrong."""
+        self.wait()
+        serial = max((int(path.name.partition("-")[0]) for path in self.listing()), default=0)
+        name = self._ranks.of_leader(f"{serial + 1:06}-step-{step}")
+        self._run = self._run or name
+        pool = ThreadPoolExecutor(1, "precision-plugin")  # Python waits for it before exiting
+        self._writing = pool.submit(self._write, self.folder / name, fill)
+        pool.shutdown(wait=False)
+        return self.folder / name, self._writing
+
+    def wait(self) -> None:
+        if self._writing is not None:
+            self._writing.result()
+
+    def newest_whole(self) -> list[Path] | None:
+        """Return the parts, by rank, of the newest checkpoint whose checksums hold."""
+        self.wait()
+        self._ranks.total()
+        damage = []
+        for name in reversed(self._ranks.of_leader([path.name for path in self.listing()])):
+            path = self.folder / name
+            if (fault := self._ranks.first(self._find_fault(path))) is None:
+                self._run = _manifest(path / "rank-0")["run"]
+                return _parts(path)
+            logger.warning("The checkpoint %s is passed over: %s.", path, fault)
+            self._damaged.add(path)
+            damage += [f"{name}: {fault}"] if not fault.endswith("not finished") else []
+        if damage:
+            raise RecoveryError(
+                f"Every checkpoint in {self.folder} is damaged ({damage[0]}). To start afresh, "
+                "move them away."
+            )
+        return None
+
+    def _write(self, path: Path, fill: Callable[[Path], None]) -> str | None:
+        part = path / f"rank-{self._ranks.rank}"
+        draft = part.with_suffix(".partial")
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            draft.mkdir()
+            fill(draft)
+            about = {"format": FORMAT, "run": self._run, "ranks": self._ranks.size}
+            manifest = about | {"sha256": _digests(draft)}
+            (draft / _MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
+            _flush(*draft.rglob("*"), draft)
+            draft.rename(part)
+            _flush(path, self.folder)
+        except Exception as error:  # training goes on, and the next write may work
+            shutil.rmtree(draft, ignore_errors=True)
+            with suppress(OSError):
+                path.rmdir()
+            # torch answers a failed write with an error of its own, which hides the cause.
+            hidden = isinstance(error, RuntimeError) and isinstance(error.__context__, OSError)
+            cause = error.__context__ if hidden else error
+            failure = f"{path} could not be written: {cause}"
+            logger.error("%s\n  Earlier checkpoints are untouched.", failure, extra={"own": True})
+            return failure
+        logger.info("Wrote %s.", path)
+        if self._ranks.rank == 0:
+            self._prune()
+        return None
+
+    def _prune(self) -> None:
+        """Keep this run's two newest whole checkpoints, and all that came after them."""
+        whole = 0
+        for path in reversed(self.listing()):
+            try:
+                if _manifest(path / "rank-0")["run"] != self._run:
+                    continue
+                sound = path not in self._damaged and all(map(Path.is_dir, _parts(path)))
+            except FileNotFoundError:
+                sound = False
+            except (OSError, ValueError, LookupError, TypeError):
+                continue  # there is no telling whose it is
+            if whole >= _KEPT:
+                shutil.rmtree(path, ignore_errors=True)
+            whole += sound
+
+    def _find_fault(self, path: Path) -> str | None:
+        """Check this rank's share of the parts."""
+        try:
+            if not (path / "rank-0").is_dir() or not all(map(Path.is_dir, _parts(path))):
+                return "its write was not finished"
+            for part in _parts(path)[self._ranks.rank :: self._ranks.size]:
+                expected, found = _manifest(part)["sha256"], _digests(part)
+                for name in sorted(expected.keys() | found.keys()):
+                    if expected.get(name) != found.get(name):
+                        return f"{part.name}/{name} does not match its checksum"
+        except SettingsError:
+            raise
+        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+            return f"it cannot be read ({error!r})"
+        return None
+
+
+def _manifest(part: Path) -> Any:
+    manifest = json.loads((part / _MANIFEST).read_bytes())
+    if manifest["format"] != FORMAT:
+        raise SettingsError(
+            f"{part.parent} has format {manifest['format']!r}, and this version of "
+            f"precision-plugin reads format {FORMAT}. Upgrade it."
+        )
+    return manifest
+
+
+def _parts(path: Path) -> list[Path]:
+    return [path / f"rank-{rank}" for rank in range(_manifest(path / "rank-0")["ranks"])]
+
+
+def _digests(part: Path) -> dict[str, str]:
+    digests = {}
+    for path in sorted([*part.glob("state.pt"), *part.glob("shards/*")]):
+        with path.open("rb") as file:
+            name = path.relative_to(part).as_posix()
+            digests[name] = hashlib.file_digest(file, "sha256").hexdigest()
+    return digests
+
+
+def _flush(*paths: Path) -> None:
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

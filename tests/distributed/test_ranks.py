@@ -1,0 +1,164 @@
+"""What the ranks must agree on, and what one may do by itself."""
+
+from datetime import timedelta
+from unittest.mock import patch
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+
+from precision_plugin import Guard, PrecisionError, probe, ranks, upcast
+from precision_plugin.hardware import machine
+from precision_plugin.hardware import ranks as hardware_ranks
+from precision_plugin.hardware.facts import Facts
+from tests.distributed.jobs import Ending, data_of, ddp, fsdp, momentum, new_model, whole_weights
+from tests.distributed.test_verdicts import agreed, assert_like_fp32
+from tests.hardware.devices import A100, T4
+
+FP16 = {"dtype": "fp16", "init_scale": 4096}
+
+
+def error_of(job, *args):
+    with pytest.raises(PrecisionError) as caught:
+        job(*args)
+    return str(caught.value)
+
+
+def _choose():
+    device = (A100, T4)[dist.get_rank()]
+    with (
+        patch.object(machine, "read_facts", lambda _: Facts.parse(device)),
+        patch("precision_plugin.hardware.probe.with_self_test", lambda facts, *_: facts),
+    ):
+        model = new_model()
+        return probe(devices=[device]).dtype, Guard(ddp(model), momentum(model)).dtype
+
+
+def test_ranks_on_different_gpus_take_the_dtype_that_both_can_run(pair):
+    assert pair(_choose) == ((torch.float16, torch.float16),) * 2
+    assert [log.count("must share one dtype") for log in pair.logs] == [1, 0]
+
+
+def _probe_alone():
+    with patch.object(hardware_ranks, "WAIT", timedelta(seconds=1)):
+        return error_of(probe) if dist.get_rank() == 1 else None
+
+
+def test_a_probe_that_one_rank_stays_away_from_says_so(pair):
+    assert "all must call probe()" in pair(_probe_alone)[1]
+    pair.stop()
+
+
+def _loaded_in_half(wrap, guard_first):
+    model = new_model().half()
+    start = whole_weights(model)
+    if guard_first:  # it never sees the wrapper
+        guard = Guard(model, momentum(model), **FP16)
+        wrapped = wrap(model)
+    else:
+        wrapped = wrap(upcast(model))
+        guard = Guard(wrapped, momentum(model), **FP16)
+    for batch in data_of(dist.get_rank(), "promote"):
+        guard.step(wrapped, batch)
+    return Ending.of(guard, model), start
+
+
+@pytest.mark.parametrize(("wrap", "guard_first"), [(ddp, False), (ddp, True), (fsdp, False)])
+def test_a_model_loaded_in_fp16_and_upcast_before_wrapping(pair, wrap, guard_first):
+    (first, start), (second, _) = pair(_loaded_in_half, wrap, guard_first)
+    ending = agreed([first, second])
+    assert ending.promoted == ["hot"]
+    assert not torch.equal(ending.weights["head.weight"], start["head.weight"].float())
+
+
+def _evaluate_on_one_rank():
+    model = new_model(batch_norm=True)
+    wrapped = ddp(model)
+    guard = Guard(wrapped, momentum(model), **FP16)
+    for step, batch in enumerate(data_of(dist.get_rank())):
+        if (step, dist.get_rank()) == (3, 1):
+            with torch.no_grad(), guard.autocast():
+                assert model.eval()(batch | {"gain": 1e4}).isfinite()
+            model.train()
+        guard.step(wrapped, batch)
+    return Ending.of(guard, model)
+
+
+def test_what_one_rank_promotes_in_evaluation_reaches_the_other(pair):
+    assert agreed(pair(_evaluate_on_one_rank)).promoted == ["hot"]
+    assert "hot overflowed fp16" in pair.logs[0]
+
+
+class Gathering(nn.Module):
+    """A collective of the user's own, as a contrastive loss has."""
+
+    def forward(self, x):
+        dist.all_reduce(torch.ones(1))
+        return x
+
+
+def _with_a_collective_in_the_forward():
+    model = new_model()
+    model.drop = Gathering()
+    wrapped = ddp(model)
+    guard = Guard(wrapped, momentum(model), **FP16)
+    for batch in data_of(dist.get_rank(), "promote"):
+        with guard.autocast():
+            loss = wrapped(batch)
+        guard.backward(loss)
+        guard.step()
+    return Ending.of(guard, model)
+
+
+def test_a_model_call_that_communicates_is_healed_by_both(pair):
+    assert_like_fp32(agreed(pair(_with_a_collective_in_the_forward)), "promote")
+
+
+def _raise_inside_fsdp():
+    model = fsdp(new_model())
+    guard = Guard(model, momentum(model), **FP16)
+    with patch.object(ranks, "PATIENCE", timedelta(seconds=1)):
+        guard.step(model, data_of(0)[0] | {"raises": dist.get_rank() == 1})
+
+
+def test_a_rank_that_raises_while_the_other_waits_in_the_model_stops_with_the_cause(pair):
+    with pytest.raises(pytest.fail.Exception, match=r"without overflow.*the others did not come"):
+        pair(_raise_inside_fsdp)
+
+
+def _refused(what):
+    model, mesh, rank = new_model(), init_device_mesh("cpu", (2,)), dist.get_rank()
+    optimizer, settings = None, {}
+    if what == "FSDP1":
+        model = FullyShardedDataParallel(model, device_id=torch.device("cpu"))
+    elif what == "Tensor parallelism":
+        model = parallelize_module(model, mesh, {"hot": ColwiseParallel()})
+    elif what == "ZeroRedundancyOptimizer":
+        optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam)
+    elif what == "upcast(model)":
+        model = fsdp(model.half())
+    elif what == "dtype is torch.float16 on rank 0":
+        settings = {"dtype": ("fp16", "bf16")[rank]}
+    elif what == "one folder":
+        settings = {"checkpoint_dir": f"rank-{rank}"}
+    return error_of(lambda: Guard(model, optimizer or momentum(model), **settings))
+
+
+@pytest.mark.parametrize(
+    "what",
+    [
+        "FSDP1",
+        "Tensor parallelism",
+        "ZeroRedundancyOptimizer",
+        "upcast(model)",
+        "dtype is torch.float16 on rank 0",
+        "one folder",
+    ],
+)
+def test_both_ranks_refuse_by_name(pair, what):
+    assert [what in message for message in pair(_refused, what)] == [True, True]
