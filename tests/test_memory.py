@@ -4,7 +4,6 @@ import math
 from pathlib import Path
 
 import pytest
-
 from torch import nn
 
 from precision_plugin import Guard, RecoveryError, nested

@@ -111,7 +111,8 @@ class RestartableStep:
         earlier = gradients.copy(weights)
         try:
             gradients.multiply(weights, scale)
-            backpropagate(scaled(loss, scale))
+            with run.outside_autocast():
+                backpropagate(scaled(loss, scale))
             outcome = Outcome(*gradients.read(run.ranks, [loss.detach().sum()], weights))
             if self.live and not outcome.ok:
                 raise _Failed(outcome)

@@ -92,6 +92,10 @@ class Supervisor:
         self._keep_up()
         return self.regions.autocast()
 
+    def outside_autocast(self) -> torch.autocast:
+        """For a backward, which autocast would put back in half even for a promoted module."""
+        return torch.autocast(self.tree.device.type, enabled=False)
+
     def updating(self) -> AbstractContextManager[None]:
         """Return the context in which optimizers step."""
         return backed_off(self.state.optimizers, self.recourse.lr_factor)

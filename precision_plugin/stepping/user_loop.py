@@ -81,7 +81,11 @@ class UserLoop:
         self._ended = None
         links = Links.of(loss)
         try:
-            with self.run.on_error(self._abandon), self.watcher.paused():
+            with (
+                self.run.on_error(self._abandon),
+                self.watcher.paused(),
+                self.run.outside_autocast(),
+            ):
                 if window.drop is None:
                     self._backward(window, loss, links, args, kwargs)
                 else:

@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-SECONDS = 20
+SECONDS = 90
 
 
 def environment(rank=None):

@@ -14,8 +14,7 @@ import torchmetrics
 from lightning.pytorch.callbacks import LambdaCallback, WeightAveraging
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import MixedPrecision
-from lightning.pytorch.strategies import FSDPStrategy
-from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy
 
 from precision_plugin import SafeMixedPrecision, SafePrecisionCallback, SettingsError
 from precision_plugin.integrations.lightning import compat

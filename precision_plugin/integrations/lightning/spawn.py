@@ -46,11 +46,12 @@ class Courier:
     def pack(self, trainer: Any) -> dict[str, Any]:
         guard = self._plugin.guard
         results: dict[str, Any] = type(self._launcher).get_extra_results(self._launcher, trainer)
-        return results | {_KEY: (guard._run.save(), guard._run.log)}
+        return results | {_KEY: (guard.state_dict(), guard._run.log)}
 
     def unpack(self, trainer: Any, results: dict[str, Any]) -> None:
         type(self._launcher).update_main_process_results(self._launcher, trainer, results)
-        plugin, (saved, self._log) = self._plugin, results[_KEY]
+        plugin, (state, self._log) = self._plugin, results[_KEY]
+        saved = Saved.from_dict(state)
         settings = replace(plugin._settings, dtype=saved.dtype)
         run = Supervisor(trainer.lightning_module, settings, self._log)
         run.choice.hardware = saved.hardware  # this process only holds the results
