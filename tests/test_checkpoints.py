@@ -92,7 +92,8 @@ def in_another_process(folder, before_the_third_write):
 import os, resource, signal, threading, time, torch
 from pathlib import Path
 from tests.test_checkpoints import Run
-run = Run({str(folder)!r}).train(12)
+folder = Path({str(folder)!r})
+run = Run(folder).train(12)
 {before_the_third_write}
 run.train(20)
 print("went on")
@@ -108,7 +109,7 @@ class Ballast:
     state_dict, load_state_dict = lambda _: torch.ones(2**25), lambda *_: None
 
 def kill_mid_write():
-    while not any(f.stat().st_size for f in run.guard._run.recourse.store.folder.glob("*/*.partial/*")):
+    while not any(file.stat().st_size for file in folder.glob("*/*.partial/*")):
         time.sleep(0.001)
     os.kill(os.getpid(), signal.SIGKILL)
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
-from precision_plugin import Guard, RecoveryError, SettingsError
+from precision_plugin import RecoveryError, SettingsError
 from tests import entry_points
 from tests.entry_points import promoted
 from tests.kit import (
@@ -211,16 +211,6 @@ def test_bad_input_is_refused_before_step_one(train, settings, make_optimizer, c
         train(model, make_optimizer(model), batches(1), **settings)
 
 
-def backward_inside_autocast(model, optimizer, data, **settings):
-    guard = Guard(model, optimizer, **settings)
-    for batch in data:
-        with guard.autocast():
-            guard.backward(model(batch))
-        guard.step()
-    return guard
-
-
-@pytest.mark.parametrize("train", [*entry_points.ALL, backward_inside_autocast])
 def test_the_backward_of_an_fp32_module_is_in_fp32_too(train):
     model, stock = build(), build()
     train(model, sgd(model), batches(3), exclude=[""], **FP16)

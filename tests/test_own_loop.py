@@ -195,3 +195,14 @@ def test_the_two_forms_do_not_mix_within_a_step():
     backward(guard, model.predict, batch)
     with pytest.raises(PrecisionError, match="with no arguments"):
         guard.step(model, batch)
+
+
+def test_a_backward_called_inside_autocast_leaves_fp32_modules_in_fp32():
+    model, stock, (batch,) = build(), build(), batches(1)
+    guard = Guard(model, sgd(model), exclude=[""], **FP16)
+    with torch.autocast(DEVICE, torch.half):
+        with guard.autocast():
+            loss = model(batch)
+        guard.backward(loss)
+    guard.step()
+    assert_same(model, train_stock(stock, sgd(stock), [batch]))

@@ -157,7 +157,7 @@ class CallWatcher:
         return output
 
     def _attempt(self, call: Call) -> tuple[Any, Outcome, Ranks]:
-        """Also return who takes part. Ranks need to make the same calls only if they communicate."""
+        """Also return who takes part. Only a call that communicates is made by every rank."""
         run, output, raised = self.run, None, None
         before = parallel.collectives_so_far() if run.ranks.size > 1 else None
         try:

@@ -1,4 +1,4 @@
-"""A training script for the real launchers: `launched.py HOW FOLDER`. Each rank saves its ending."""
+"""A training script for the real launchers: `launched.py HOW FOLDER`. Each rank saves its end."""
 
 import math
 import sys

@@ -1,8 +1,9 @@
+import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
 
-from tests.entry_points import Task, loader, make_trainer
+from tests.entry_points import ManualTask, Task, loader, make_trainer
 from tests.kit import DEVICE, LOUD, adam, assert_same, batches, build
 from tests.lightning.test_trainer import fp16
 
@@ -45,14 +46,53 @@ def test_a_bf16_checkpoint_resumes_in_fp16_with_a_fresh_scale():
     assert (plugin.guard.dtype, plugin.guard.loss_scale) == (torch.half, 256)
 
 
-def test_damaged_weights_are_rolled_back_before_a_checkpoint_is_written(tmp_path):
-    def spoil(trainer, module, *_):
-        if trainer.global_step == 3:
-            module.model.hot.weight.data.fill_(torch.nan)
+def fit_with_damage(cls, factor, saver):
+    """The weights are spoilt after the last update, just before the last checkpoint."""
 
-    saver = ModelCheckpoint(tmp_path, every_n_train_steps=1)
-    callbacks = [LambdaCallback(on_train_batch_end=spoil), saver]
-    fit(build(), fp16(), 1, callbacks=callbacks, enable_checkpointing=True)
-    saved = torch.load(saver.best_model_path, weights_only=True)
-    assert saved["global_step"] == 3
-    assert all(tensor.isfinite().all() for tensor in saved["state_dict"].values())
+    def spoil(trainer, module, *_):
+        if trainer.global_step == 12:
+            module.model.head.weight.data *= factor
+
+    class Validated(cls):
+        def validation_step(self, batch):
+            self.log("loss", self.model(batch), batch_size=1)
+
+    model = build()
+    make_trainer(
+        precision=fp16(),
+        max_epochs=2,
+        callbacks=[LambdaCallback(on_train_batch_end=spoil), saver],
+        enable_checkpointing=True,
+    ).fit(Validated(model, adam(model)), loader(batches(6)), loader(batches(1)))
+
+
+def is_sound(path):
+    return torch.load(path, weights_only=True)["state_dict"]["model.head.weight"].abs().max() < 1
+
+
+@pytest.mark.parametrize("when", [{"every_n_train_steps": 6}, {"save_on_train_epoch_end": False}])
+@pytest.mark.parametrize(
+    ("cls", "factor"), [(Task, torch.nan), (Task, 1e4), (ManualTask, torch.nan)]
+)
+def test_damaged_weights_are_rolled_back_before_a_checkpoint_is_written(
+    cls, factor, when, tmp_path
+):
+    fit_with_damage(cls, factor, ModelCheckpoint(tmp_path, save_last=True, **when))
+    saved = {path.name: is_sound(path) for path in tmp_path.glob("*.ckpt")}
+    assert saved == {"epoch=1-step=12.ckpt": True, "last.ckpt": True}
+
+
+def test_an_older_file_is_kept_while_there_is_doubt(tmp_path, caplog):
+    fit_with_damage(ManualTask, 1e4, ModelCheckpoint(tmp_path, every_n_train_steps=6))
+    assert is_sound(tmp_path / "epoch=0-step=6.ckpt")
+    assert "epoch=0-step=6.ckpt is kept" in caplog.text
+
+
+def test_a_fit_can_go_on_from_the_guards_own_checkpoint():
+    settings = {"checkpoint_dir": "good", "checkpoint_every": 4}
+    whole = fit(build(gain=LOUD), fp16(**settings), 3)
+    plugin, model = fp16(**settings), build(gain=LOUD)
+    resume = LambdaCallback(on_train_start=lambda *_: plugin.guard.resume())
+    trainer = make_trainer(precision=plugin, callbacks=resume)
+    trainer.fit(Task(model, adam(model)), loader((batches(3) * 3)[4:]))
+    assert_same(model, whole)

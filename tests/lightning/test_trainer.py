@@ -244,9 +244,10 @@ def test_an_average_is_rolled_back_too():
         if trainer.global_step == 3:
             module.model.hot.weight.data.fill_(math.nan)
 
-    task, averaging = task_of(), WeightAveraging()
-    fit(task, batches(6), callbacks=[LambdaCallback(on_train_batch_end=spoil), averaging])
-    assert all(p.isfinite().all() for p in averaging._average_model.parameters())
+    averaging, unbroken, data = WeightAveraging(), WeightAveraging(), batches(6)
+    fit(task_of(), data, callbacks=[LambdaCallback(on_train_batch_end=spoil), averaging])
+    fit(task_of(), data[:2] + data[4:], callbacks=[unbroken])
+    assert_same(averaging._average_model, unbroken._average_model)
 
 
 def test_a_model_made_in_configure_model():
