@@ -10,6 +10,7 @@ from precision_plugin.errors import PrecisionError, RecoveryError, SettingsError
 from precision_plugin.guard import Guard
 from precision_plugin.hardware.probe import probe
 from precision_plugin.numerics.masters import upcast
+from precision_plugin.preflight import audit
 
 if TYPE_CHECKING:
     from precision_plugin.integrations.lightning.callback import (
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     )
 
 # The framework names are left out, so that `import *` works with torch alone.
-__all__ = ["Guard", "PrecisionError", "RecoveryError", "SettingsError", "probe", "upcast"]
+__all__ = ["Guard", "PrecisionError", "RecoveryError", "SettingsError", "audit", "probe", "upcast"]
 
 _FRAMEWORK_NAMES = {
     "SafeMixedPrecision": "lightning.plugin",

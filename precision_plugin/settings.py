@@ -28,9 +28,6 @@ _SPELLINGS = {
     for spelling in spellings
 }
 
-# Names kept for features that do not exist yet. Only the value that means "off" is true today.
-_RESERVED = {"audit": False, "log_dir": None}
-
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
@@ -44,6 +41,8 @@ class Settings:
     """Modules kept in fp32 with their subtrees: globs, classes or class names."""
     heal: bool = True
     """Whether a module found at fault is promoted, or only named."""
+    audit: bool = True
+    """Whether the half run is compared with fp32 now and then, for faults that stay finite."""
     init_scale: float = 65536.0
     """The loss scale that an fp16 run starts with."""
     growth_interval: int = 2000
@@ -62,27 +61,23 @@ class Settings:
     """Rollbacks allowed with no healthy stretch between them."""
     lr_backoff: float = 0.5
     """The factor on the learning rate each time that a run diverges again soon."""
+    log_dir: Path | None = None
+    """Where `incidents.jsonl` and the first failing batches go."""
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
         """Check settings as people type them, in Python or in a config file."""
         values = {}
         for name, value in given.items():
-            if name in _RESERVED:
-                if value != _RESERVED[name]:
-                    raise SettingsError(
-                        f"{name}={value!r} is not available in this version. Leave it out."
-                    )
-            elif name not in _READERS:
+            if name not in _READERS:
                 raise SettingsError(
                     f"Unknown setting {name!r}.{did_you_mean(name, _READERS)} "
                     f"The settings are: {', '.join(_READERS)}."
                 )
-            else:
-                try:
-                    values[name] = _READERS[name](value)
-                except ValueError as error:
-                    raise SettingsError(f"{name}={value!r} is not valid: {error}") from None
+            try:
+                values[name] = _READERS[name](value)
+            except ValueError as error:
+                raise SettingsError(f"{name}={value!r} is not valid: {error}") from None
         settings = cls(**values)
         if settings.init_scale < settings.min_scale:
             raise SettingsError(
@@ -173,6 +168,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "master_weights": _flag,
     "exclude": _rules,
     "heal": _flag,
+    "audit": _flag,
     "init_scale": _scale,
     "growth_interval": _count(1),
     "min_scale": _scale,
@@ -182,4 +178,5 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "max_skips": _count(0),
     "max_rollbacks": _count(0),
     "lr_backoff": _fraction,
+    "log_dir": _optional(_folder),
 }

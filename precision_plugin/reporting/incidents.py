@@ -3,9 +3,12 @@
 import logging
 from collections import Counter, deque
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
+
+from torch import Tensor
 
 from precision_plugin.diagnosis.origin import Origin
+from precision_plugin.settings import Settings
 
 logger = logging.getLogger("precision_plugin")
 
@@ -41,6 +44,22 @@ class IncidentLog:
     def __init__(self) -> None:
         self.incidents: deque[Incident] = deque(maxlen=_KEPT)
         self.counts: Counter[str] = Counter()
+
+    is_open = False
+
+    def open(
+        self, settings: Settings, default_dir: str | None, choice: dict[str, Any], rank: int
+    ) -> None:
+        self.is_open = True
+
+    def note_step(self, step: int, loss: float, scale: float, grad_norm: float) -> None:
+        pass
+
+    def keep_batch(self, step: int, micro_batches: list[list[tuple[str, Tensor]]]) -> None:
+        pass
+
+    def close(self, step: int, promoted: list[str]) -> None:
+        self.is_open = False
 
     def record(self, step: int, action: Action, text: str, origin: Origin | None = None) -> None:
         where = (origin.module, origin.op, origin.location) if origin else (None, None, None)

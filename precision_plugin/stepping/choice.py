@@ -1,6 +1,7 @@
 """The dtype of a run: chosen once for the devices that the model is on, and explained once."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -20,6 +21,15 @@ class Choice:
         self.devices = list(devices)
         self.dtype = self._decision.dtype
         self.hardware = sorted({each.summary() for each in facts})
+
+    def report(self) -> dict[str, Any]:
+        decision = self._decision
+        return {
+            "dtype": DTYPE_NAMES[self.dtype],
+            "hardware": self.hardware,
+            "reasons": decision.reasons,
+            "warnings": decision.warnings,
+        }
 
     def announce(self) -> None:
         logger.info(

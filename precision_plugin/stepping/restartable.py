@@ -65,6 +65,7 @@ class RestartableStep:
         self._held: gradients.Stash | None = None
         """The gradients as they were when the function was unwound."""
         self._probing = self._stepped = False
+        self._last = Outcome()
         self._measured: Outcome | None = None
         """The loss and true gradient norm of the latest backward, until an optimizer uses them."""
 
@@ -98,7 +99,7 @@ class RestartableStep:
                     return None, False
         self._inputs.note_edits()
         if self._stepped:
-            run.end_applied()
+            run.end_applied(self._last.loss, self._last.norm)
         return result, True
 
     def backward(self, loss: Tensor, backpropagate: Callable[[Tensor], object]) -> None:
@@ -122,7 +123,7 @@ class RestartableStep:
             gradients.put_back(earlier)
             raise
         if self.live:
-            self._measured = Outcome(outcome.loss, outcome.norm / scale)
+            self._measured = self._last = Outcome(outcome.loss, outcome.norm / scale)
         self._advance()
 
     def step(self, optimizer: Hashable, apply: Callable[[], Any]) -> Any:

@@ -13,7 +13,6 @@ from precision_plugin.diagnosis.inputs import Inputs
 from precision_plugin.diagnosis.replay import MicroBatch, Outcome, Replay, in_step
 from precision_plugin.diagnosis.rewind import together
 from precision_plugin.numerics import gradients
-from precision_plugin.recovery.snapshots import Witness
 from precision_plugin.stepping.supervisor import Supervisor
 from precision_plugin.stepping.triage import triage
 from precision_plugin.stepping.verdict import Drop
@@ -97,7 +96,8 @@ class Step:
     def end(self) -> None:
         """Call once the optimizer has stepped, or instead of that if there is a `drop`."""
         if self.drop is None:
-            self.run.end_applied(Witness(self._batches, self.outcome.loss))
+            norm = self.outcome.norm / self.run.scale.value
+            self.run.end_applied(self.outcome.loss, norm, self._batches)
         else:
             self.run.end_dropped(self.drop, self._undo_effects, self._undo_rng)
 

@@ -17,7 +17,7 @@ from precision_plugin.model import Models, ModelTree
 from precision_plugin.numerics import gradients
 from precision_plugin.numerics.exclusions import excluded_names
 from precision_plugin.numerics.loss_scale import LossScale
-from precision_plugin.numerics.regions import Regions, merged
+from precision_plugin.numerics.regions import Regions, merged, promoted_in
 from precision_plugin.ranks import Ranks, process_rank
 from precision_plugin.recovery.backoff import backed_off
 from precision_plugin.recovery.saved import Saved
@@ -27,6 +27,7 @@ from precision_plugin.reporting import messages
 from precision_plugin.reporting.incidents import IncidentLog, figures, speak_for
 from precision_plugin.settings import Settings
 from precision_plugin.stepping import admission
+from precision_plugin.stepping.auditor import Auditor
 from precision_plugin.stepping.choice import Choice
 from precision_plugin.stepping.recourse import Recourse
 from precision_plugin.stepping.verdict import Drop
@@ -47,6 +48,9 @@ class Supervisor:
         admission.check_ranks(settings, self.ranks)
         self.state = TrainingState(self.tree, self.ranks)
         self.recourse = Recourse(self)
+        self.auditor = Auditor(self)
+        self.default_log_dir: str | None = None
+        """The framework's own run folder."""
         self.habit = Habit()
         self.scale = LossScale()
         self.step = 0
@@ -135,6 +139,10 @@ class Supervisor:
             raise SettingsError("Make the guard after init_process_group, so that the ranks agree.")
         if self.state.has_grown():
             self.adopt(self.state.optimizers)
+        if not self.log.is_open:
+            self.log.open(
+                self.settings, self.default_log_dir, self.choice.report(), self.ranks.rank
+            )
         self.recourse.before_step()
 
     def share_promotions(self) -> None:
@@ -164,9 +172,11 @@ class Supervisor:
             self.recourse.roll_back(drop)
         return drop is None
 
-    def end_applied(self, witness: Witness | None = None) -> None:
+    def end_applied(self, loss: float, norm: float, batches: Sequence[MicroBatch] = ()) -> None:
+        """`batches` are given if they can compute `loss` again."""
         self.share_promotions()
-        self.recourse.note_applied(witness)
+        self.log.note_step(self.step, loss, self.scale.value, norm)
+        self.recourse.note_applied(Witness(batches, loss) if batches else None)
         self.scale = self.scale.after_good_step()
         self.dropped_in_a_row = 0
         self.step += 1
@@ -234,9 +244,14 @@ class Supervisor:
         self.regions.apply(saved.plan)
         self.recourse.start_from(saved)
 
-    def close(self) -> None:
-        self.regions.close()
+    def finish(self) -> None:
+        """Training has ended, though it may begin again."""
         self.recourse.finish()
+        self.log.close(self.step, promoted_in(self.regions.plan))
+
+    def close(self) -> None:
+        self.finish()
+        self.regions.close()
         self._closed = True
 
     def _keep_up(self) -> None:

@@ -57,6 +57,8 @@ def triage(
         if not isinstance(verdict, Outcome):
             run.scale = scale
             run.regions.apply(plan)
+    if blamed or isinstance(verdict, Drop):
+        run.log.keep_batch(run.step, [batch.inputs.fields for batch in replay.batches])
     if isinstance(verdict, Outcome):
         for name, origin in blamed.items():
             text = messages.promoted(name, origin, sequel(verdict))

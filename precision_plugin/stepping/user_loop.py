@@ -19,7 +19,6 @@ from precision_plugin.diagnosis.replay import MicroBatch, Outcome, in_step, scal
 from precision_plugin.diagnosis.rewind import together
 from precision_plugin.errors import PrecisionError
 from precision_plugin.numerics import gradients
-from precision_plugin.recovery.snapshots import Witness
 from precision_plugin.reporting import messages
 from precision_plugin.stepping.calls import Call, CallWatcher
 from precision_plugin.stepping.inquest import Inquest
@@ -124,7 +123,7 @@ class UserLoop:
                 gradients.multiply(weights, gradients.clip_factor(norm, max_norm))
                 with run.updating():
                     apply()
-                run.end_applied(Witness(whole, loss) if whole else None)
+                run.end_applied(loss, window.norm, whole or ())
                 self._inquest.note_applied()
         return self._ended
 

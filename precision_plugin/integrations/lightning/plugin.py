@@ -40,6 +40,7 @@ class SafeMixedPrecision(*compat.in_every_namespace("plugins.Precision")):  # ty
         master_weights: bool = Settings.master_weights,
         exclude: Any = Settings.exclude,
         heal: bool = Settings.heal,
+        audit: bool = Settings.audit,
         init_scale: float = Settings.init_scale,
         growth_interval: int = Settings.growth_interval,
         min_scale: float = Settings.min_scale,
@@ -49,6 +50,7 @@ class SafeMixedPrecision(*compat.in_every_namespace("plugins.Precision")):  # ty
         max_skips: int = Settings.max_skips,
         max_rollbacks: int = Settings.max_rollbacks,
         lr_backoff: float = Settings.lr_backoff,
+        log_dir: str | Path | None = Settings.log_dir,
         **others: Any,
     ) -> None:
         # The keywords are spelt out because LightningCLI accepts only those in the signature.
@@ -107,6 +109,7 @@ class SafeMixedPrecision(*compat.in_every_namespace("plugins.Precision")):  # ty
             driver = Automatic if module.automatic_optimization else Manual
             self._driver = driver(run, trainer, self._patches)
             run.state.registered |= compat.averaged_models(trainer)
+            run.default_log_dir = trainer.log_dir
             run.state.schedulers = [each.scheduler for each in schedulers]
             Gate(run, trainer.strategy, self._driver, self._patches)
         return model, optimizers, schedulers
@@ -164,7 +167,7 @@ class SafeMixedPrecision(*compat.in_every_namespace("plugins.Precision")):  # ty
         self._driver = None
         if self._guard is not None:
             self._run.ledgers = []
-            self._run.recourse.finish()
+            self._run.finish()
 
     def convert_module(self, module: nn.Module) -> nn.Module:
         """Lightning calls this before it wraps the model or makes the optimizers."""

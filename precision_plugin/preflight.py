@@ -1,0 +1,5 @@
+"""`audit`: ask before a long run."""
+
+
+def audit() -> None:
+    raise NotImplementedError
