@@ -49,7 +49,7 @@ def test_settings_as_people_type_them(name, typed, meant):
         ({"exclude": [3]}, "not int"),
         ({"exclude": torch.nn.ReLU()}, "not ReLU"),
         ({"checkpoint_dir": "s3://bucket/run"}, "local folder"),
-        ({"audit": True}, "not available in this version"),
+        ({"lr_backoff": 2}, "at most 1"),
     ],
 )
 def test_a_bad_setting_names_its_cause(given, cause):
