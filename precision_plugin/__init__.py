@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from precision_plugin.errors import PrecisionError, RecoveryError, SettingsError
 from precision_plugin.guard import Guard
 from precision_plugin.hardware.probe import probe
+from precision_plugin.integrations.protect import protect
 from precision_plugin.numerics.masters import upcast
 from precision_plugin.preflight import audit
 
@@ -21,7 +22,16 @@ if TYPE_CHECKING:
     )
 
 # The framework names are left out, so that `import *` works with torch alone.
-__all__ = ["Guard", "PrecisionError", "RecoveryError", "SettingsError", "audit", "probe", "upcast"]
+__all__ = [
+    "Guard",
+    "PrecisionError",
+    "RecoveryError",
+    "SettingsError",
+    "audit",
+    "probe",
+    "protect",
+    "upcast",
+]
 
 _FRAMEWORK_NAMES = {
     "SafeMixedPrecision": "lightning.plugin",

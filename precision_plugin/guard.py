@@ -13,14 +13,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from precision_plugin import nested
+from precision_plugin import config, nested
 from precision_plugin.errors import PrecisionError, SettingsError
 from precision_plugin.model import Models
 from precision_plugin.numerics.regions import promoted_in
 from precision_plugin.recovery.saved import Saved
 from precision_plugin.recovery.state import Stateful
 from precision_plugin.reporting.incidents import Incident
-from precision_plugin.settings import Settings
 from precision_plugin.stepping.step import Step, StepResult
 from precision_plugin.stepping.supervisor import Supervisor
 from precision_plugin.stepping.user_loop import UserLoop
@@ -56,11 +55,10 @@ class Guard:
         max_grad_norm: float | None = None,
         **settings: Any,
     ) -> None:
-        parsed = Settings.parse(settings)
+        parsed = config.resolve(settings)
         self._schedulers = _check_schedulers(scheduler, saved=parsed.checkpoint_dir is not None)
         self._max_grad_norm = _check_max_norm(max_grad_norm)
-        self._run = Supervisor(model, parsed)
-        self._loop = UserLoop(self._run)
+        self._hand_to(Supervisor(model, parsed))
         try:
             self._run.adopt(_listed(optimizer) or [optimizer])
             self._run.state.schedulers = self._schedulers
@@ -72,9 +70,12 @@ class Guard:
     def _over(cls, run: Supervisor) -> Self:
         """Return the handle of a run that a framework drives."""
         guard = cls.__new__(cls)
-        guard._run, guard._loop = run, UserLoop(run)
         guard._schedulers, guard._max_grad_norm = [], None
+        guard._hand_to(run)
         return guard
+
+    def _hand_to(self, run: Supervisor) -> None:
+        self._run, self._loop = run, UserLoop(run)
 
     def step(self, loss_fn: Callable[..., Any] | None = None, *micro_batches: Any) -> StepResult:
         """Take one optimizer step, and clear the gradients.

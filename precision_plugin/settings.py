@@ -20,10 +20,10 @@ DTYPE_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp
 _SPELLINGS = {
     spelling: dtype
     for dtype, spellings in {
-        None: ("auto", "probe"),
+        None: ("auto", "probe", "none"),
         torch.float16: ("fp16", "float16", "half", "16", "16-mixed"),
         torch.bfloat16: ("bf16", "bfloat16", "bf16-mixed"),
-        torch.float32: ("fp32", "float32", "float", "32", "32-true", "no"),
+        torch.float32: ("fp32", "float32", "float", "32", "32-true", "no", "false"),
     }.items()
     for spelling in spellings
 }
@@ -64,33 +64,43 @@ class Settings:
     log_dir: Path | None = None
     """Where `incidents.jsonl` and the first failing batches go."""
 
+    preferred: torch.dtype | None = None
+    """Not a setting: what "auto" takes, unless it is known to break here."""
+    source: str = ""
+    """Not a setting: where the settings came from."""
+
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
-        """Check settings as people type them, in Python or in a config file."""
-        values = {}
-        for name, value in given.items():
-            if name not in _READERS:
-                raise SettingsError(
-                    f"Unknown setting {name!r}.{did_you_mean(name, _READERS)} "
-                    f"The settings are: {', '.join(_READERS)}."
-                )
-            try:
-                values[name] = _READERS[name](value)
-            except ValueError as error:
-                raise SettingsError(f"{name}={value!r} is not valid: {error}") from None
-        settings = cls(**values)
+        settings = cls(**cls.read(given))
         if settings.init_scale < settings.min_scale:
             raise SettingsError(
                 f"init_scale={settings.init_scale:g} is below min_scale={settings.min_scale:g}."
             )
         return settings
 
+    @staticmethod
+    def read(given: Mapping[str, Any]) -> dict[str, Any]:
+        """Check each setting as people type it, in Python or in a config file."""
+        values = {}
+        for name, value in given.items():
+            if name not in _READERS:
+                raise SettingsError(
+                    f"Unknown setting {name!r}.{did_you_mean(str(name), _READERS)} "
+                    f"The settings are: {', '.join(_READERS)}."
+                )
+            try:
+                values[name] = _READERS[name](value)
+            except ValueError as error:
+                raise SettingsError(f"{name}={value!r} is not valid: {error}") from None
+        return values
+
     def changes(self) -> str:
         """List the settings, other than the dtype, that differ from their defaults."""
         changed = [
             f"{field.name}={value!r}"
             for field in fields(self)
-            if field.name != "dtype" and (value := getattr(self, field.name)) != field.default
+            if field.name in NAMES - {"dtype"}
+            and (value := getattr(self, field.name)) != field.default
         ]
         return ", ".join(changed)
 
@@ -147,7 +157,9 @@ def _folder(value: Any) -> Path:
 
 
 def _optional(read: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    return lambda value: None if str(value).strip().lower() in ("none", "null") else read(value)
+    return lambda value: (
+        None if str(value).strip().lower() in ("none", "null", "false") else read(value)
+    )
 
 
 def _rules(value: Any) -> tuple[Rule, ...]:
@@ -180,3 +192,4 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "lr_backoff": _fraction,
     "log_dir": _optional(_folder),
 }
+NAMES = frozenset(_READERS)

@@ -22,6 +22,7 @@ def _own_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("PRECISION_PLUGIN_CONFIG", raising=False)
     torch.manual_seed(0)
 
 

@@ -1,9 +1,14 @@
 """Train a model that returns its loss through each entry point. Each returns the guard."""
 
+from operator import itemgetter
+
 import lightning as L
 import torch
+import transformers
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState, GradientState
 
-from precision_plugin import Guard, SafeMixedPrecision
+from precision_plugin import Guard, SafeMixedPrecision, protect
 from tests.kit import DEVICE
 
 
@@ -101,7 +106,69 @@ def fabric(model, optimizer, data, accumulate=1, clip=None, **settings):
     return plugin.guard
 
 
-ALL = [closure, own_loop, automatic, manual, fabric]
+def reset_accelerate():
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()
+
+
+def make_accelerator(**options):
+    reset_accelerate()
+    return Accelerator(cpu=DEVICE == "cpu", **options)
+
+
+def accelerate(model, optimizer, data, accumulate=1, clip=None, **settings):
+    accelerator = make_accelerator(gradient_accumulation_steps=accumulate)
+    guard = protect(accelerator, **settings)
+    model, optimizer = accelerator.prepare(model, optimizer)
+    for batch in data:
+        with accelerator.accumulate(model):
+            accelerator.backward(model(batch))
+            if clip and accelerator.sync_gradients:
+                accelerator.clip_grad_norm_(model.parameters(), clip)
+            optimizer.step()
+            optimizer.zero_grad()
+    return guard
+
+
+class InOrder(transformers.Trainer):
+    def get_train_dataloader(self):
+        data = [{"batch": batch} for batch in self.train_dataset]
+        return torch.utils.data.DataLoader(
+            data, collate_fn=itemgetter(0), generator=torch.Generator()
+        )
+
+    def compute_loss(self, model, inputs, **_):
+        return model(inputs["batch"])
+
+
+def training_arguments(cls=transformers.TrainingArguments, **options):
+    reset_accelerate()
+    quiet = {"save_strategy": "no", "logging_strategy": "no", "report_to": [], "disable_tqdm": True}
+    usual = {"use_cpu": DEVICE == "cpu", "num_train_epochs": 1, "max_grad_norm": 0}
+    return cls("out", **quiet | usual | options)
+
+
+def make_hf_trainer(model, optimizer, data, callbacks=None, **options):
+    state = torch.get_rng_state()
+    steady = torch.optim.lr_scheduler.ExponentialLR(optimizer, gamma=1.0)
+    arguments = training_arguments(**options)
+    trainer = InOrder(
+        model, arguments, train_dataset=data, optimizers=(optimizer, steady), callbacks=callbacks
+    )
+    trainer.pop_callback(transformers.PrinterCallback)
+    torch.set_rng_state(state)  # it sets a seed of its own
+    return trainer
+
+
+def hf_trainer(model, optimizer, data, accumulate=1, clip=None, **settings):
+    options = {"gradient_accumulation_steps": accumulate, "max_grad_norm": clip or 0}
+    trainer = make_hf_trainer(model, optimizer, data, **options)
+    guard = protect(trainer, **settings)
+    trainer.train()
+    return guard
+
+
+ALL = [closure, own_loop, automatic, manual, fabric, accelerate, hf_trainer]
 
 
 def promoted(guard):

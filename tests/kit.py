@@ -132,10 +132,11 @@ def output_dtypes(model):
 
 
 def attachments(model):
-    """List the hooks and replaced methods on a model."""
+    """List the hooks and replaced methods on a model, but for those that `prepare` must add."""
     slots = ("forward", "_compiled_call_impl", "_forward_hooks", "_forward_pre_hooks")
     slots += ("_backward_hooks", "_load_state_dict_pre_hooks")
-    return [(n, slot) for n, m in model.named_modules() for slot in slots if vars(m).get(slot)]
+    found = [(n, slot, vars(m).get(slot)) for n, m in model.named_modules() for slot in slots]
+    return [(n, slot) for n, slot, x in found if x and not type(x).__module__.endswith(".entry")]
 
 
 def run_python(*arguments, **options):

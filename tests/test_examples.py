@@ -1,6 +1,8 @@
 import os
 import re
 
+import pytest
+
 from tests.kit import run_python
 
 
@@ -17,3 +19,29 @@ def test_without_the_hub_the_demo_names_another_example(tmp_path):
     assert result.returncode == 1
     assert re.search(r"(?s)could not be reached.*examples/plain_loop\.py", result.stderr)
     assert "Traceback" not in result.stderr
+
+
+def loss_fell(output):
+    first, last = map(float, re.search(r"loss (\S+) -> (\S+)", output).groups())
+    return last < 0.9 * first
+
+
+def test_the_accelerate_loop_with_its_launch_config():
+    launch = ["-m", "accelerate.commands.launch", "--config_file", "examples/accelerate.yaml"]
+    result = run_python(*launch, "examples/accelerate_loop.py")
+    assert "promoted: ['0']" in result.stdout, result.stderr
+    assert "torch.float16" in result.stdout
+    assert loss_fell(result.stdout)
+
+
+def test_lora_through_the_trainer():
+    result = run_python("examples/trainer_lora.py")
+    assert "It counts: [3, 4, 5, 6, 7, 8]" in result.stdout, result.stderr
+
+
+@pytest.mark.parametrize("way", ["accelerate", "plain"])
+def test_the_controlnet(way):
+    pytest.importorskip("diffusers")
+    result = run_python("examples/controlnet.py", way)
+    assert "EMA is finite: True" in result.stdout, result.stderr
+    assert loss_fell(result.stdout)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from precision_plugin import PrecisionError, SafeMixedPrecision, SettingsError
-from precision_plugin.settings import Settings
+from precision_plugin.settings import NAMES, Settings
 
 
 @pytest.mark.parametrize(
@@ -61,4 +61,6 @@ def test_a_bad_setting_names_its_cause(given, cause):
 
 def test_the_lightning_plugin_spells_out_every_setting():
     parameters = inspect.signature(SafeMixedPrecision).parameters
-    assert list(parameters)[:-1] == [field.name for field in fields(Settings)]
+    assert list(parameters)[:-1] == [
+        field.name for field in fields(Settings) if field.name in NAMES
+    ]

@@ -23,14 +23,27 @@ class Decision:
     """Each says what to run or set."""
 
 
-def decide(devices: Iterable[Facts], requested: torch.dtype | None = None) -> Decision:
-    """Return the best dtype that all the devices can run, or honour the one requested."""
+def decide(
+    devices: Iterable[Facts],
+    requested: torch.dtype | None = None,
+    preferred: torch.dtype | None = None,
+) -> Decision:
+    """Return the best dtype that all the devices can run, or honour the one requested.
+
+    A `preferred` one counts as requested, unless it is known to break.
+    """
     rows = {device: _rows_for(device) for device in devices}
+    warnings = []
+    if preferred and not requested:
+        wish = DTYPE_NAMES[preferred]
+        if any(r.effect is Effect.BREAKS and wish in r.dtypes for f in rows.values() for r in f):
+            warnings.append(f'{wish} was asked for, but breaks here. To insist: dtype="{wish}"')
+        else:
+            requested = preferred
     best = {device: _best(found) for device, found in rows.items()}
     name = DTYPE_NAMES[requested] if requested else _best([r for f in rows.values() for r in f])
     passed_over = [] if requested else list(_BEST_FIRST)[: list(_BEST_FIRST).index(name)]
     reasons = [f"dtype was set to {name}."] if requested else []
-    warnings = []
     for device, found in rows.items():
         warnings += _check_kernels(device, must_work=requested is None)
         if not requested and name != "fp32":

@@ -1,1 +1,1 @@
-"""Adapters. Only this package imports a framework, and it has no recovery logic."""
+"""Thin adapters. This is the only code that imports a framework."""

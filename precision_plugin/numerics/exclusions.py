@@ -10,14 +10,14 @@ from precision_plugin.model import ROOT, ModelTree
 from precision_plugin.settings import Rule
 
 
-def excluded_names(rules: Iterable[Rule], tree: ModelTree) -> list[str]:
-    """Return the names of the modules that the rules match. Each rule must match one."""
+def excluded_names(rules: Iterable[Rule], tree: ModelTree, strict: bool = True) -> list[str]:
+    """Return the names of the modules that the rules match. If `strict`, each must match."""
     names = []
     for rule in rules:
         found = [tree.names[m] for name, m in tree.aliases.items() if _matches(rule, name, m)]
         if rule == ROOT:
             found = [ROOT]
-        if not found:
+        if strict and not found:
             label = rule if isinstance(rule, str) else rule.__name__
             choices = [tail for name in tree.aliases for tail in _tails(name)]
             choices += [type(module).__name__ for module in tree.names]

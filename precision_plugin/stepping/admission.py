@@ -41,7 +41,8 @@ def check_model(tree: ModelTree, settings: Settings) -> None:
 
 def check_ranks(settings: Settings, ranks: Ranks) -> None:
     """Paths are left out: one folder may have another path on another node."""
-    own = {**vars(settings), "checkpoint_dir": settings.checkpoint_dir and "set", "log_dir": None}
+    own = vars(settings) | {"log_dir": None, "source": None}
+    own["checkpoint_dir"] = settings.checkpoint_dir and "set"
     first, *others = ranks.gather({name: repr(value) for name, value in own.items()})
     for rank, theirs in enumerate(others, start=1):
         for name in first:

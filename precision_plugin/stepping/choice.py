@@ -16,7 +16,7 @@ class Choice:
     def __init__(self, settings: Settings, devices: Sequence[torch.device], ranks: Ranks) -> None:
         own = examine(devices, test=settings.dtype is None)
         facts = [each for described in ranks.gather(own) for each in described]
-        self._decision = decide(facts, settings.dtype)
+        self._decision = decide(facts, settings.dtype, settings.preferred)
         self._settings = settings
         self.devices = list(devices)
         self.dtype = self._decision.dtype
@@ -33,10 +33,11 @@ class Choice:
 
     def announce(self) -> None:
         logger.info(
-            "Computing in %s on %s, with %s.\n  %s",
+            "Computing in %s on %s, with %s%s.\n  %s",
             DTYPE_NAMES[self.dtype],
             " and ".join(self.hardware),
             self._settings.changes() or "the default settings",
+            f" (from {self._settings.source})" if self._settings.source else "",
             "\n  ".join(self._decision.reasons),
         )
         for warning in self._decision.warnings:

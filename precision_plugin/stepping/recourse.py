@@ -129,6 +129,7 @@ class Recourse:
     def resume(self) -> Saved | None:
         if self.store is None:
             raise SettingsError("resume() needs the checkpoint_dir setting.")
+        self.run.adopt_newcomers()
         parts = self.store.newest_whole()
         return None if parts is None else checkpoints.resume(parts, self.run.state)
 

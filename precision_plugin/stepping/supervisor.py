@@ -39,8 +39,22 @@ _PERSISTENT = 3
 class Supervisor:
     """One per run and rank, whatever the entry point."""
 
-    def __init__(self, models: Models, settings: Settings, log: IncidentLog | None = None) -> None:
+    any_used = False
+    """Whether any run in this process has had a model to protect."""
+
+    def __init__(
+        self,
+        models: Models,
+        settings: Settings,
+        log: IncidentLog | None = None,
+        awaited: list[Optimizer] | None = None,
+    ) -> None:
         self.settings = settings
+        self.awaited = awaited
+        """Optimizers to adopt at the next step. Until then, more models may come."""
+        self.depth = 0
+        """How many of our autocast contexts are open."""
+        self.on_close: list[Callable[[], None]] = []
         self.log = log or IncidentLog()
         self.tree = ModelTree(models)
         self.ranks = Ranks.world()
@@ -67,13 +81,15 @@ class Supervisor:
         tree, settings = self.tree, self.settings
         tree.refresh()
         admission.check_model(tree, settings)
-        excluded = excluded_names(settings.exclude, tree)
+        excluded = excluded_names(settings.exclude, tree, strict=self.awaited is None)
         devices = [device for device in tree.devices if device.type != "cpu"] or [tree.device]
         before: Regions | None = getattr(self, "regions", None)
         if before is None or self.choice.devices != devices:
             self.choice: Choice = Choice(settings, devices, self.ranks)
             self.choice.announce()
         dtype = self.choice.dtype
+        if before is not None:
+            before.close()
         self.regions: Regions = Regions(tree, dtype, excluded)
         self.regions.apply(before.plan if before else {})
         self._metrics = list(filter(rewind.is_metric, tree.names))
@@ -92,9 +108,22 @@ class Supervisor:
         self.survey()
         self.recourse.snapshots.clear()
 
-    def autocast(self) -> torch.autocast:
+    def adopt_newcomers(self) -> None:
+        if self.awaited is not None:
+            optimizers, self.awaited = self.awaited, None
+            self.adopt(optimizers)
+        elif self.state.has_grown():
+            self.adopt(self.state.optimizers)
+
+    @contextmanager
+    def autocast(self) -> Iterator[None]:
         self._keep_up()
-        return self.regions.autocast()
+        self.depth += 1
+        try:
+            with self.regions.autocast():
+                yield
+        finally:
+            self.depth -= 1
 
     def outside_autocast(self) -> torch.autocast:
         """For a backward, which autocast would put back in half even for a promoted module."""
@@ -137,8 +166,7 @@ class Supervisor:
         self._keep_up()
         if self.ranks.size == 1 and process_rank() is not None:
             raise SettingsError("Make the guard after init_process_group, so that the ranks agree.")
-        if self.state.has_grown():
-            self.adopt(self.state.optimizers)
+        self.adopt_newcomers()
         if not self.log.is_open:
             self.log.open(
                 self.settings, self.default_log_dir, self.choice.report(), self.ranks.rank
@@ -234,6 +262,7 @@ class Supervisor:
         )
 
     def load(self, saved: Saved) -> None:
+        self._keep_up()
         saved.check_against(self.tree)
         self.choice.announce_change(saved.dtype, saved.hardware)
         self.step, self.dropped_in_a_row = saved.step, 0
@@ -252,9 +281,12 @@ class Supervisor:
     def close(self) -> None:
         self.finish()
         self.regions.close()
+        for undo in self.on_close:
+            undo()
         self._closed = True
 
     def _keep_up(self) -> None:
+        Supervisor.any_used = True
         if self._closed:
             raise PrecisionError("This guard has been closed. Make a new one.")
         if any(weight.device != device for weight, device in self._anchor):

@@ -1,6 +1,8 @@
 """Two processes through each real launcher, with the faults on one."""
 
 import os
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -36,3 +38,51 @@ def test_lightning(tmp_path, strategy):
     ending = agreed(endings(tmp_path, "0-of-2", "1-of-2"))
     assert (ending.actions, ending.promoted) == (["upcast", "promote", "skip"], ["hot"])
     agreed([ending, *endings(tmp_path, "main")])
+
+
+UNMODIFIED = ROOT / "tests/distributed/unmodified.py"
+CONFIG = """
+compute_environment: LOCAL_MACHINE
+distributed_type: MULTI_GPU  # which is how two processes are started, even on a CPU
+num_processes: 2
+num_machines: 1
+machine_rank: 0
+main_process_ip: 127.0.0.1
+main_process_port: {MASTER_PORT}
+mixed_precision: fp16
+mpirun_config:
+  safe_precision:
+    init_scale: 1e2
+    exclude: LayerNorm
+"""
+
+
+@pytest.mark.parametrize(
+    ("launcher", "runner", "arguments"),
+    [
+        ("accelerate", False, ["accelerate", "--protect"]),
+        ("accelerate", True, ["accelerate"]),
+        ("accelerate", True, ["trainer"]),
+        ("python", True, ["lightning"]),
+    ],
+)
+def test_a_script_is_configured_by_its_launch_config(tmp_path, launcher, runner, arguments):
+    variables, config = environment() | {"ACCELERATE_USE_CPU": "true"}, tmp_path / "config.yaml"
+    config.write_text(CONFIG.format(**variables))
+    command = ["-m", "precision_plugin"] if runner else []
+    if launcher == "accelerate":
+        command = [
+            Path(sys.executable).with_name("accelerate"),
+            "launch",
+            "--config_file",
+            config,
+            *command,
+        ]
+    else:
+        command += ["--config", config]
+    launch(*command, UNMODIFIED, arguments[0], tmp_path, *arguments[1:], variables=variables)
+    (weights, dtypes), theirs = (torch.load(tmp_path / f"{rank}-of-2.pt") for rank in range(2))
+    torch.testing.assert_close(weights, theirs[0], atol=0, rtol=0)
+    assert all(weight.isfinite().all() for weight in weights.values())
+    expected = {"hot": "torch.float32", "norm": "torch.float32", "head": "torch.float16"}
+    assert dtypes == theirs[1] == expected

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from precision_plugin.diagnosis.replay import Replay
 from precision_plugin.errors import PrecisionError
 from precision_plugin.integrations.lightning import compat
+from precision_plugin.integrations.patching import shadow
 from precision_plugin.stepping.step import Step
 from precision_plugin.stepping.supervisor import Supervisor
 
@@ -24,7 +25,7 @@ class Automatic:
         self.latest: Replay | None = None
         """The last step that was applied."""
         compat.wrap_closures(patches, trainer, lambda closure: _GuardedClosure(self, closure))
-        compat.shadow(patches, trainer.fit_loop.epoch_loop, "update_lr_schedulers", self._schedule)
+        shadow(patches, trainer.fit_loop.epoch_loop, "update_lr_schedulers", self._schedule)
 
     def run_batch(self, closure: compat.Closure) -> Any:
         """Run the forward and backward of one batch, and return Lightning's result for it."""

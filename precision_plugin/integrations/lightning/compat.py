@@ -14,6 +14,7 @@ from torch import Tensor
 
 from precision_plugin.diagnosis.rewind import Undo, capture_metrics
 from precision_plugin.errors import SettingsError
+from precision_plugin.integrations.patching import shadow
 
 
 @dataclass(frozen=True)
@@ -130,13 +131,6 @@ def hold_averages(trainer: Any) -> None:
 
 def _averaging(trainer: Any) -> list[Any]:
     return [each for each in trainer.callbacks if hasattr(each, "_latest_update_step")]
-
-
-def shadow(patches: ExitStack, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """Until `patches` closes, send `owner.name(...)` to `wrapper(original, ...)`."""
-    original, own = getattr(owner, name), vars(owner).get(name)
-    setattr(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
-    patches.callback(lambda: setattr(owner, name, own) if own else delattr(owner, name))
 
 
 def wrap_closures(patches: ExitStack, trainer: Any, wrap: Callable[["Closure"], Any]) -> None:

@@ -1,7 +1,8 @@
 """Fabric: a loop that the user owns, with Fabric's calls routed to it."""
 
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,17 +11,15 @@ from torch.optim import Optimizer
 
 from precision_plugin.errors import PrecisionError
 from precision_plugin.guard import Guard
+from precision_plugin.integrations.assembly import Assembly
 from precision_plugin.integrations.lightning import compat
-from precision_plugin.model import ROOT, ModelTree
+from precision_plugin.integrations.patching import shadow
 from precision_plugin.numerics.masters import HALF
 from precision_plugin.numerics.wrappers import autocast, cast
 from precision_plugin.ranks import ALONE
-from precision_plugin.reporting.incidents import IncidentLog
 from precision_plugin.settings import Settings
-from precision_plugin.stepping import admission
 from precision_plugin.stepping.choice import Choice
 from precision_plugin.stepping.step import StepResult
-from precision_plugin.stepping.supervisor import Supervisor
 
 _LOG_EVERY = 50
 
@@ -30,66 +29,43 @@ def attach_to_fabric(namespace: compat.Namespace, fabric: Any, settings: Setting
     bases = FabricPrecision, namespace.from_fabric("plugins.Precision")
     plugin = type("SafeMixedPrecision", bases, {})(fabric, settings)
     compat.set_fabric_plugin(fabric, plugin)
-    setup_module, setup_optimizer = fabric.strategy.setup_module, fabric.strategy.setup_optimizer
-    fabric.strategy.setup_module = lambda given: plugin.add_wrapped(setup_module(given))
-    fabric.strategy.setup_optimizer = lambda given: plugin.add_optimizer(setup_optimizer(given))
+
+    def add(method: Callable[..., None], set_up: Callable[[Any], Any], given: Any) -> Any:
+        method(plugin.assemble(), ready := set_up(given))
+        return ready
+
+    shadow(ExitStack(), fabric.strategy, "setup_module", partial(add, Assembly.add_model))
+    shadow(ExitStack(), fabric.strategy, "setup_optimizer", partial(add, Assembly.add_optimizer))
     return plugin
 
 
 class FabricPrecision:
-    """Models and optimizers arrive one by one, so the run is brought up to date on first use."""
-
     def __init__(self, fabric: Any, settings: Settings) -> None:
         self._fabric, self._settings = fabric, settings
-        self._log = IncidentLog()
-        self._models: dict[str, nn.Module] = {}
-        self._wrapped: list[nn.Module] = []
-        self._optimizers: list[Optimizer] = []
-        self._guard: Guard | None = None
-        self._stale = True
+        self._assembly: Assembly | None = None
         self._incidents_logged = 0
 
     @property
     def guard(self) -> Guard:
-        if not self._models:
+        if self._assembly is None:
             raise PrecisionError("There is no guard until fabric.setup() has been given a model.")
-        if self._guard is None:
-            self._guard = Guard._over(Supervisor(self._models, self._settings, self._log))
-        if self._stale:
-            self._guard._run.tree.roots.update(self._models)
-            self._guard._run.tree.outer = self._wrapped
-            self._guard._run.adopt(self._optimizers)
-            self._stale = False
-        return self._guard
+        return self._assembly.guard
 
     @property
     def precision(self) -> str:
-        return compat.precision_name(self._guard.dtype if self._guard else self._settings.dtype)
+        return compat.precision_name(self.guard.dtype if self._assembly else self._settings.dtype)
+
+    def assemble(self) -> Assembly:
+        """The run starts in `fabric.setup`, where the ranks have been launched."""
+        self._assembly = self._assembly or Assembly(self._settings, self._fabric.device)
+        return self._assembly
 
     def convert_module(self, module: nn.Module) -> nn.Module:
-        admission.make_masters(ModelTree(module), self._settings, self._log)
-        if module not in self._models.values():
-            self._models[f"model_{len(self._models) + 1}" if self._models else ROOT] = module
-            self._stale = True
+        self.assemble().upcast(module)
         return module
-
-    def add_wrapped(self, module: nn.Module) -> nn.Module:
-        """The run starts here, where all ranks are sure to be."""
-        self._wrapped.append(module)
-        self._stale = True
-        if self._fabric.world_size > 1:
-            _ = self.guard
-        return module
-
-    def add_optimizer(self, optimizer: Optimizer) -> Optimizer:
-        admission.check_optimizer(optimizer)
-        if optimizer not in self._optimizers:
-            self._optimizers.append(optimizer)
-            self._stale = True
-        return optimizer
 
     def forward_context(self) -> AbstractContextManager[Any]:
-        if self._models:
+        if self._assembly is not None:
             return self.guard.autocast()
         device = self._fabric.device
         return autocast(device.type, Choice(self._settings, [device], ALONE).dtype)
@@ -108,7 +84,7 @@ class FabricPrecision:
             closure()
         run = self.guard._run
         result = self.guard._loop.step(lambda: optimizer.step(**kwargs), optimizer=optimizer)
-        incidents = self._log.counts.total()
+        incidents = run.log.counts.total()
         if incidents != self._incidents_logged or run.step % _LOG_EVERY == 1:
             self._incidents_logged = incidents
             self._fabric.log_dict(run.figures(), step=run.step - 1)

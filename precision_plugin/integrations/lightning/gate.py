@@ -4,9 +4,9 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from precision_plugin.integrations.lightning import compat
 from precision_plugin.integrations.lightning.automatic import Automatic
 from precision_plugin.integrations.lightning.manual import Manual
+from precision_plugin.integrations.patching import shadow
 from precision_plugin.reporting.incidents import logger
 from precision_plugin.stepping.supervisor import Supervisor
 
@@ -17,8 +17,8 @@ class Gate:
     ) -> None:
         self._run, self._driver = run, driver
         self._sound = True
-        compat.shadow(patches, strategy, "lightning_module_state_dict", self._state_dict)
-        compat.shadow(patches, strategy, "remove_checkpoint", self._remove)
+        shadow(patches, strategy, "lightning_module_state_dict", self._state_dict)
+        shadow(patches, strategy, "remove_checkpoint", self._remove)
 
     def _state_dict(self, original: Callable[[], Any]) -> Any:
         """Every checkpoint starts with this call, on every rank."""

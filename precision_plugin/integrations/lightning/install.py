@@ -30,6 +30,8 @@ def _wrap_init(cls: Any, ours: type, attach: Callable[[Any, Any], None]) -> None
     @functools.wraps(original)
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         plugin = _take_plugin(kwargs, ours)
+        if plugin is not None:
+            self._has_safe_precision = True
         original(self, *args, **kwargs)
         if plugin is not None:
             _check_strategy(self.strategy)

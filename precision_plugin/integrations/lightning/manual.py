@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from precision_plugin.diagnosis.rewind import Undo
 from precision_plugin.errors import PrecisionError
 from precision_plugin.integrations.lightning import compat
+from precision_plugin.integrations.patching import shadow
 from precision_plugin.recovery.state import SCHEDULED
 from precision_plugin.stepping.restartable import RestartableStep, Unwind
 from precision_plugin.stepping.supervisor import Supervisor
@@ -24,7 +25,7 @@ class Manual:
     def __init__(self, run: Supervisor, trainer: Any, patches: ExitStack) -> None:
         self.run, self.trainer = run, trainer
         self._step: RestartableStep | None = None
-        compat.shadow(patches, trainer.strategy, "training_step", self._training_step)
+        shadow(patches, trainer.strategy, "training_step", self._training_step)
 
     @property
     def hooks_muted(self) -> bool:

@@ -1,7 +1,8 @@
 """`SafeMixedPrecision`: the precision plugin."""
 
+import functools
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import Any
@@ -9,15 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from precision_plugin import config
 from precision_plugin.errors import PrecisionError, SettingsError
 from precision_plugin.guard import Guard
+from precision_plugin.integrations import scaler_state
 from precision_plugin.integrations.lightning import compat, install
 from precision_plugin.integrations.lightning.automatic import Automatic
 from precision_plugin.integrations.lightning.fabric import FabricPrecision
 from precision_plugin.integrations.lightning.gate import Gate
 from precision_plugin.integrations.lightning.manual import Manual
 from precision_plugin.model import ROOT, ModelTree, unwrap
-from precision_plugin.numerics.loss_scale import FACTOR
 from precision_plugin.recovery.saved import Saved
 from precision_plugin.reporting.incidents import IncidentLog
 from precision_plugin.settings import Settings
@@ -27,12 +29,26 @@ from precision_plugin.stepping.supervisor import Supervisor
 _STOCK_KEY = "MixedPrecision"
 
 
+def _noting_what_is_given(init: Callable[..., None]) -> Any:
+    """A keyword wins over a config file even where it repeats the default."""
+
+    @functools.wraps(init)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        self._given = dict(zip(["dtype"], args, strict=False)) | kwargs
+        init(self, *args, **kwargs)
+
+    return __init__
+
+
 class SafeMixedPrecision(*compat.in_every_namespace("plugins.Precision")):  # type: ignore[misc]
     """Mixed precision that repairs itself, for a Lightning `Trainer` or `Fabric`.
 
     Pass it as `precision=` or in `plugins=`. The keywords are those of docs/settings.md.
     """
 
+    _given: dict[str, Any]
+
+    @_noting_what_is_given
     def __init__(
         self,
         dtype: Any = "auto",
@@ -54,8 +70,7 @@ class SafeMixedPrecision(*compat.in_every_namespace("plugins.Precision")):  # ty
         **others: Any,
     ) -> None:
         # The keywords are spelt out because LightningCLI accepts only those in the signature.
-        given = {name: value for name, value in locals().items() if name not in ("self", "others")}
-        self._settings = Settings.parse(given | others)
+        self._settings = config.resolve(self._given)
         self._log = IncidentLog()
         self._guard: Guard | None = None
         self._driver: Automatic | Manual | None = None
@@ -146,21 +161,14 @@ class SafeMixedPrecision(*compat.in_every_namespace("plugins.Precision")):  # ty
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Also write the scale where stock "16-mixed" looks for it."""
         if self._guard is not None and self._guard.dtype == torch.float16:
-            scale = self._run.scale
-            checkpoint[_STOCK_KEY] = {
-                "scale": scale.value,
-                "growth_factor": FACTOR,
-                "backoff_factor": 1 / FACTOR,
-                "growth_interval": scale.growth_interval,
-                "_growth_tracker": scale.good_steps,
-            }
+            checkpoint[_STOCK_KEY] = scaler_state.to_stock(self._run)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Take over from stock Lightning. If our own state is there, it is loaded after this."""
         run = self._run
         run.step = checkpoint.get("global_step", run.step)
         if stock := checkpoint.get(_STOCK_KEY):
-            run.scale = run.scale.at(stock["scale"], stock["_growth_tracker"])
+            scaler_state.from_stock(run, stock)
 
     def teardown(self) -> None:
         self._patches.close()
@@ -202,6 +210,15 @@ class _UpcastFirst:
     def __call__(self, module: Any, *_: Any) -> None:
         if module._trainer is not None:  # a copy, such as an EMA, has none
             self.plugin.convert_module(module)
+
+
+def in_place_of(precision: Any) -> SafeMixedPrecision:
+    """Return the plugin for a script that has never heard of it, and gave this precision."""
+    kind = str(precision or 32).partition("-")[0]
+    if kind not in ("16", "bf16", "32"):
+        raise SettingsError(f"A run with precision={precision!r} cannot be protected.")
+    preferred = {"16": torch.float16, "bf16": torch.bfloat16}.get(kind)
+    return _with_settings(SafeMixedPrecision, config.resolve({}, preferred=preferred))
 
 
 def _with_settings(cls: type[SafeMixedPrecision], settings: Settings) -> SafeMixedPrecision:

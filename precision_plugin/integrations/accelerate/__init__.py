@@ -1,0 +1,1 @@
+"""Accelerate: a loop that the user owns, with the calls of an `Accelerator` routed to it."""

@@ -1,0 +1,94 @@
+"""Make a prepared model enter mixed precision by itself, as Accelerate's users expect."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from precision_plugin.guard import Guard
+from precision_plugin.numerics.masters import HALF
+from precision_plugin.numerics.wrappers import autocast, cast, in_mixed_precision
+from precision_plugin.stepping.calls import _CALL_SLOT
+
+_METHODS = ("forward", "generate")
+
+
+def attach(module: nn.Module, guard: Guard) -> None:
+    if not isinstance(vars(module).get(_CALL_SLOT), _Call):
+        vars(module)[_CALL_SLOT] = _Call(module, guard)
+        for name in filter(partial(hasattr, module), _METHODS):
+            vars(module)[name] = _Method(module, name, guard)
+
+
+def detach(module: nn.Module) -> None:
+    if isinstance(call := vars(module).get(_CALL_SLOT), _Call):
+        _put_back(module, _CALL_SLOT, call.previous)
+    for name in _METHODS:
+        # A promotion's wrapper may stand in front of it.
+        holder, key = vars(module), name
+        while (found := holder.get(key)) is not None and not isinstance(found, _Method):
+            holder, key = getattr(found, "__dict__", {}), "previous"
+        if found is not None and holder is vars(module):
+            _put_back(module, name, found.previous)
+        elif found is not None:
+            holder[key] = found.previous
+
+
+def _put_back(module: nn.Module, name: str, previous: Any) -> None:
+    del vars(module)[name]
+    if previous is not None:
+        vars(module)[name] = previous
+
+
+def _is_outermost(guard: Guard) -> bool:
+    """It is not, in a replay, a recomputation or a call that is already watched."""
+    return not guard._run.depth and torch._C._current_autograd_node() is None
+
+
+class _Call:
+    """Stands in for `module(...)`, so that the whole call, with its hooks, can be replayed."""
+
+    def __init__(self, module: nn.Module, guard: Guard) -> None:
+        self.module, self.guard = module, guard
+        self.previous = vars(module).get(_CALL_SLOT)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        run, call = self.guard._run, self.previous or self.module._call_impl
+        if torch.compiler.is_compiling():
+            return call(*args, **kwargs)
+        if _is_outermost(self.guard):
+            with self.guard.autocast():  # its watcher takes the call, and passes it back here
+                return self.module(*args, **kwargs)
+        with nullcontext() if in_mixed_precision(run.tree.device.type) else run.autocast():
+            return cast(call(*args, **kwargs), HALF, torch.float32)
+
+
+class _Method:
+    """Stands in for a method that is called directly. In a copy of the model it has no guard."""
+
+    def __init__(self, module: nn.Module, name: str, guard: Guard) -> None:
+        self.module, self.name = module, name
+        self.previous: Callable[..., Any] | None = vars(module).get(name)
+        self.guard: Guard | None = guard
+        self.precision = guard._run.tree.device.type, guard.dtype
+
+    @property
+    def __wrapped__(self) -> Any:
+        """`inspect.signature` follows it."""
+        own = getattr(type(self.module), self.name, None)
+        return self.previous or (
+            own.__get__(self.module) if own else self.module.__getattr__(self.name)
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"guard": None}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if in_mixed_precision(self.precision[0]):
+            return self.__wrapped__(*args, **kwargs)
+        guard = self.guard if self.guard and _is_outermost(self.guard) else None
+        with guard.autocast() if guard else autocast(*self.precision):
+            return cast(self.__wrapped__(*args, **kwargs), HALF, torch.float32)

@@ -1,0 +1,44 @@
+"""What an `Accelerator` has in place of its `GradScaler`, in every dtype."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch.optim import Optimizer
+
+from precision_plugin.guard import Guard
+from precision_plugin.integrations import scaler_state
+from precision_plugin.stepping.step import StepResult
+
+_KEY = "safe_precision"
+
+
+class Scaler:
+    """Accelerate sees that `step` left the optimizer alone, and holds the scheduler back."""
+
+    def __init__(self, guard: Guard) -> None:
+        self._guard = guard
+        self.on_step: Callable[[StepResult], None] = lambda _: None
+
+    def step(self, optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> None:
+        if closure is not None:
+            closure()
+        self.on_step(self._guard._loop.step(optimizer.step, optimizer=optimizer))
+
+    def unscale_(self, optimizer: Optimizer) -> None:
+        """`backward` has done it."""
+
+    def update(self) -> None:
+        """`step` has done it."""
+
+    def get_scale(self) -> float:
+        return self._guard.loss_scale
+
+    def state_dict(self) -> dict[str, Any]:
+        """A stock scaler passes over the extra key."""
+        return scaler_state.to_stock(self._guard._run) | {_KEY: self._guard.state_dict()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if _KEY in state:
+            self._guard.load_state_dict(state[_KEY])
+        elif state:
+            scaler_state.from_stock(self._guard._run, state)

@@ -1,0 +1,26 @@
+"""`protect`: one call for each framework that has no plugin interface."""
+
+from typing import Any
+
+from precision_plugin.errors import SettingsError
+from precision_plugin.guard import Guard
+from precision_plugin.parallel import is_a
+
+
+def protect(target: Any, /, **settings: Any) -> Guard:
+    """Protect an `Accelerator`, before `prepare`, or a `transformers.Trainer`, before `train`.
+
+    The keywords are those of docs/settings.md, and win over a `safe_precision` block in the config.
+    """
+    if is_a(target, "Accelerator") and hasattr(target, "prepare"):
+        from precision_plugin.integrations.accelerate.adapter import protect_accelerator
+
+        return protect_accelerator(target, settings).guard
+    if is_a(target, "Trainer") and hasattr(target, "compute_loss"):
+        from precision_plugin.integrations.transformers import protect_trainer
+
+        return protect_trainer(target, settings)
+    raise SettingsError(
+        f"protect() takes an Accelerator or a transformers Trainer, not {type(target).__name__}. "
+        "For Lightning pass precision=SafeMixedPrecision(), and for a plain loop use Guard."
+    )

@@ -1,0 +1,110 @@
+"""Protect whichever framework a script turns out to use, without importing any for it."""
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from importlib.abc import MetaPathFinder
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
+from types import ModuleType
+from typing import Any
+
+from precision_plugin.integrations.protect import protect
+from precision_plugin.parallel import is_a
+
+_OWNER = "_precision_plugin_owner"
+
+
+def install() -> None:
+    hooks: dict[str, Callable[[Any], None]] = {
+        "accelerate.accelerator": _accelerate,
+        "transformers.trainer": _transformers,
+    }
+    for package in ("lightning.pytorch", "pytorch_lightning"):
+        hooks[f"{package}.trainer.trainer"] = lambda module: _lightning(module.Trainer)
+        hooks[f"{package}.strategies.launchers.subprocess_script"] = _relaunch_through_us
+    for package in ("lightning.fabric", "lightning_fabric"):
+        hooks[f"{package}.fabric"] = lambda module: _lightning(module.Fabric)
+        hooks[f"{package}.strategies.launchers.subprocess_script"] = _relaunch_through_us
+    sys.meta_path.insert(0, _AfterImport(hooks))
+
+
+class _AfterImport(MetaPathFinder):
+    def __init__(self, hooks: dict[str, Callable[[Any], None]]) -> None:
+        self._hooks = hooks
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if (hook := self._hooks.pop(name, None)) is None:
+            return None
+        spec: Any = find_spec(name)
+        if spec is not None:
+            execute = spec.loader.exec_module
+            spec.loader.exec_module = lambda module: (execute(module), hook(module))
+        found: ModuleSpec | None = spec
+        return found
+
+
+def _around(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def replacement(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    setattr(owner, name, replacement)
+
+
+def _protect_first(name: str, original: Any, self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """On first use, so that a script which calls `protect` itself is left to do so."""
+    if is_a(self, "Protected"):
+        return original(self, *args, **kwargs)
+    protect(getattr(self, _OWNER, self))
+    return getattr(self, name)(*args, **kwargs)
+
+
+def _accelerate(module: Any) -> None:
+    for name in ("prepare", "prepare_model", "prepare_optimizer"):
+        _around(module.Accelerator, name, functools.partial(_protect_first, name))
+
+
+def _transformers(module: Any) -> None:
+    def note_owner(original: Any, self: Any, /, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        setattr(self.accelerator, _OWNER, self)
+
+    def train(original: Any, self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not is_a(self.accelerator, "Protected"):
+            protect(self)
+        return original(self, *args, **kwargs)
+
+    _around(module.Trainer, "__init__", note_owner)
+    _around(module.Trainer, "train", train)
+
+
+def _lightning(cls: Any) -> None:
+    def with_our_plugin(original: Any, self: Any, /, *args: Any, **kwargs: Any) -> None:
+        from precision_plugin.integrations.lightning.plugin import in_place_of
+
+        if hasattr(self, "_has_safe_precision"):
+            original(self, *args, **kwargs)
+        else:
+            kwargs["precision"] = in_place_of(kwargs.get("precision"))
+            cls.__init__(self, *args, **kwargs)
+
+    _around(cls, "__init__", with_our_plugin)
+
+
+def _relaunch_through_us(module: Any) -> None:
+    """Lightning starts the other ranks by running the script again."""
+
+    def through_us(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        command = result[0] if isinstance(result, tuple) else result
+        if command[1:3] != ["-m", "precision_plugin"]:
+            command[1:1] = ["-m", "precision_plugin"]
+        return result
+
+    for name in ("_basic_subprocess_cmd", "_hydra_subprocess_cmd"):
+        _around(module, name, through_us)
