@@ -1,6 +1,6 @@
 """Half-precision training that finds the module behind a NaN, repairs it, and says so.
 
-The names exported here are the whole public API. Every submodule is private.
+The names exported here are the whole public API. Every submodule but `deepspeed` is private.
 """
 
 from importlib import import_module
@@ -40,6 +40,8 @@ _FRAMEWORK_NAMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "deepspeed":
+        return import_module(f"{__name__}.deepspeed")
     if name not in _FRAMEWORK_NAMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.integrations.{_FRAMEWORK_NAMES[name]}"), name)

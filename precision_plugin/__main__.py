@@ -13,7 +13,7 @@ from precision_plugin.stepping.supervisor import Supervisor
 
 _NOTHING_PROTECTED = """
 precision-plugin: WARNING: NOTHING WAS PROTECTED in this process.
-  {} ran no model through Lightning, Accelerate or a transformers Trainer.
+  {} ran no model through Lightning, Accelerate, DeepSpeed or a transformers Trainer.
   A plain PyTorch loop needs precision_plugin.Guard.
 """
 

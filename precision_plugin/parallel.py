@@ -57,7 +57,7 @@ def local(tensor: Tensor) -> Tensor:
 def pieces(tensor: Any) -> int:
     """Return how many different pieces the ranks hold."""
     if not is_sharded(tensor):
-        return 1
+        return getattr(tensor, "_pieces", 1)  # the DeepSpeed adapter marks its partitions
     along = zip(tensor.placements, tensor.device_mesh.shape, strict=True)
     return int(math.prod(size for placement, size in along if not placement.is_replicate()))
 
@@ -96,12 +96,15 @@ class Wrappers:
         modules = list(dict.fromkeys(modules))
         self.ddp = [module for module in modules if isinstance(module, DistributedDataParallel)]
         self.fsdp: list[Any] = [module for module in modules if hasattr(module, "_get_fsdp_state")]
+        self._zero = [vars(m)["_sharding"] for m in modules if "_sharding" in vars(m)]
+        """What the DeepSpeed adapter has left on its engine."""
         self._norms = [module for module in modules if isinstance(module, nn.SyncBatchNorm)]
 
     @property
     def forward_may_communicate(self) -> bool:
         training = any(norm.training for norm in self._norms)
-        return bool(self.fsdp or training or (self.ddp and torch.is_grad_enabled()))
+        gathers = self.fsdp or any(each.communicates for each in self._zero)
+        return bool(gathers or training or (self.ddp and torch.is_grad_enabled()))
 
     @contextmanager
     def accumulating(self) -> Iterator[None]:
@@ -114,8 +117,8 @@ class Wrappers:
 
     def reshard(self) -> None:
         """Drop the gathered weights that a forward with no backward leaves in the modules."""
-        for module in self.fsdp:
-            module.reshard()
+        for each in (*self.fsdp, *self._zero):
+            each.reshard()
 
     def discard_gradients(self) -> None:
         """Drop the gradients that FSDP keeps to itself while its sync is off."""
@@ -134,6 +137,8 @@ class Wrappers:
         for wrapper in self.ddp if with_ddp else ():
             wrapper.require_forward_param_sync = True
             wrapper.reducer._reset_state()
+        for each in self._zero:
+            each.reshard()
         for module in self.fsdp:
             if module._get_fsdp_state()._is_root:
                 if not hasattr(module, "reset_iter_state"):

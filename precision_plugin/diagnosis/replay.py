@@ -36,6 +36,8 @@ class MicroBatch:
     """Restores what must be as it was when this micro-batch began, such as the generators."""
     backward: Callable[[Tensor], object] = Tensor.backward
     """Backpropagates a scaled loss, with whatever hooks the framework runs around that."""
+    bare_backward: Callable[[Tensor], object] = Tensor.backward
+    """Does so for an experiment, with none that can be left out."""
 
     def run(self, ranks: Ranks, scale: float | None) -> Tensor | None:
         """Return the loss, after backpropagating it unless `scale` is None."""
@@ -135,7 +137,7 @@ class Replay:
                 if scale is not None:
                     if trace:
                         trace.watch_custom_functions(loss)
-                    scaled(loss, scale).backward()
+                    batch.bare_backward(scaled(loss, scale))
             losses.append(loss.detach())
             return losses[-1]
 

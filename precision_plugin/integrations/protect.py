@@ -8,19 +8,27 @@ from precision_plugin.parallel import is_a
 
 
 def protect(target: Any, /, **settings: Any) -> Guard:
-    """Protect an `Accelerator`, before `prepare`, or a `transformers.Trainer`, before `train`.
+    """Protect an `Accelerator` before `prepare`, a `transformers.Trainer`, or a DeepSpeed engine.
 
     The keywords are those of docs/settings.md, and win over a `safe_precision` block in the config.
     """
+    if is_a(target, "DeepSpeedEngine"):
+        from precision_plugin.integrations.deepspeed import engine, sections
+
+        if "_protected_by_runner" in vars(target) and not settings:
+            guard: Guard = target.guard
+            return guard
+        return engine.attach(target, sections.of_engine(target.config, settings))
     if is_a(target, "Accelerator") and hasattr(target, "prepare"):
         from precision_plugin.integrations.accelerate.adapter import protect_accelerator
 
-        return protect_accelerator(target, settings).guard
+        return protect_accelerator(target, settings)
     if is_a(target, "Trainer") and hasattr(target, "compute_loss"):
         from precision_plugin.integrations.transformers import protect_trainer
 
         return protect_trainer(target, settings)
     raise SettingsError(
-        f"protect() takes an Accelerator or a transformers Trainer, not {type(target).__name__}. "
-        "For Lightning pass precision=SafeMixedPrecision(), and for a plain loop use Guard."
+        "protect() takes an Accelerator, a transformers Trainer or a DeepSpeed engine, not "
+        f"{type(target).__name__}. For Lightning pass precision=SafeMixedPrecision(), and "
+        "for a plain loop use Guard."
     )

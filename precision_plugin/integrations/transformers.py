@@ -11,10 +11,10 @@ from transformers import TrainerCallback
 from precision_plugin.errors import SettingsError
 from precision_plugin.guard import Guard
 from precision_plugin.integrations.accelerate.adapter import protect_accelerator
+from precision_plugin.integrations.function_call import FunctionCall
 from precision_plugin.integrations.patching import shadow
 from precision_plugin.recovery.state import Stateful
 from precision_plugin.stepping.step import StepResult
-from precision_plugin.stepping.supervisor import Supervisor
 
 PRIVATE_NAMES = ("_save_checkpoint",)
 
@@ -33,33 +33,21 @@ def protect_trainer(trainer: Any, keywords: Mapping[str, Any]) -> Guard:
     for name in PRIVATE_NAMES:
         if not hasattr(trainer, name):
             raise SettingsError(f"This Trainer has no {name}. Upgrade precision-plugin.")
-    accelerator = protect_accelerator(trainer.accelerator, keywords, owner=trainer)
-    if not accelerator.is_fsdp2:
+    accelerator = trainer.accelerator
+    guard = protect_accelerator(accelerator, keywords, owner=trainer)
+    if not (accelerator.is_fsdp2 or trainer.is_deepspeed_enabled):
         # Now, since a checkpoint would be rounded into half weights before they are prepared.
         accelerator._assembly.upcast(trainer.model)
         accelerator.take_in(trainer.model)
-    trainer.add_callback(_Adapter(trainer, accelerator.guard))
-    return accelerator.guard
-
-
-class _Loss(nn.Module):
-    """`compute_loss` as a module. A call that returns its loss can be replayed whole."""
-
-    def __init__(self, run: Supervisor, model: nn.Module, compute: Callable[..., Any]) -> None:
-        super().__init__()
-        self.run, self.model, self.compute = run, model, compute
-
-    def forward(self, *args: Any, inputs: Any, **kwargs: Any) -> Any:
-        with self.run.outside_autocast():  # as in stock, only the model computes in half
-            return self.compute(self.model, inputs, *args, **kwargs)
+    trainer.add_callback(_Adapter(trainer, guard))
+    return guard
 
 
 class _Adapter(TrainerCallback):
     def __init__(self, trainer: Any, guard: Guard) -> None:
         self._trainer, self._guard = trainer, guard
-        self._losses: dict[nn.Module, _Loss] = {}
+        self._losses: dict[nn.Module, FunctionCall] = {}
         self._since_log: list[StepResult] = []
-        trainer.accelerator.scaler.on_step = self._note
         patches = ExitStack()
         shadow(patches, trainer, "compute_loss", self._compute_loss)
         shadow(patches, trainer, "log", self._log)
@@ -78,18 +66,19 @@ class _Adapter(TrainerCallback):
     def _compute_loss(
         self, original: Callable[..., Any], model: nn.Module, inputs: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        run = self._guard._run
-        if not model.training or run.depth:
+        if not model.training:
             return original(model, inputs, *args, **kwargs)
         if model not in self._losses:
-            self._losses[model] = _Loss(run, model, original)
-        with self._guard.autocast():
-            return self._guard._loop.watcher._call(
-                self._losses[model], *args, inputs=inputs, **kwargs
-            )
 
-    def _note(self, result: StepResult) -> None:
-        if self._trainer.args.logging_strategy != "no":
+            def compute(*args: Any, inputs: Any, **kwargs: Any) -> Any:
+                return original(model, inputs, *args, **kwargs)
+
+            # As in stock, only the model computes in half.
+            self._losses[model] = FunctionCall(self._guard._run, model, compute, in_autocast=False)
+        return self._losses[model].watched(self._guard, *args, inputs=inputs, **kwargs)
+
+    def on_step_end(self, args: Any, *_: Any, **__: Any) -> None:
+        if args.logging_strategy != "no" and (result := self._guard._loop._ended) is not None:
             self._since_log.append(result)
 
     def _log(

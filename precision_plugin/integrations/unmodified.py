@@ -10,7 +10,6 @@ from types import ModuleType
 from typing import Any
 
 from precision_plugin.integrations.protect import protect
-from precision_plugin.parallel import is_a
 
 _OWNER = "_precision_plugin_owner"
 
@@ -19,6 +18,7 @@ def install() -> None:
     hooks: dict[str, Callable[[Any], None]] = {
         "accelerate.accelerator": _accelerate,
         "transformers.trainer": _transformers,
+        "deepspeed": _deepspeed,
     }
     for package in ("lightning.pytorch", "pytorch_lightning"):
         hooks[f"{package}.trainer.trainer"] = lambda module: _lightning(module.Trainer)
@@ -58,7 +58,7 @@ def _around(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
 
 def _protect_first(name: str, original: Any, self: Any, /, *args: Any, **kwargs: Any) -> Any:
     """On first use, so that a script which calls `protect` itself is left to do so."""
-    if is_a(self, "Protected"):
+    if hasattr(self, "guard"):
         return original(self, *args, **kwargs)
     protect(getattr(self, _OWNER, self))
     return getattr(self, name)(*args, **kwargs)
@@ -75,12 +75,26 @@ def _transformers(module: Any) -> None:
         setattr(self.accelerator, _OWNER, self)
 
     def train(original: Any, self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not is_a(self.accelerator, "Protected"):
+        if not hasattr(self.accelerator, "guard"):
             protect(self)
         return original(self, *args, **kwargs)
 
     _around(module.Trainer, "__init__", note_owner)
     _around(module.Trainer, "train", train)
+
+
+def _deepspeed(module: Any) -> None:
+    def initialize(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        from precision_plugin.integrations.deepspeed.initialize import initialize
+
+        caller = sys._getframe(2).f_globals["__name__"].partition(".")[0]
+        if caller in ("accelerate", "lightning", "pytorch_lightning"):  # these have adapters
+            return original(*args, **kwargs)
+        made = initialize(*args, **kwargs)
+        made[0]._protected_by_runner = True
+        return made
+
+    _around(module, "initialize", initialize)
 
 
 def _lightning(cls: Any) -> None:

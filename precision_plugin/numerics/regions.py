@@ -8,7 +8,14 @@ import torch
 from torch import nn
 
 from precision_plugin.model import ROOT, ModelTree, lineage, unwrap
-from precision_plugin.numerics.wrappers import BackToHalf, Fp32, HalfOnly, Wrapper, autocast
+from precision_plugin.numerics.wrappers import (
+    ALL_HALF,
+    BackToHalf,
+    Fp32,
+    HalfOnly,
+    Wrapper,
+    autocast,
+)
 
 
 class Scope(StrEnum):
@@ -42,7 +49,10 @@ def merged(plans: Iterable[Plan]) -> Plan:
 class Regions:
     """Keeps a model's wrappers in line with the user's exclusions and the promotions."""
 
-    def __init__(self, tree: ModelTree, dtype: torch.dtype, excluded: list[str]) -> None:
+    def __init__(
+        self, tree: ModelTree, dtype: torch.dtype, excluded: list[str], needs_autocast: bool = True
+    ) -> None:
+        self._needs_autocast = needs_autocast
         self.tree = tree
         self.dtype = dtype
         self.excluded = [ROOT] if dtype == torch.float32 else excluded
@@ -51,9 +61,14 @@ class Regions:
         self.apply({})
 
     def autocast(self) -> torch.autocast:
-        """Return the context for a forward. The code in it is the root's own ops."""
+        """Return the context for a forward. The code in it is the root's own ops.
+
+        A model that is all half needs autocast only once a module hands it something in fp32.
+        """
         if not all(wrapper.live for wrapper in self._wrappers):
             self.apply(self.plan)  # another guard has used the model since
+        if not (self._needs_autocast or self.plan or self.excluded):
+            return autocast(self.tree.device.type, ALL_HALF)
         promoted = ROOT in self.plan or ROOT in self.excluded
         return autocast(self.tree.device.type, torch.float32 if promoted else self.dtype)
 

@@ -20,14 +20,16 @@ from precision_plugin.nested import map_tensors
 from precision_plugin.numerics.masters import HALF
 from precision_plugin.parallel import is_sharded
 
+ALL_HALF = torch.float64
+"""The mark, with autocast off, of a model that computes in half because its weights are half."""
+
 
 def autocast(device_type: str, dtype: torch.dtype) -> torch.autocast:
     """Autocast to a half dtype, or enter an fp32 region.
 
     The cache is off because it serves stale weights after an update made inside the context.
     """
-    enabled = dtype != torch.float32
-    return torch.autocast(device_type, dtype, enabled=enabled, cache_enabled=False)
+    return torch.autocast(device_type, dtype, enabled=dtype in HALF, cache_enabled=False)
 
 
 def in_fp32_region(device_type: str) -> bool:
@@ -35,7 +37,8 @@ def in_fp32_region(device_type: str) -> bool:
 
 
 def in_mixed_precision(device_type: str) -> bool:
-    return torch.is_autocast_enabled(device_type) or in_fp32_region(device_type)
+    marked = torch.get_autocast_dtype(device_type) not in HALF
+    return marked or torch.is_autocast_enabled(device_type)
 
 
 def cast(value: Any, sources: tuple[torch.dtype, ...], target: torch.dtype) -> Any:
@@ -126,7 +129,9 @@ class Fp32(Wrapper):
         try:
             for owner, kind, key in self.half_slots:
                 original = getattr(owner, kind).get(key)
-                if original is not None and original.dtype in HALF and key not in vars(owner):
+                # Under ZeRO-3 a child's weight is empty until the child is called.
+                present = original is not None and original.numel() > 0
+                if present and original.dtype in HALF and key not in vars(owner):
                     vars(owner)[key] = original.float()
                     shadowed.append((owner, kind, key, original))
             with autocast(self.device_type, torch.float32):

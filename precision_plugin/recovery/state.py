@@ -1,6 +1,6 @@
 """Everything that training changes: how to check it, and how to put it back."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol, runtime_checkable
 
 import torch
@@ -9,6 +9,7 @@ from torch.optim import SGD, Optimizer
 
 from precision_plugin import nested
 from precision_plugin.model import ModelTree
+from precision_plugin.numerics import gradients
 from precision_plugin.numerics.finite import can_overflow, checksum, extremes, is_plain, non_finite
 from precision_plugin.parallel import local, pieces
 from precision_plugin.ranks import Ranks
@@ -25,7 +26,13 @@ class Stateful(Protocol):
 
 
 class TrainingState:
-    """Trained weights, buffers, optimizers and registered objects. Frozen weights are left out."""
+    """Trained weights, buffers, optimizers and registered objects. Frozen weights are left out.
+
+    A framework that keeps these, or the gradients, in places of its own has a subclass.
+    """
+
+    needs_autocast = True
+    """False where the framework has made the whole model half."""
 
     def __init__(self, tree: ModelTree, ranks: Ranks) -> None:
         self.tree, self.ranks = tree, ranks
@@ -45,6 +52,22 @@ class TrainingState:
         """Return the weights whose gradients are about to be used."""
         groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
         return list(dict.fromkeys(p for g in groups for p in g["params"]) or self.trained.values())
+
+    def visible(self) -> list[Tensor]:
+        """Return the weights whose gradients the user can see, and so must find unscaled."""
+        return self.optimized()
+
+    def measured(self) -> list[Tensor]:
+        """Return whatever has, as its `grad`, the gradients that must be finite."""
+        return self.optimized()
+
+    def backpropagator(self, replaying: bool) -> Callable[..., object]:
+        """Return what backpropagates the scaled loss of the present micro-batch."""
+        return Tensor.backward
+
+    def discard_gradients(self) -> None:
+        gradients.discard(self.trained.values())
+        self.tree.wrappers.discard_gradients()
 
     def has_grown(self) -> bool:
         """Whether a weight was unfrozen, or given to an optimizer, since the last survey."""
@@ -110,7 +133,7 @@ class TrainingState:
         return {
             "model": self.weights(),
             "optimizers": [optimizer.state_dict() for optimizer in self.optimizers],
-            "registered": {label: each.state_dict() for label, each in self.registered.items()},
+            "registered": self._registered_states(),
         }
 
     def moments_to_come(self) -> dict[str, int]:
@@ -129,6 +152,14 @@ class TrainingState:
         """Put back a copy of `live()`, but for the optimizer options to `keep`."""
         self.tree.wrappers.reshard()
         saved.copy_into("model", self.weights())
+        self._restore_optimizers(saved, keep)
+        for label, state in saved.rebuild("registered", spare={}).items():
+            self.registered[label].load_state_dict(state)
+
+    def _registered_states(self) -> dict[str, Any]:
+        return {label: each.state_dict() for label, each in self.registered.items()}
+
+    def _restore_optimizers(self, saved: HostCopy, keep: tuple[str, ...]) -> None:
         moments = [{"state": optimizer.state_dict()["state"]} for optimizer in self.optimizers]
         states = saved.rebuild("optimizers", spare=dict(nested.named(moments, "optimizers")))
         for optimizer, state in zip(self.optimizers, states, strict=True):
@@ -137,8 +168,6 @@ class TrainingState:
             for group, loaded in zip(groups, optimizer.param_groups, strict=True):
                 group.update({key: value for key, value in loaded.items() if key not in keep})
             optimizer.param_groups = groups  # others may hold these very dicts
-        for label, state in saved.rebuild("registered", spare={}).items():
-            self.registered[label].load_state_dict(state)
 
     def _sizes(self) -> list[int]:
         return [len(g["params"]) for optimizer in self.optimizers for g in optimizer.param_groups]

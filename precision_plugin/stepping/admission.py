@@ -22,7 +22,7 @@ _REFUSED = {
     "`torchrun --nproc-per-node=gpu train.py`.",
     "FullyShardedDataParallel": "FSDP1 (FullyShardedDataParallel) is not supported: its flat "
     "parameters have no module to promote. Use FSDP2: torch.distributed.fsdp.fully_shard.",
-    "DeepSpeedEngine": "DeepSpeedEngine is not supported in this version.",
+    "DeepSpeedEngine": "For a DeepSpeed engine, call protect(engine).",
 }
 
 

@@ -71,7 +71,7 @@ class Inquest:
         replay = run.replay(
             [stand_in.micro_batch(call) for call in sound],
             together(rewind, stand_in.leaves.clear),
-            lambda: [*run.state.optimized(), *stand_in.leaves],
+            lambda: [*run.state.measured(), *stand_in.leaves],
         )
         at_floor = replay.attempt(run.scale.floor)
         if not at_floor.ok:

@@ -93,6 +93,7 @@ class StandIn:
     """Makes micro-batches that replay the calls behind a loss."""
 
     autocast: Autocast
+    backward: Callable[[Tensor], object]
     output_grads: dict[Call, dict[int, Tensor]]
     """For each call, the gradient of the loss for the outputs that it uses, by position."""
     weight_grads: list[Tensor]
@@ -100,7 +101,9 @@ class StandIn:
     """Inputs that stand for the outputs of earlier calls, in the latest replay."""
 
     @classmethod
-    def build(cls, loss: Tensor, links: Links, autocast: Autocast) -> Self | None:
+    def build(
+        cls, loss: Tensor, links: Links, autocast: Autocast, backward: Callable[[Tensor], object]
+    ) -> Self | None:
         """Call before the backward frees the graph."""
         if not links.outputs or any(awaits_first_backward(call.ddp) for call in links.calls):
             return None
@@ -115,7 +118,9 @@ class StandIn:
         for output, grad in zip(links.outputs.values(), grads, strict=False):
             if grad is not None:
                 by_call[output.call][output.position] = grad
-        return cls(autocast, by_call, [g for g in grads[len(links.outputs) :] if g is not None])
+        return cls(
+            autocast, backward, by_call, [g for g in grads[len(links.outputs) :] if g is not None]
+        )
 
     def micro_batch(self, call: Call, for_real: bool = False) -> MicroBatch:
         """The gradients of one that is not `for_real` stay on their rank."""
@@ -131,7 +136,7 @@ class StandIn:
             ]
             return sum(terms[1:], terms[0]) if terms else None
 
-        return MicroBatch(forward, call.inputs, call.restore_rng)
+        return MicroBatch(forward, call.inputs, call.restore_rng, self.backward, self.backward)
 
     def _cut(self, tensor: Tensor) -> Tensor:
         if tensor.grad_fn is None:

@@ -14,7 +14,6 @@ from precision_plugin.diagnosis.replay import MicroBatch, Replay
 from precision_plugin.diagnosis.rewind import Undo
 from precision_plugin.errors import PrecisionError, RecoveryError, SettingsError
 from precision_plugin.model import Models, ModelTree
-from precision_plugin.numerics import gradients
 from precision_plugin.numerics.exclusions import excluded_names
 from precision_plugin.numerics.loss_scale import LossScale
 from precision_plugin.numerics.regions import Regions, merged, promoted_in
@@ -48,6 +47,7 @@ class Supervisor:
         settings: Settings,
         log: IncidentLog | None = None,
         awaited: list[Optimizer] | None = None,
+        make_state: Callable[[ModelTree, Ranks], TrainingState] = TrainingState,
     ) -> None:
         self.settings = settings
         self.awaited = awaited
@@ -60,7 +60,7 @@ class Supervisor:
         self.ranks = Ranks.world()
         speak_for(self.ranks.rank)
         admission.check_ranks(settings, self.ranks)
-        self.state = TrainingState(self.tree, self.ranks)
+        self.state = make_state(self.tree, self.ranks)
         self.recourse = Recourse(self)
         self.auditor = Auditor(self)
         self.default_log_dir: str | None = None
@@ -90,7 +90,7 @@ class Supervisor:
         dtype = self.choice.dtype
         if before is not None:
             before.close()
-        self.regions: Regions = Regions(tree, dtype, excluded)
+        self.regions: Regions = Regions(tree, dtype, excluded, self.state.needs_autocast)
         self.regions.apply(before.plan if before else {})
         self._metrics = list(filter(rewind.is_metric, tree.names))
         self._anchor = [(p, p.device) for p in list(tree.parameters.values())[:1]]
@@ -140,7 +140,7 @@ class Supervisor:
         measured: Callable[[], Sequence[Tensor]] | None = None,
     ) -> Replay:
         """Return a replay that all the ranks make together."""
-        return Replay(self.tree, self.ranks, batches, undo, measured or self.state.optimized)
+        return Replay(self.tree, self.ranks, batches, undo, measured or self.state.measured)
 
     def capture_rng(self) -> Undo:
         return rewind.capture_rng(self.tree.devices)
@@ -159,8 +159,7 @@ class Supervisor:
         return rewind.together(self.capture_rng(), self.capture_effects())
 
     def discard_gradients(self) -> None:
-        gradients.discard(self.state.trained.values())
-        self.tree.wrappers.discard_gradients()
+        self.state.discard_gradients()
 
     def begin_step(self) -> None:
         self._keep_up()

@@ -105,7 +105,7 @@ class UserLoop:
                 with run.updating():
                     apply()
             return self._ended
-        self._window, weights = None, run.state.optimized()
+        self._window, weights = None, run.state.visible()
         with run.on_error(run.discard_gradients):
             _, norm = gradients.read(run.ranks, (), weights)  # the user may have changed them
             if window.drop is None and not math.isfinite(norm):
@@ -144,7 +144,7 @@ class UserLoop:
     def _backward(
         self, window: _Window, loss: Tensor, links: Links, args: Any, kwargs: dict[str, Any]
     ) -> None:
-        run, weights = self.run, self.run.state.optimized()
+        run, weights = self.run, self.run.state.visible()
         # Gradients that a replay could not make again are kept out of harm's way.
         if not run.ranks.all(_fingerprint(weights) == window.left):
             window.carried, window.batches = gradients.copy(weights), []
@@ -155,7 +155,11 @@ class UserLoop:
         # DDP averages once for each backward, so calls that share one cannot be redone apart.
         complete = links.complete and (run.ranks.size == 1 or len(links.calls) == 1)
         wanted = run.ranks.all(plain and (complete or self._inquest.is_open))
-        stand_in = StandIn.build(loss, links, run.autocast) if wanted else None
+        stand_in = (
+            StandIn.build(loss, links, run.autocast, run.state.backpropagator(True))
+            if wanted
+            else None
+        )
         redoable = run.ranks.all(stand_in is not None and complete) if wanted else False
         if stand_in is not None and redoable and window.batches is not None:
             window.batches += [stand_in.micro_batch(call, for_real=True) for call in links.calls]
@@ -164,8 +168,9 @@ class UserLoop:
 
         try:
             with in_step(run.tree, run.ranks, _may_be_ours):
-                scaled(loss, run.scale.value).backward(*args, **kwargs)
-                outcome = Outcome(*gradients.read(run.ranks, [loss.detach().sum()], weights))
+                run.state.backpropagator(False)(scaled(loss, run.scale.value), *args, **kwargs)
+                measured = run.state.measured()
+                outcome = Outcome(*gradients.read(run.ranks, [loss.detach().sum()], measured))
         except RuntimeError as error:
             # A checkpoint cannot recompute a forward whose dtypes a later call has changed.
             if _is_stale_checkpoint(error) and not run.ranks.all(run.regions.plan == window.plan):

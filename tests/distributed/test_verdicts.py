@@ -93,6 +93,8 @@ def test_ddp_options_with_buffers_and_dropout(pair, option, loop, fault):
 @pytest.mark.parametrize("wrap", [ddp, partial(ddp, static_graph=True), fsdp])
 @pytest.mark.parametrize("loop", [closure, own_loop])
 def test_half_precision_raises_on_every_rank_from_the_first_step(pair, loop, wrap):
+    if wrap is fsdp and torch.__version__ < "2.13":
+        pytest.skip("this torch cannot reset FSDP after an exception")
     ending = agreed(pair(train, loop, wrap, batch={"raises": True}))
     assert ending.promoted == ["gate"]
     assert_like_fp32(ending)
@@ -114,6 +116,7 @@ def test_a_lasting_backward_fault_is_found_with_the_loss_outside(pair, wrap):
     assert (ending.promoted, ending.scale) == (["gate"], 4096)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="it cannot reset FSDP after an exception")
 def test_fsdp_that_gathers_half_weights(pair):
     wrap = partial(fsdp, mp_policy=MixedPrecisionPolicy(torch.half, cast_forward_inputs=False))
     ending = agreed(pair(train, closure, wrap, "promote"))

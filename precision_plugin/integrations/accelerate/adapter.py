@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 from precision_plugin import config
 from precision_plugin.errors import SettingsError
 from precision_plugin.guard import Guard
-from precision_plugin.integrations.accelerate import compat, entry
+from precision_plugin.integrations import entry
+from precision_plugin.integrations.accelerate import compat
 from precision_plugin.integrations.accelerate.launcher import launch_block
 from precision_plugin.integrations.accelerate.scaler import Scaler
 from precision_plugin.integrations.assembly import Assembly
@@ -24,12 +26,10 @@ _Accelerator = Any if TYPE_CHECKING else object
 _SCALER_OPTIONS = ("init_scale", "growth_interval")
 
 
-def protect_accelerator(
-    accelerator: Any, keywords: Mapping[str, Any], owner: Any = None
-) -> "Protected":
+def protect_accelerator(accelerator: Any, keywords: Mapping[str, Any], owner: Any = None) -> Guard:
     """`owner` is the `transformers.Trainer` that made it, if one did."""
     compat.check(accelerator)
-    if isinstance(accelerator, Protected):
+    if hasattr(accelerator, "guard"):
         raise SettingsError(
             "protect() has already been called on this. Keep the guard that the first call "
             "returned, and give that call all the settings."
@@ -41,14 +41,21 @@ def protect_accelerator(
             else ("making the Accelerator, before prepare()")
         )
         raise SettingsError(f"It is too late for protect(). Call it straight after {where}.")
+    if accelerator.distributed_type.value == "DEEPSPEED":
+        from precision_plugin.integrations.accelerate.with_deepspeed import ProtectedEngine
+
+        return _mix_in(ProtectedEngine, accelerator, keywords)
     handler = accelerator.scaler_handler
     defaults = {name: getattr(handler, name) for name in _SCALER_OPTIONS} if handler else {}
     settings = config.resolve(keywords, launch_block, compat.given_dtype(accelerator), defaults)
-    assembly = Assembly(settings, accelerator.device)
-    protected: Protected = accelerator
-    protected.__class__ = type(type(accelerator).__name__, (Protected, type(accelerator)), {})
-    protected._take_over(assembly, owner)
-    return protected
+    return _mix_in(Protected, accelerator, Assembly(settings, accelerator.device), owner)
+
+
+def _mix_in(methods: type, accelerator: Any, *arguments: Any) -> Guard:
+    methods._take_over(accelerator, *arguments)  # type: ignore[attr-defined]
+    accelerator.__class__ = type(type(accelerator).__name__, (methods, type(accelerator)), {})
+    guard: Guard = accelerator.guard
+    return guard
 
 
 class Protected(_Accelerator):  # type: ignore[misc, valid-type]
@@ -58,14 +65,7 @@ class Protected(_Accelerator):  # type: ignore[misc, valid-type]
         self._assembly, self._owner = assembly, owner
         self.native_amp = False  # Accelerate neither wraps a forward nor unscales
         self.scaler: Scaler | None = Scaler(assembly.guard)
-        self._hook_up()
-
-    def _hook_up(self) -> None:
-        self._assembly.run.on_close.append(self._release)
-
-    @property
-    def guard(self) -> Guard:
-        return self._assembly.guard
+        self.guard: Guard = assembly.guard
 
     @property
     def mixed_precision(self) -> str:
@@ -91,6 +91,7 @@ class Protected(_Accelerator):  # type: ignore[misc, valid-type]
     def take_in(self, wrapped: nn.Module) -> nn.Module:
         self._assembly.run.regions.close()  # they are put back, in front of the entry
         entry.attach(_entrance(wrapped), self.guard)
+        self._assembly.run.on_close.append(partial(entry.detach, _entrance(wrapped)))
         self._assembly.add_model(wrapped)
         return wrapped
 
@@ -160,17 +161,11 @@ class Protected(_Accelerator):  # type: ignore[misc, valid-type]
             assembly.set_optimizers([])
         elif assembly.models:
             assembly.start_afresh()
-            self._hook_up()
         return super().free_memory(*objects)
 
     def end_training(self) -> None:
         self._assembly.run.finish()
         super().end_training()
-
-    def _release(self) -> None:
-        for model in self._assembly.models.values():
-            entry.detach(_entrance(model))
-            entry.detach(unwrap(model))
 
 
 def _entrance(wrapped: nn.Module) -> nn.Module:

@@ -21,7 +21,7 @@ def check(accelerator: Any) -> None:
     kind = accelerator.distributed_type.value
     split = getattr(accelerator, "parallelism_config", None)
     refused = {
-        kind: kind in ("XLA", "MEGATRON_LM", "DEEPSPEED"),
+        kind: kind in ("XLA", "MEGATRON_LM"),
         "FSDP1 (set fsdp_version: 2)": kind == "FSDP" and not accelerator.is_fsdp2,
         "fp8": accelerator.state.mixed_precision == "fp8",
         "tensor, context or sequence parallelism": split and split.non_data_parallel_size > 1,

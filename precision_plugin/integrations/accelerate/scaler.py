@@ -7,7 +7,6 @@ from torch.optim import Optimizer
 
 from precision_plugin.guard import Guard
 from precision_plugin.integrations import scaler_state
-from precision_plugin.stepping.step import StepResult
 
 _KEY = "safe_precision"
 
@@ -17,12 +16,11 @@ class Scaler:
 
     def __init__(self, guard: Guard) -> None:
         self._guard = guard
-        self.on_step: Callable[[StepResult], None] = lambda _: None
 
     def step(self, optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> None:
         if closure is not None:
             closure()
-        self.on_step(self._guard._loop.step(optimizer.step, optimizer=optimizer))
+        self._guard._loop.step(optimizer.step, optimizer=optimizer)
 
     def unscale_(self, optimizer: Optimizer) -> None:
         """`backward` has done it."""

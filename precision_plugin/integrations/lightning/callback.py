@@ -24,19 +24,20 @@ class SafePrecisionCallback(*compat.in_every_namespace("Callback")):  # type: ig
             prepare(pl_module)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
-        if trainer.precision_plugin._run.dropped_in_a_row:
+        if trainer.precision_plugin.guard._run.dropped_in_a_row:
             compat.hold_averages(trainer)
         if not trainer.barebones and compat.is_logging_step(trainer):
             pl_module.log_dict(_figures(trainer), on_step=True, on_epoch=False, batch_size=1)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         plugin = trainer.precision_plugin
-        plugin._run.recourse.vet(plugin._training.latest)  # no next step would notice
+        plugin.guard._run.recourse.vet(plugin._latest)  # no next step would notice
         for logger in trainer.loggers:
             logger.log_metrics(_figures(trainer), step=compat.logger_step(trainer))
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
-        trainer.precision_plugin._run.share_promotions()
+        if (guard := trainer.precision_plugin._guard) is not None:
+            guard._run.share_promotions()
 
     on_test_end = on_predict_end = on_validation_end
 
@@ -48,5 +49,5 @@ class SafePrecisionCallback(*compat.in_every_namespace("Callback")):  # type: ig
 
 
 def _figures(trainer: Any) -> dict[str, float]:
-    figures: dict[str, float] = trainer.precision_plugin._run.figures()
+    figures: dict[str, float] = trainer.precision_plugin.guard._run.figures()
     return figures

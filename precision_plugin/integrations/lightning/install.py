@@ -13,6 +13,7 @@ from precision_plugin.integrations.lightning import compat
 from precision_plugin.integrations.lightning.callback import SafePrecisionCallback
 from precision_plugin.integrations.lightning.fabric import attach_to_fabric
 from precision_plugin.integrations.lightning.spawn import Courier
+from precision_plugin.parallel import is_a
 
 _SUPPORTED_STRATEGIES = ("SingleDeviceStrategy", "DDPStrategy", "ModelParallelStrategy")
 
@@ -65,7 +66,7 @@ def _take_plugin(kwargs: dict[str, Any], ours: type) -> Any:
 
 def _check_strategy(strategy: Any) -> None:
     kinds = [cls.__name__ for cls in type(strategy).__mro__]
-    foreign = any(word in kind for kind in kinds for word in ("DeepSpeed", "XLA"))
+    foreign = any("XLA" in kind for kind in kinds)
     if foreign or not set(kinds) & set(_SUPPORTED_STRATEGIES):
         name = "FSDP1 (FSDPStrategy)" if "FSDPStrategy" in kinds else kinds[0]
         raise SettingsError(
@@ -76,7 +77,12 @@ def _check_strategy(strategy: Any) -> None:
 
 def _attach_to_trainer(trainer: Any, plugin: Any) -> None:
     compat.check(trainer)
-    trainer.strategy.precision_plugin = plugin
+    if is_a(trainer.strategy, "DeepSpeedStrategy"):
+        from precision_plugin.integrations.lightning.with_deepspeed import attach_to_strategy
+
+        attach_to_strategy(trainer, plugin)
+    else:
+        trainer.strategy.precision_plugin = plugin
     if compat.starts_new_process(trainer.strategy):
         Courier(trainer.strategy.launcher, plugin)
     listed = [each for each in trainer.callbacks if isinstance(each, SafePrecisionCallback)]
@@ -90,4 +96,6 @@ def _attach(namespace: compat.Namespace, fabric: Any, plugin: Any) -> None:
         raise SettingsError(
             'Under Fabric, ddp_spawn and ddp_fork are not supported. Use strategy="ddp".'
         )
+    if is_a(fabric.strategy, "DeepSpeedStrategy"):
+        raise SettingsError("Under Fabric, DeepSpeed is not supported. Use the Trainer.")
     plugin._fabric = attach_to_fabric(namespace, fabric, plugin._settings)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from precision_plugin import config
+from precision_plugin.diagnosis.replay import Replay
 from precision_plugin.errors import PrecisionError, SettingsError
 from precision_plugin.guard import Guard
 from precision_plugin.integrations import scaler_state
@@ -195,6 +196,10 @@ class SafeMixedPrecision(*compat.in_every_namespace("plugins.Precision")):  # ty
     @property
     def _run(self) -> Supervisor:
         return self.guard._run
+
+    @property
+    def _latest(self) -> Replay | None:
+        return self._training.latest
 
     @property
     def _training(self) -> Automatic | Manual:

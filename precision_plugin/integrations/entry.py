@@ -1,4 +1,4 @@
-"""Make a prepared model enter mixed precision by itself, as Accelerate's users expect."""
+"""Make a model enter mixed precision by itself, as the users of Accelerate and DeepSpeed expect."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -10,17 +10,19 @@ from torch import nn
 
 from precision_plugin.guard import Guard
 from precision_plugin.numerics.masters import HALF
-from precision_plugin.numerics.wrappers import autocast, cast, in_mixed_precision
+from precision_plugin.numerics.wrappers import Wrapper, autocast, cast, in_mixed_precision
 from precision_plugin.stepping.calls import _CALL_SLOT
 
 _METHODS = ("forward", "generate")
 
 
-def attach(module: nn.Module, guard: Guard) -> None:
+def attach(module: nn.Module, guard: Guard, widen: bool = True) -> None:
+    """With `widen`, half outputs are returned as fp32."""
+    narrow = HALF if widen else ()
     if not isinstance(vars(module).get(_CALL_SLOT), _Call):
-        vars(module)[_CALL_SLOT] = _Call(module, guard)
+        vars(module)[_CALL_SLOT] = _Call(module, guard, narrow)
         for name in filter(partial(hasattr, module), _METHODS):
-            vars(module)[name] = _Method(module, name, guard)
+            vars(module)[name] = _Method(module, name, guard, narrow)
 
 
 def detach(module: nn.Module) -> None:
@@ -51,8 +53,8 @@ def _is_outermost(guard: Guard) -> bool:
 class _Call:
     """Stands in for `module(...)`, so that the whole call, with its hooks, can be replayed."""
 
-    def __init__(self, module: nn.Module, guard: Guard) -> None:
-        self.module, self.guard = module, guard
+    def __init__(self, module: nn.Module, guard: Guard, narrow: tuple[torch.dtype, ...]) -> None:
+        self.module, self.guard, self.narrow = module, guard, narrow
         self.previous = vars(module).get(_CALL_SLOT)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -63,14 +65,16 @@ class _Call:
             with self.guard.autocast():  # its watcher takes the call, and passes it back here
                 return self.module(*args, **kwargs)
         with nullcontext() if in_mixed_precision(run.tree.device.type) else run.autocast():
-            return cast(call(*args, **kwargs), HALF, torch.float32)
+            return cast(call(*args, **kwargs), self.narrow, torch.float32)
 
 
 class _Method:
     """Stands in for a method that is called directly. In a copy of the model it has no guard."""
 
-    def __init__(self, module: nn.Module, name: str, guard: Guard) -> None:
-        self.module, self.name = module, name
+    def __init__(
+        self, module: nn.Module, name: str, guard: Guard, narrow: tuple[torch.dtype, ...]
+    ) -> None:
+        self.module, self.name, self.narrow = module, name, narrow
         self.previous: Callable[..., Any] | None = vars(module).get(name)
         self.guard: Guard | None = guard
         self.precision = guard._run.tree.device.type, guard.dtype
@@ -91,4 +95,7 @@ class _Method:
             return self.__wrapped__(*args, **kwargs)
         guard = self.guard if self.guard and _is_outermost(self.guard) else None
         with guard.autocast() if guard else autocast(*self.precision):
-            return cast(self.__wrapped__(*args, **kwargs), HALF, torch.float32)
+            # A promotion's wrapper in front of this has stood aside, for want of autocast.
+            front = vars(self.module).get(self.name)
+            method = front if isinstance(front, Wrapper) else self.__wrapped__
+            return cast(method(*args, **kwargs), self.narrow, torch.float32)

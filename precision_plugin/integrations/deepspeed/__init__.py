@@ -1,0 +1,1 @@
+"""DeepSpeed: a loop that the user owns, over gradients and weights that ZeRO keeps."""

@@ -1,0 +1,44 @@
+"""Make an engine that is protected from the start."""
+
+import inspect
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import deepspeed
+import hjson
+
+from precision_plugin.errors import SettingsError
+from precision_plugin.integrations.deepspeed import engine, sections
+
+_stock = inspect.unwrap(deepspeed.initialize)
+
+
+def initialize(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    """Like `deepspeed.initialize`, with the dtype chosen first. The guard is `engine.guard`."""
+    call = inspect.signature(_stock).bind(*args, **kwargs)
+    given = call.arguments
+    source = given.get("config") or given.pop("config_params", None)
+    parsed = given.get("args")
+    if source is None and (source := getattr(parsed, "deepspeed_config", None)) is not None:
+        given["args"] = type(parsed)(**vars(parsed) | {"deepspeed_config": None})
+    if source is None:
+        raise SettingsError("Give a DeepSpeed config, as `config` or as args.deepspeed_config.")
+    if not isinstance(source, Mapping):
+        try:
+            source = hjson.loads(Path(source).read_text("utf-8-sig"))  # as DeepSpeed parses it
+        except (OSError, ValueError) as error:
+            raise SettingsError(f"{source}: {error}") from error
+    given["config"] = dict(source)
+    # The ranks must be able to talk before they can agree on a dtype.
+    deepspeed.init_distributed(
+        distributed_port=given.get("distributed_port", deepspeed.TORCH_DISTRIBUTED_DEFAULT_PORT),
+        dist_init_required=given.get("dist_init_required"),
+    )
+    settings = sections.settle(given["config"], {})
+    made: tuple[Any, ...] = _stock(*call.args, **call.kwargs)
+    engine.attach(made[0], settings)
+    return made
+
+
+initialize.__signature__ = inspect.signature(_stock)  # type: ignore[attr-defined]

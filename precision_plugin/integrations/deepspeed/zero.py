@@ -1,0 +1,225 @@
+"""Where each of DeepSpeed's optimizers keeps things. Every private name that we rely on is here."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from precision_plugin.errors import SettingsError
+from precision_plugin.parallel import is_a
+
+
+@contextmanager
+def replaced(owner: Any, **values: Any) -> Iterator[None]:
+    own = {name: vars(owner)[name] for name in values if name in vars(owner)}
+    vars(owner).update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del vars(owner)[name]
+        vars(owner).update(own)
+
+
+class Layout:
+    """No ZeRO and fp32 weights: the optimizer is the user's own, and gradients are in `.grad`."""
+
+    NEEDS: ClassVar[tuple[str, ...]] = ()
+    partitioned = False
+    communicates = False
+    """Whether a forward needs the other ranks."""
+
+    def __init__(self, engine: Any) -> None:
+        self.engine, self.optimizer = engine, engine.optimizer
+        for name in self.NEEDS:
+            if not hasattr(self.optimizer, name):
+                raise SettingsError(
+                    f"This DeepSpeed has no {type(self.optimizer).__name__}.{name}, which "
+                    "protect() needs. Install DeepSpeed 0.20, or upgrade precision-plugin."
+                )
+        self.inner = self.optimizer.optimizer if self.NEEDS else self.optimizer
+        # The policy is ours. DeepSpeed's would lower the scale for bad data, and die at the floor.
+        self.optimizer._update_scale = lambda *_, **__: None
+        # With torch_autocast its GradScaler never backs off, and clipping sees scaled gradients.
+        self.optimizer.torch_autocast_gradscaler = engine.torch_autocast_z0_gradscaler = None
+
+    def masters(self) -> list[Tensor]:
+        """Return what the inner optimizer updates."""
+        return [p for group in self.inner.param_groups for p in group["params"]]
+
+    def working_weights(self) -> list[Tensor]:
+        """Return the memory behind the model's own parameters, if that is not the masters."""
+        return []
+
+    def gradients(self) -> list[list[Tensor]]:
+        """After the last backward, return the pieces of each master's scaled gradient."""
+        return [[] if p.grad is None else [p.grad] for p in self.masters()]
+
+    def get_scale(self) -> float:
+        return 1.0
+
+    def set_scale(self, scale: float) -> None:
+        """Set what DeepSpeed multiplies a loss by, and divides the gradients by."""
+
+    def unscale_in_step(self, scale: float) -> None:
+        if scale != 1:
+            torch._foreach_mul_([g for pieces in self.gradients() for g in pieces], 1 / scale)
+
+    def discard_gradients(self) -> None:
+        self.engine.zero_grad()
+        self.optimizer.zero_grad()
+
+    def reshard(self) -> None:
+        """Drop gathered weights."""
+
+
+class Unfused(Layout):
+    """No ZeRO and half weights."""
+
+    NEEDS: ClassVar[tuple[str, ...]] = ("fp16_groups", "loss_scale_config")
+
+    def working_weights(self) -> list[Tensor]:
+        return [p for group in self.optimizer.fp16_groups for p in group]
+
+    def gradients(self) -> list[list[Tensor]]:
+        return [[] if p.grad is None else [p.grad] for p in self.working_weights()]
+
+    def get_scale(self) -> float:
+        return float(self.optimizer.loss_scale_config.cur_scale)
+
+    def set_scale(self, scale: float) -> None:
+        self.optimizer.loss_scale_config.cur_scale = scale
+
+    def unscale_in_step(self, scale: float) -> None:
+        self.set_scale(scale)
+
+
+class Fused(Unfused):
+    """The same with FusedAdam, which has one master for each group."""
+
+    def gradients(self) -> list[list[Tensor]]:
+        groups = self.optimizer.fp16_groups
+        return [[torch.zeros_like(p) if p.grad is None else p.grad for p in g] for g in groups]
+
+
+class Bf16(Layout):
+    """Stage 1 in bf16, accumulating in fp32."""
+
+    NEEDS = ("bf16_groups_flat", "fp32_groups_gradient_flat_partition")
+    partitioned = True
+
+    def working_weights(self) -> list[Tensor]:
+        return list(self.optimizer.bf16_groups_flat)
+
+    def gradients(self) -> list[list[Tensor]]:
+        return [[each] for each in self.optimizer.fp32_groups_gradient_flat_partition]
+
+
+class Partitioned(Layout):
+    partitioned = True
+
+    def get_scale(self) -> float:
+        return float(self.optimizer.loss_scaler.cur_scale)
+
+    def set_scale(self, scale: float) -> None:
+        self.optimizer.loss_scaler.cur_scale = scale
+
+    def unscale_in_step(self, scale: float) -> None:
+        self.set_scale(scale)
+
+
+class Stage12(Partitioned):
+    NEEDS = ("bit16_groups_flat", "averaged_gradients", "check_grad_overflow", "has_overflow")
+
+    def working_weights(self) -> list[Tensor]:
+        return list(self.optimizer.bit16_groups_flat)
+
+    def gradients(self) -> list[list[Tensor]]:
+        if self.optimizer.cpu_offload:
+            self.optimizer._wait_for_offload_copies()
+            return super().gradients()
+        found = self.optimizer.averaged_gradients
+        return [list(found.get(index) or ()) for index in range(len(self.working_weights()))]
+
+    def discard_gradients(self) -> None:
+        """`zero_grad` leaves the partitions behind. A step that overflows clears them all."""
+        overflows = {"check_grad_overflow": True, "has_overflow": lambda *_, **__: True}
+        with replaced(self.optimizer, overflow=False, **overflows):
+            type(self.optimizer).step(self.optimizer)
+
+
+class Stage3(Partitioned):
+    NEEDS = (
+        *("fp16_partitioned_groups_flat", "fp32_partitioned_groups_flat", "averaged_gradients"),
+        *("grad_partitions_flat_buffers", "_partition_all_parameters", "_pre_step"),
+    )
+    communicates = True
+
+    def masters(self) -> list[Tensor]:
+        return list(self.optimizer.fp32_partitioned_groups_flat)
+
+    def working_weights(self) -> list[Tensor]:
+        return list(self.optimizer.fp16_partitioned_groups_flat)
+
+    def gradients(self) -> list[list[Tensor]]:
+        if self.optimizer.offload_optimizer:
+            return super().gradients()
+        found = self.optimizer.averaged_gradients
+        return [list(found.get(index) or ()) for index in range(len(self.masters()))]
+
+    def discard_gradients(self) -> None:
+        self.optimizer._pre_step()
+        self.optimizer.zero_grad()
+        self.optimizer.averaged_gradients = {}
+        self.optimizer.norm_for_param_grads = {}
+        for buffer in self.optimizer.grad_partitions_flat_buffers.values():
+            buffer.zero_()  # a NaN in the padding would fail every later step
+
+    def reshard(self) -> None:
+        self.optimizer._partition_all_parameters()
+
+
+_LAYOUTS = {
+    "FP16_UnfusedOptimizer": Unfused,
+    "FP16_Optimizer": Fused,
+    "BF16_Optimizer": Bf16,
+    "DeepSpeedZeroOptimizer": Stage12,
+    "DeepSpeedZeroOptimizer_Stage3": Stage3,
+}
+
+
+def layout_of(engine: Any) -> Layout:
+    """Refuse, with the setting to change, whatever could be protected only by half."""
+    zero = engine.config.get("zero_optimization", {})
+    offloads = [
+        (zero.get(f"offload_{each}") or {}).get("device") for each in ("optimizer", "param")
+    ]
+    kind = type(engine.optimizer).__name__
+    known = kind in _LAYOUTS or isinstance(engine.optimizer, torch.optim.Optimizer)
+    refused = {
+        "pipeline parallelism. Use ZeRO alone": is_a(engine, "PipelineEngine"),
+        "model parallelism. Use ZeRO alone": engine.mpu is not None,
+        "DeepSpeed's MoE layers. Use ZeRO alone": engine.has_moe_layers,
+        'NVMe offload. Set its "device" to "cpu"': "nvme" in offloads,
+        'parameter offload. Remove "offload_param"': offloads[1] not in (None, "none"),
+        'ZenFlow. Remove "zenflow"': zero.get("zenflow"),
+        'hpZ. Remove "zero_hpz_partition_size"': zero.get("zero_hpz_partition_size", 1) > 1,
+        'DeepCompile. Remove "deepcompile"': engine.is_deepcompile_enabled(),
+        'unmanaged accumulation. Remove "managed_gradient_accumulation"': (
+            not engine.managed_gradient_accumulation()
+        ),
+        f"an engine whose optimizer is {kind}. Give it a torch optimizer": not known,
+    }
+    for what, applies in refused.items():
+        if applies:
+            raise SettingsError(f"protect() does not support {what}.")
+    return _LAYOUTS.get(kind, Layout)(engine)
+
+
+@contextmanager
+def as_boundary(engine: Any, is_boundary: bool) -> Iterator[None]:
+    """Have a replayed backward reduce the gradients if, and only if, the first one did."""
+    with replaced(engine, _is_gradient_accumulation_boundary=is_boundary, losses=None):
+        yield
