@@ -1,13 +1,18 @@
-"""The record of what was done to a run."""
+"""What was done to a run. `IncidentLog` is all that the rest of the library sees of it."""
 
 import logging
+import os
+import weakref
 from collections import Counter, deque
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from torch import Tensor
 
 from precision_plugin.diagnosis.origin import Origin
+from precision_plugin.ranks import process_rank
+from precision_plugin.reporting.folding import Repeats
+from precision_plugin.reporting.record import Record
 from precision_plugin.settings import Settings
 
 logger = logging.getLogger("precision_plugin")
@@ -41,33 +46,50 @@ class Incident:
 
 
 class IncidentLog:
+    """Incidents may come at any time: an upcast precedes `open`, and evaluation follows `close`."""
+
     def __init__(self) -> None:
         self.incidents: deque[Incident] = deque(maxlen=_KEPT)
         self.counts: Counter[str] = Counter()
-
-    is_open = False
+        self.is_open = False
+        self._repeats = Repeats()
+        self._record = Record(self.counts)
 
     def open(
         self, settings: Settings, default_dir: str | None, choice: dict[str, Any], rank: int
     ) -> None:
+        """Begin a stretch of training. `default_dir` is the framework's own run folder."""
         self.is_open = True
+        self._record.start(settings, default_dir, choice, rank)
+        # Plain loops seldom close. This runs when the log is collected, or else at exit.
+        weakref.finalize(self, self._record.abandon, os.getpid())
 
     def note_step(self, step: int, loss: float, scale: float, grad_norm: float) -> None:
-        pass
+        self._record.add_step(step, loss, scale, grad_norm)
 
     def keep_batch(self, step: int, micro_batches: list[list[tuple[str, Tensor]]]) -> None:
-        pass
+        self._record.add_batch(step, micro_batches)
+
+    def note_promoted(self, step: int, promoted: list[str]) -> None:
+        """After a load or a rollback, so that a run which is never closed still ends right."""
+        self._record.set_promoted(step, promoted)
 
     def close(self, step: int, promoted: list[str]) -> None:
         self.is_open = False
+        self._record.end(step, promoted)
 
     def record(self, step: int, action: Action, text: str, origin: Origin | None = None) -> None:
+        if action == "upcast":  # which can come before there is a guard to say who speaks
+            speak_for(process_rank() or 0)
         where = (origin.module, origin.op, origin.location) if origin else (None, None, None)
         incident = Incident(step, action, *where, message=f"step {step}: {text}")
         self.incidents.append(incident)
         self.counts[action] += 1
-        # A healthy fp16 run overflows its scale now and then.
-        logger.log(logging.INFO if action == "rescale" else logging.WARNING, "%s", incident.message)
+        row = {"type": "incident", **asdict(incident), "field": origin and origin.field}
+        if (message := self._repeats.fold(row)) is not None:
+            # A healthy fp16 run overflows its scale now and then.
+            logger.log(logging.INFO if action == "rescale" else logging.WARNING, "%s", message)
+        self._record.add_incident(row)
 
 
 def figures(log: IncidentLog, loss_scale: float, lr_factor: float) -> dict[str, float]:

@@ -1,0 +1,148 @@
+"""Read `incidents.jsonl` in one pass, keeping little more than its numbers."""
+
+import json
+from array import array
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from precision_plugin.errors import SettingsError
+from precision_plugin.reporting.folding import cause_of
+from precision_plugin.reporting.history import SERIES
+from precision_plugin.reporting.journal import FILE_NAME, FORMAT
+
+SPAN_WIDTH = 3 + 3 * len(SERIES)
+
+
+@dataclass(frozen=True)
+class Start:
+    time: str
+    dtype: str
+    hardware: list[str]
+    reasons: list[str]
+    warnings: list[str]
+    settings: dict[str, Any]
+
+
+@dataclass
+class Cause:
+    """An incident, with all its repeats."""
+
+    action: str
+    text: str
+    first: int
+    last: int
+    count: int = 0
+
+
+class Run:
+    """All that a journal says. A row that is not as the format defines it raises."""
+
+    def __init__(self) -> None:
+        self.starts: list[Start] = []
+        self.spans = array("d")
+        """Step, last and count, then the low, mean and high of each series, for each span."""
+        self.marks: dict[str, list[int]] = defaultdict(list)
+        """The steps at which each action was taken."""
+        self.causes: dict[Hashable, Cause] = {}
+        self.promotions: dict[str, Cause | None] = {}
+        """Those in force at the end. One from a checkpoint may have no cause in this file."""
+        self.steps = 0
+        self.ended = False
+        self.damaged_lines = 0
+        self._just_started = False
+
+    def add(self, row: dict[str, Any]) -> None:
+        match row["type"]:
+            case "span":
+                self._add_span(row)
+            case "incident":
+                self._add_incident(row)
+            case "start":
+                self._add_start(row)
+            case "promoted":
+                self._keep_only(row["promoted"])
+            case "end":
+                self._add_end(row)
+
+    def _add_start(self, row: dict[str, Any]) -> None:
+        if row["format"] != FORMAT:
+            raise _OtherFormat(row["format"])
+        hardware, reasons, warnings = map(
+            _texts, (row["hardware"], row["reasons"], row["warnings"])
+        )
+        settings = {**row["settings"], "exclude": _texts(row["settings"].get("exclude", []))}
+        time, dtype = _texts([row["time"], row["dtype"]])
+        self.starts.append(Start(time, dtype, hardware, reasons, warnings, settings))
+        self.ended, self._just_started = False, True
+
+    def _add_span(self, row: dict[str, Any]) -> None:
+        loss, scale, norm = row["loss"], row["scale"], row["grad_norm"]
+        figures = [*map(float, (row["step"], row["last"], row["count"], *loss, *scale, *norm))]
+        if not (len(loss) == len(scale) == len(norm) == 3 and figures[2] >= 1):
+            raise ValueError(row)
+        self._reach(int(row["step"]), int(row["last"]))
+        self.spans.fromlist(figures)
+
+    def _add_incident(self, row: dict[str, Any]) -> None:
+        step, action, key = int(row["step"]), str(row["action"]), cause_of(row)
+        if action != "upcast":  # which comes before a checkpoint has set the step
+            self._reach(step, step)
+        text = row["message"].removeprefix(f"step {step}: ")
+        if action == "rollback":  # each goes back to another step
+            key = key, text
+        if (cause := self.causes.get(key)) is None:
+            cause = self.causes[key] = Cause(action, text, step, step)
+        cause.last = step
+        cause.count += 1
+        self.marks[action].append(step)
+        if action == "promote" and row["module"] is not None:
+            self.promotions[str(row["module"])] = Cause(action, text, step, step, count=1)
+
+    def _add_end(self, row: dict[str, Any]) -> None:
+        if row["promoted"] is not None:
+            self._keep_only(row["promoted"])
+        self.steps, self.ended = int(row["step"]), True
+
+    def _keep_only(self, names: list[str]) -> None:
+        self.promotions = {name: self.promotions.get(name) for name in _texts(names)}
+
+    def _reach(self, first: int, last: int) -> None:
+        if self._just_started:  # a checkpoint holds only the promotions made before it
+            self._just_started, self.steps = False, 0
+            self.promotions = {
+                name: cause
+                for name, cause in self.promotions.items()
+                if (cause.first if cause else 0) < first
+            }
+        self.steps = max(self.steps, last + 1)
+
+
+class _OtherFormat(Exception):
+    pass
+
+
+def read(path: Path) -> Run:
+    run = Run()
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        for line in filter(str.strip, file):
+            try:
+                run.add(json.loads(line))
+            except _OtherFormat as found:
+                raise SettingsError(
+                    f"{path} has format {found.args[0]!r}, and this version of precision-plugin "
+                    f"reads format {FORMAT}. Upgrade it."
+                ) from None
+            except (ValueError, LookupError, TypeError, AttributeError, OverflowError):
+                run.damaged_lines += 1
+    if not run.starts:
+        raise SettingsError(f'{path} is not an {FILE_NAME}: it has no "start" line in UTF-8 JSON.')
+    return run
+
+
+def _texts(value: Any) -> list[str]:
+    if not (isinstance(value, list) and all(isinstance(each, str) for each in value)):
+        raise TypeError(value)
+    return value

@@ -1,0 +1,40 @@
+"""What a run amounted to, in the words that the last message and the report share."""
+
+import glob
+import json
+from collections.abc import Iterable, Mapping
+
+from precision_plugin.model import ROOT
+
+NOUNS = {
+    "promote": "promotion",
+    "rollback": "rollback",
+    "skip": "skip",
+    "rescale": "rescale",
+    "upcast": "upcast",
+}
+ROOT_NOTE = "The top-level code was promoted. It has no rule, so each run finds that again."
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def needed_repair(counts: Mapping[str, int]) -> bool:
+    return any(counts.get(action) for action in ("promote", "rollback", "skip"))
+
+
+def exclude_rules(given: Iterable[str], promoted: Iterable[str]) -> list[str]:
+    """Return the whole of `exclude` for a next run. As a rule, ROOT would be the whole model."""
+    return list(dict.fromkeys([*given, *(glob.escape(name) for name in promoted if name != ROOT)]))
+
+
+def summary(steps: int, counts: Mapping[str, int], given: list[str], promoted: list[str]) -> str:
+    tally = [counted(counts[action], noun) for action, noun in NOUNS.items() if counts.get(action)]
+    lines = [f"After {counted(steps, 'step')}: {', '.join(tally) or 'no incidents'}."]
+    if (rules := exclude_rules(given, promoted)) != exclude_rules(given, ()):
+        pasted = json.dumps(rules, ensure_ascii=False)
+        lines.append(f"To start with the promoted modules in fp32: exclude={pasted}")
+    if ROOT in promoted:
+        lines.append(ROOT_NOTE)
+    return "\n  ".join(lines)
