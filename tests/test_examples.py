@@ -1,8 +1,10 @@
 import os
+import os
 import re
 
 import pytest
 
+from tests.distributed.pair import environment
 from tests.kit import run_python
 
 
@@ -22,7 +24,7 @@ def test_without_the_hub_the_demo_names_another_example(tmp_path):
 
 
 def loss_fell(output):
-    first, last = map(float, re.search(r"loss (\S+) -> (\S+)", output).groups())
+    first, last = map(float, re.search(r"loss ([\d.]+) -> ([\d.]+)", output).groups())
     return last < 0.9 * first
 
 
@@ -45,3 +47,23 @@ def test_the_controlnet(way):
     result = run_python("examples/controlnet.py", way)
     assert "EMA is finite: True" in result.stdout, result.stderr
     assert loss_fell(result.stdout)
+
+
+@pytest.mark.parametrize("unmodified", [False, True])
+def test_the_diffusion_decoder_trains_under_deepspeed(unmodified, tmp_path):
+    pytest.importorskip("deepspeed")
+    variables, command = environment(), ["examples/diffusion_decoder.py"]
+    if unmodified:
+        here = ["--hostfile", tmp_path / "none", "--include=localhost:0", "--master_addr=127.0.0.1"]
+        launcher = ["-m", "deepspeed.launcher.runner", f"--master_port={variables['MASTER_PORT']}"]
+        command = [*launcher, *here, "--module", "precision_plugin", *command, "stock"]
+    result = run_python(*command, env=os.environ | variables)
+    assert "with 0 steps skipped" in result.stdout, result.stderr
+    assert 'exclude=["likelihood"]' in result.stderr
+    assert loss_fell(result.stdout)
+
+
+def test_it_does_not_under_the_stock_engine():
+    pytest.importorskip("deepspeed")
+    result = run_python("examples/diffusion_decoder.py", "stock")
+    assert "loss scale already at minimum" in result.stderr

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from precision_plugin.diagnosis.replay import Replay
 from precision_plugin.errors import RecoveryError, SettingsError
+from precision_plugin.numerics.regions import promoted_in
 from precision_plugin.recovery import checkpoints
 from precision_plugin.recovery.budgets import SKIP_WINDOW, Budgets
 from precision_plugin.recovery.divergence import Examination, margins_needed
@@ -175,6 +176,7 @@ class Recourse:
         run.state.restore(snapshot.copy)
         run.scale = snapshot.guard.scale
         run.regions.apply(snapshot.guard.plan)
+        run.log.note_promoted(run.step, promoted_in(run.regions.plan))
         for watch in self._watches.values():
             watch.lasted = 0
         return snapshot

@@ -270,6 +270,7 @@ class Supervisor:
         if saved.dtype == self.regions.dtype:
             self.scale = self.scale.at(saved.scale.value, saved.scale.good_steps)
         self.regions.apply(saved.plan)
+        self.log.note_promoted(self.step, promoted_in(saved.plan))
         self.recourse.start_from(saved)
 
     def finish(self) -> None:

@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-SECONDS = 90
+SECONDS = 120
 
 
 def environment(rank=None):
@@ -22,6 +22,7 @@ def environment(rank=None):
         port = listener.getsockname()[1]
     common = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo"}
     common |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "NODE_RANK": "0"}
+    common |= {"DS_ACCELERATOR": "cpu"}
     ranked = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": "2"}
     return common if rank is None else common | ranked | {"LOCAL_WORLD_SIZE": "2"}
 

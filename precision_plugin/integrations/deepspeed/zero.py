@@ -204,6 +204,8 @@ def layout_of(engine: Any) -> Layout:
         "DeepSpeed's MoE layers. Use ZeRO alone": engine.has_moe_layers,
         'NVMe offload. Set its "device" to "cpu"': "nvme" in offloads,
         'parameter offload. Remove "offload_param"': offloads[1] not in (None, "none"),
+        '1-bit optimizers. Change "optimizer"': ".onebit"
+        in type(engine.basic_optimizer).__module__,
         'ZenFlow. Remove "zenflow"': zero.get("zenflow"),
         'hpZ. Remove "zero_hpz_partition_size"': zero.get("zero_hpz_partition_size", 1) > 1,
         'DeepCompile. Remove "deepcompile"': engine.is_deepcompile_enabled(),
