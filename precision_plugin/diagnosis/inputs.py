@@ -19,8 +19,8 @@ _PLAIN = (int, float, str, bytes, type(None))
 class Habit:
     """Remembers whether a forward edits its input tensors in place."""
 
-    def __init__(self) -> None:
-        self.edits_inputs: bool | None = None
+    def __init__(self, edits_inputs: bool | None = None) -> None:
+        self.edits_inputs = edits_inputs
 
     def note(self, edited: bool) -> None:
         self.edits_inputs = self.edits_inputs or edited

@@ -24,6 +24,8 @@ class Kind(IntEnum):
     """An infinity that was written, or given, on purpose."""
     RECEIVED = 7
     """It came from another rank, which knows more."""
+    INEXACT = 8
+    """It is finite, but far from its value in fp32. Only the audit finds these."""
 
 
 @dataclasses.dataclass(frozen=True)

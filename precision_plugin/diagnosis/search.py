@@ -52,6 +52,16 @@ def find_repair(replay: Replay, regions: Regions, scale: float | None) -> Repair
         return NoRepair(Why.OUT_OF_MEMORY, search.first_origin)
 
 
+def keeping_out_of_half(plan: Plan, outside: set[str]) -> Plan:
+    """Keep out of half what the user runs `outside` autocast, when its caller is promoted."""
+    kept = [
+        name
+        for name in sorted(outside)
+        if parent_of(name) not in outside and Scope.OWN in map(plan.get, lineage(name)[1:])
+    ]
+    return {**dict.fromkeys(kept, Scope.KEPT), **plan}
+
+
 class _OutOfMemory(Exception):
     pass
 
@@ -167,14 +177,7 @@ class _Search:
         return outcome
 
     def completed(self, plan: Plan) -> Plan:
-        """Keep out of half what the user kept out of it, when its caller is promoted."""
-        outside = self.replay.outside_autocast
-        kept = [
-            name
-            for name in sorted(outside)
-            if parent_of(name) not in outside and Scope.OWN in map(plan.get, lineage(name)[1:])
-        ]
-        return {**dict.fromkeys(kept, Scope.KEPT), **plan}
+        return keeping_out_of_half(plan, self.replay.outside_autocast)
 
     def added(self, plan: Plan) -> list[str]:
         return [name for name in promoted_in(plan) if plan[name] is not self.base.get(name)]

@@ -1,5 +1,6 @@
 """Where an op comes from: its module and source line, in the forward or the backward."""
 
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -19,6 +20,15 @@ _NOT_USER_CODE = tuple(f"{Path(path).parent}/" for path in (torch.__file__, Path
 def next_node_number() -> int:
     """Return the sequence number of the next autograd node that this thread makes."""
     return torch._C._autograd._get_sequence_nr()
+
+
+def line_of_forward(module: nn.Module | None) -> str | None:
+    """Return where a module's `forward` is defined, if that is in the user's code."""
+    forward: Any = inspect.getattr_static(type(module), "forward", None)
+    code = getattr(inspect.unwrap(forward), "__code__", None)
+    if code is None or code.co_filename.startswith(_NOT_USER_CODE):
+        return None
+    return f"{Path(code.co_filename).name}:{code.co_firstlineno}"
 
 
 class Site(NamedTuple):
@@ -70,19 +80,6 @@ class Sites:
         maker = self._makers.get(node._sequence_nr(), Site(ROOT, None))
         return maker._replace(node=node.name().rpartition("::")[2])
 
-    def of_error(self, traceback: TracebackType | None) -> Site:
-        """Return the innermost module and user line that an exception passed through."""
-        module, location = ROOT, None
-        while traceback is not None:
-            frame = traceback.tb_frame
-            owner = frame.f_locals.get("self")
-            if isinstance(owner, nn.Module):
-                module = self.tree.names.get(owner, module)
-            if not frame.f_code.co_filename.startswith(_NOT_USER_CODE):
-                location = f"{Path(frame.f_code.co_filename).name}:{traceback.tb_lineno}"
-            traceback = traceback.tb_next
-        return Site(module, location)
-
     def _enter(self, module: nn.Module, args: Any) -> None:
         self._on_boundary(args)
         self.current()
@@ -95,6 +92,20 @@ class Sites:
         self.current()
         if self._stack and self._stack[-1] == self.tree.names[module]:
             self._stack.pop()
+
+
+def site_of_error(tree: ModelTree, traceback: TracebackType | None) -> Site:
+    """Return the innermost module and user line that an exception passed through."""
+    module, location = ROOT, None
+    while traceback is not None:
+        frame = traceback.tb_frame
+        owner = frame.f_locals.get("self")
+        if isinstance(owner, nn.Module):
+            module = tree.names.get(owner, module)
+        if not frame.f_code.co_filename.startswith(_NOT_USER_CODE):
+            location = f"{Path(frame.f_code.co_filename).name}:{traceback.tb_lineno}"
+        traceback = traceback.tb_next
+    return Site(module, location)
 
 
 def _user_line(frame: FrameType | None) -> str | None:

@@ -19,7 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from precision_plugin.diagnosis import symptoms
 from precision_plugin.diagnosis.origin import Kind, Origin
-from precision_plugin.diagnosis.sites import Site, Sites
+from precision_plugin.diagnosis.sites import Site, Sites, site_of_error
 from precision_plugin.model import ModelTree
 from precision_plugin.nested import tensors
 from precision_plugin.numerics.finite import can_overflow, is_finite
@@ -38,6 +38,8 @@ class Trace(TorchDispatchMode):
     def __init__(self, tree: ModelTree) -> None:
         super().__init__()
         self.sites = Sites(tree, self._check_boundary)
+        self.overflows: list[Origin] = []
+        """Every half op that overflowed, harmful or not."""
         self._origins = WeakIdKeyDictionary()  # by storage, so that views share them
         self._latest: list[Origin] = []
         self._raised: tuple[BaseException, Site, str] | None = None
@@ -77,7 +79,7 @@ class Trace(TorchDispatchMode):
     def origins_of_error(self, error: BaseException) -> list[Origin]:
         if symptoms.rejects_nan(error) and self._latest:
             return _ranked(self._latest)
-        site, op = self.sites.of_error(error.__traceback__), None
+        site, op = site_of_error(self.sites.tree, error.__traceback__), None
         if self._raised is not None and self._raised[0] is error:
             _, site, op = self._raised
         message = f"{type(error).__name__}: {error}".partition("\n")[0]
@@ -109,6 +111,7 @@ class Trace(TorchDispatchMode):
             origins, had_nan = inherited or self._inherit(inputs, site)
             if not origins:
                 origins = [_born(func, args, kwargs, bad[0], site)]
+                self.overflows += origins if origins[0].kind is Kind.OVERFLOW else []
             elif not had_nan and any(tensor.isnan().any() for tensor in bad):
                 origins = [*origins, _origin(Kind.MIXED, site, op, dtype=bad[0].dtype)]
             for tensor in bad:

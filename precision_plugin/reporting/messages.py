@@ -1,6 +1,7 @@
 """What each diagnosis says to someone who has just lost a run: the cause, and what to do."""
 
 import json
+import math
 from collections.abc import Iterable
 
 import torch
@@ -8,6 +9,8 @@ from torch.optim import Optimizer
 
 from precision_plugin.diagnosis.origin import Kind, Origin
 from precision_plugin.diagnosis.search import NoRepair, Repair, Why
+from precision_plugin.diagnosis.silent import Finding
+from precision_plugin.diagnosis.symptoms import is_out_of_memory
 from precision_plugin.model import ROOT
 from precision_plugin.settings import DTYPE_NAMES
 
@@ -42,6 +45,7 @@ def describe(origin: Origin) -> str:
     what = {
         Kind.RAISED: f"raised {origin.message!r}",
         Kind.OVERFLOW: f"overflowed {dtype} in {op}",
+        Kind.INEXACT: f"is inexact in {dtype}",
         Kind.UNSEEN: "got a non-finite value from a custom kernel, or from outside the batch",
     }.get(origin.kind, f"made a non-finite {dtype} value in {op}")
     size = ""
@@ -53,9 +57,29 @@ def describe(origin: Origin) -> str:
 
 
 def promoted(name: str, origin: Origin, sequel: str) -> str:
-    subject = "It" if name == origin.module else _label(name)
-    advice = f"\n  To start that way: {_exclude([name])}" if name != ROOT else ""
-    return f"{describe(origin)}\n  {subject} now runs in fp32{sequel}.{advice}"
+    return f"{describe(origin)}\n  {_now_in_fp32(name, origin, sequel)}"
+
+
+def inexact_promoted(name: str, finding: Finding) -> str:
+    sequel = f", and a replay is {finding.after:.2%} off"
+    return f"{_inexact(finding)}\n  {_now_in_fp32(name, finding.origin, sequel)}"
+
+
+def inexact_not_healed(finding: Finding) -> str:
+    return (
+        f"{_inexact(finding)}\n  Healing is off, so training goes on as it is. "
+        f"This brings it to {finding.after:.2%}: {_exclude(finding.modules)}"
+    )
+
+
+def not_audited(error: Exception) -> str:
+    cause = f"raised {type(error).__name__}: {error}".partition("\n")[0]
+    cause = "ran out of memory." if is_out_of_memory(error) else cause
+    return (
+        f"the audit could not run. Its forward, with no gradients, {cause}\n"
+        "  Training goes on, but a fault that stays finite may be missed. "
+        "To stop trying: audit=False"
+    )
 
 
 def rescaled(old: float, new: float, sequel: str) -> str:
@@ -112,6 +136,19 @@ def no_repair(finding: NoRepair) -> str:
         Why.TF32: 'It is finite only with TF32 off: torch.set_float32_matmul_precision("highest").',
     }
     return f"{cause}\n  {reason[finding.why]}"
+
+
+def _inexact(finding: Finding) -> str:
+    harm = "It hands on an infinity, which the model hides from the loss."
+    if math.isfinite(finding.before):
+        harm = f"Nothing became NaN, but what it hands on is {finding.before:.1%} off fp32."
+    return f"{describe(finding.origin)}\n  {harm}"
+
+
+def _now_in_fp32(name: str, origin: Origin, sequel: str) -> str:
+    subject = "It" if name == origin.module else _label(name)
+    advice = f"\n  To start that way: {_exclude([name])}" if name != ROOT else ""
+    return f"{subject} now runs in fp32{sequel}.{advice}"
 
 
 def _label(name: str | None) -> str:

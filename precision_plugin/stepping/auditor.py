@@ -1,11 +1,140 @@
-"""When to audit a run, and what to do about the findings."""
+"""When to audit a run, and what to do about the findings.
 
-from typing import TYPE_CHECKING
+An audit comes just before the forward that it rehearses. That forward then runs once, as it would
+have, and already with any promotion.
+"""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import nn
+
+from precision_plugin.diagnosis import symptoms
+from precision_plugin.diagnosis.rehearsal import Rehearsal
+from precision_plugin.diagnosis.rewind import Undo, together
+from precision_plugin.diagnosis.silent import Finding, find_silent_faults
+from precision_plugin.model import ROOT
+from precision_plugin.numerics.regions import Plan, Scope
+from precision_plugin.ranks import ALONE
+from precision_plugin.reporting import messages
+from precision_plugin.reporting.incidents import logger
 
 if TYPE_CHECKING:
     from precision_plugin.stepping.supervisor import Supervisor
+
+_SECOND_AT = 100
+_THEN_EVERY = 1000
+
+
+class _Appointment(NamedTuple):
+    step: int = 0
+    promoted: frozenset[str] = frozenset()
+    """If a rollback drops any of these, the fault is back, and the audit is due at once."""
 
 
 class Auditor:
     def __init__(self, run: "Supervisor") -> None:
         self.run = run
+        self._next: dict[Hashable, _Appointment] = {}
+        self._said: set[Hashable] = set()
+        self._busy = False
+
+    def before_step(
+        self, forward: Callable[[], Any], values: Mapping[str, Any], *undos: Undo
+    ) -> bool:
+        """If it is time, audit a loss function, on all ranks. Returns whether it was run."""
+        run = self.run
+        if not self._is_due(None) or _awaits_weights(run.tree.names):
+            return False
+        run.share_promotions()
+        rewind = together(run.capture_all(), *undos)
+        self._audit(None, Rehearsal(run.regions, forward, values, rewind, run.ranks))
+        return True
+
+    def before_call(
+        self, module: nn.Module, forward: Callable[[], Any], values: Mapping[str, Any]
+    ) -> None:
+        """If it is time, audit a model call. Ranks do so together only if the call communicates."""
+        run, unit = self.run, (module, module.training)
+        if not self._is_due(unit) or torch.is_inference_mode_enabled():
+            return
+        if _awaits_weights(run.tree.subtree(module)):
+            return
+        ranks = run.ranks if run.tree.wrappers_in(module).forward_may_communicate else ALONE
+
+        def under_plan() -> Any:
+            with run.autocast():
+                return forward()
+
+        if ranks is not ALONE:
+            run.share_promotions()
+        rewind = together(run.capture_rng(), run.capture_effects(run.tree.subtree(module)))
+        self._audit(unit, Rehearsal(run.regions, under_plan, values, rewind, ranks, run.ranks))
+
+    def _is_due(self, unit: Hashable) -> bool:
+        run, appointment = self.run, self._next.get(unit, _Appointment())
+        if not run.settings.audit or self._busy:
+            return False
+        if run.step < appointment.step and appointment.promoted <= run.regions.plan.keys():
+            return False
+        all_fp32 = ROOT in run.regions.excluded or run.regions.plan.get(ROOT) is Scope.TREE
+        # Weights that are blowing up are inexact too, and promotions would only hide that.
+        return not all_fp32 and run.recourse.calm
+
+    def _audit(self, unit: Hashable, rehearsal: Rehearsal) -> None:
+        run, before = self.run, self.run.regions.plan
+        self._busy = True
+        try:
+            finished = self._examine(rehearsal)
+        finally:
+            self._busy = False
+        later = _SECOND_AT if run.step < _SECOND_AT else (run.step // _THEN_EVERY + 1) * _THEN_EVERY
+        earlier = self._next.get(unit, _Appointment()).promoted
+        promoted = frozenset(n for n in run.regions.plan if n in earlier or n not in before)
+        self._next[unit] = _Appointment(later if finished else run.step + 1, promoted)
+
+    def _examine(self, rehearsal: Rehearsal) -> bool:
+        """Return False if this batch will not do, and the next step's should be tried."""
+        run = self.run
+        half = rehearsal.take(run.regions.plan)
+        if half.error is not None and not symptoms.may_be_precision(half.error):
+            return self._excuse(half.error)
+        if not rehearsal.ranks.all(half.is_sound):
+            return False  # the fault is not silent, so triage will deal with it
+        exact = rehearsal.reference()
+        if exact.error is not None:
+            return self._excuse(exact.error)
+        plan, findings = find_silent_faults(rehearsal, half, exact.recording)
+        if findings:
+            self._act(plan, findings, alone=rehearsal.ranks.size < run.ranks.size)
+        return True
+
+    def _act(self, plan: Plan, findings: list[Finding], alone: bool) -> None:
+        run = self.run
+        if not run.settings.heal:
+            for finding in findings:
+                self._say_once(finding.origin.module, messages.inexact_not_healed(finding), alone)
+            return
+        run.regions.apply(plan)
+        for finding in findings:
+            for name in finding.modules:
+                text = messages.inexact_promoted(name, finding)
+                origin = replace(finding.origin, module=name)
+                run.log.record(run.step, "promote", text, origin)
+                run.unshared += [(text, origin)] if alone else []
+
+    def _excuse(self, error: Exception) -> bool:
+        self._say_once(Exception, messages.not_audited(error), own=False)
+        return True
+
+    def _say_once(self, topic: Hashable, text: str, own: bool) -> None:
+        if topic not in self._said:
+            self._said.add(topic)
+            logger.warning("step %d: %s", self.run.step, text, extra={"own": True} if own else {})
+
+
+def _awaits_weights(modules: Iterable[nn.Module]) -> bool:
+    """A lazy module must draw its weights in the real forward."""
+    return any(nn.parameter.is_lazy(p) for each in modules for p in each.parameters(recurse=False))

@@ -118,6 +118,8 @@ class CallWatcher:
             if recomputing or not in_mixed_precision(self.run.tree.device.type):
                 return module(*args, **kwargs)
             values = {f"argument {i}": value for i, value in enumerate(args)} | kwargs
+            with self.run.on_error(rewind.together()):
+                self.run.auditor.before_call(module, partial(module, *args, **kwargs), values)
             inputs, rng = Inputs(values, self._habits[module]), self.run.capture_rng()
             call = Call(
                 module, args, kwargs, inputs, rng, next_node_number(), parallel.ddp_around(module)

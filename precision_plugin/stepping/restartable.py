@@ -52,7 +52,7 @@ class RestartableStep:
         """`capture_progress` covers what follows an optimizer step: schedulers and counters."""
         run.begin_step()
         self.run = run
-        self._function = function
+        self._function, self._values = function, values
         self._inputs = Inputs(values, run.habit)
         self._capture_progress = capture_progress
         self._undo_progress = capture_progress()
@@ -78,6 +78,9 @@ class RestartableStep:
         """Return the function's result, and whether it ran to its end."""
         run = self.run
         with run.on_error(self._undo_effects):
+            run.auditor.before_step(
+                self._run_to_backward, self._values, self._undo_effects, self._undo_progress
+            )
             while True:
                 self._seen = 0
                 self._resume_if_caught_up()
@@ -169,6 +172,13 @@ class RestartableStep:
         self.run.end_dropped(drop, together(self._undo_effects, keep_progress), self._undo_rng)
 
     def _run_to_failure(self) -> Tensor | None:
+        try:
+            return self._run_to_backward()
+        finally:
+            self.run.discard_gradients()
+
+    def _run_to_backward(self) -> Tensor | None:
+        """Run up to the first backward that has not taken effect, and return its loss."""
         self._seen, self._probing = 0, True
         try:
             self._function()
@@ -176,7 +186,6 @@ class RestartableStep:
             return reached.loss.sum()
         finally:
             self._probing = False
-            self.run.discard_gradients()
         return None
 
 

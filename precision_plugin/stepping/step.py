@@ -61,6 +61,8 @@ class Step:
         show it to a logger before the step ends; each check costs a host read.
         """
         run = self.run
+        if not self._batches:
+            self._audit(forward, values)
         prepare = run.capture_rng() if self._batches else self._undo_rng
         if self._published:  # what earlier micro-batches logged stands, and is not logged twice
             prepare = together(prepare, run.capture_records())
@@ -105,6 +107,11 @@ class Step:
         """Undo the micro-batches run so far."""
         self.run.discard_gradients()
         self._undo_effects()
+
+    def _audit(self, forward: Callable[[], Tensor | None], values: Mapping[str, Any]) -> None:
+        with self.run.on_error(self.abandon):
+            if self.run.auditor.before_step(forward, values):
+                self.run.discard_gradients()  # an adapter may do so on its first call only
 
     def _attempt(self, batch: MicroBatch, check: str) -> Outcome | None:
         run = self.run
