@@ -69,7 +69,7 @@ def test_a_device_assert_is_not_replayed_and_the_snapshot_is_saved(train, tmp_pa
 
     model, stock = build(middle=Apply(fail_on_the_fourth)), build()
     with pytest.raises(RuntimeError) as caught:
-        train(model, adam(model), batches(6), dtype="bf16", checkpoint_dir=tmp_path)
+        train(model, adam(model), batches(6), dtype="bf16", audit=False, checkpoint_dir=tmp_path)
     assert (caught.value, len(calls)) == (error, 4)
     saved = torch.load(tmp_path / "000001-step-2/rank-0/state.pt", weights_only=True)
     train_stock(stock, adam(stock), batches(2), torch.bfloat16)

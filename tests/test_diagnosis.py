@@ -141,7 +141,7 @@ def test_activation_checkpointing_changes_nothing(case, reentrant):
         if checkpointed:
             inner = model.get_submodule(case.CULPRIT)
             model.add_module(case.CULPRIT, Checkpointed(inner, reentrant))
-        guard = Guard(model, sgd(model, 1e-6), dtype="fp16", init_scale=16)
+        guard = Guard(model, sgd(model, 1e-6), dtype="fp16", init_scale=16, audit=False)
         assert all(guard.step(model, b).applied for b in to_device(case.batches()[:3]))
         return list(model.parameters()), guard.promoted
 
@@ -209,7 +209,7 @@ def test_an_edit_with_no_copy_proves_nothing_and_is_copied_next_time():
 
 def test_a_fault_that_does_not_come_back_proves_nothing():
     factors = iter([math.nan])
-    guard, result = one_step(build(middle=Apply(lambda x: x * next(factors, 1))))
+    guard, result = one_step(build(middle=Apply(lambda x: x * next(factors, 1))), audit=False)
     assert (result.applied, guard.promoted) == (False, [])
     assert "did not come back" in only(guard, "skip").message
 

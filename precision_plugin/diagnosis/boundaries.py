@@ -21,6 +21,7 @@ _SAMPLE = 4096
 _MASKED = -1e4
 """Masks are filled with this or less. How much less often depends on the dtype."""
 _SURELY_MASKED = -1e8
+_SHORTEST_ROW = 8
 _BLANK = 0.02
 """A row of zeros is no accident of rounding if it should reach this share of the peak."""
 
@@ -73,7 +74,8 @@ class Sample:
             return math.inf
         if self.least == -math.inf and exact.least > _SURELY_MASKED:
             return math.inf
-        if self.shape[-1:] >= (8,) and self.faintest == 0 and exact.faintest > _BLANK * exact.peak:
+        has_rows = len(self.shape) > 1 and self.shape[-1] >= _SHORTEST_ROW
+        if has_rows and self.faintest == 0 and exact.faintest > _BLANK * exact.peak:
             return 1.0  # a norm that overflows on one token in a thousand would escape the sample
         kept = exact.values.isfinite()
         if exact.least <= _MASKED:
@@ -133,7 +135,8 @@ class Recorder:
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
             for position, tensor in enumerate(nested.tensors(values)):
                 if is_plain(tensor) and can_overflow(tensor) and not _is_transformed(tensor):
-                    sample = Sample(tensor.shape, self._pick(tensor), *_figures(tensor))
+                    least, greatest, faintest = _figures(tensor)
+                    sample = Sample(tensor.shape, self._pick(tensor), least, greatest, faintest)
                     self.recording[Boundary(giver, taker, position, is_result)] = sample
                     if is_result and tensor.grad_fn is not None and torch.is_grad_enabled():
                         tensor.register_hook(partial(self._note_gradient, sample))

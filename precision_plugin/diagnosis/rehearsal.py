@@ -19,6 +19,7 @@ from precision_plugin.diagnosis.rewind import Undo
 from precision_plugin.diagnosis.sites import site_of_error
 from precision_plugin.diagnosis.trace import Trace
 from precision_plugin.diagnosis.untouched import untouched
+from precision_plugin.errors import PrecisionError
 from precision_plugin.model import ROOT, ModelTree, lineage
 from precision_plugin.numerics.masters import HALF
 from precision_plugin.numerics.regions import Plan, Regions, Scope
@@ -119,7 +120,7 @@ class Rehearsal:
 
 
 def _is_result(error: Exception) -> bool:
-    return not symptoms.is_fatal(error)
+    return not (symptoms.is_fatal(error) or isinstance(error, PrecisionError))
 
 
 def _all_in_fp32(tree: ModelTree) -> dict[str, Scope]:

@@ -99,16 +99,17 @@ class Auditor:
         """Return False if this batch will not do, and the next step's should be tried."""
         run = self.run
         half = rehearsal.take(run.regions.plan)
+        alone = rehearsal.ranks.size < run.ranks.size
         if half.error is not None and not symptoms.may_be_precision(half.error):
-            return self._excuse(half.error)
+            return self._excuse(half.error, alone)
         if not rehearsal.ranks.all(half.is_sound):
             return False  # the fault is not silent, so triage will deal with it
         exact = rehearsal.reference()
         if exact.error is not None:
-            return self._excuse(exact.error)
+            return self._excuse(exact.error, alone)
         plan, findings = find_silent_faults(rehearsal, half, exact.recording)
         if findings:
-            self._act(plan, findings, alone=rehearsal.ranks.size < run.ranks.size)
+            self._act(plan, findings, alone)
         return True
 
     def _act(self, plan: Plan, findings: list[Finding], alone: bool) -> None:
@@ -125,8 +126,8 @@ class Auditor:
                 run.log.record(run.step, "promote", text, origin)
                 run.unshared += [(text, origin)] if alone else []
 
-    def _excuse(self, error: Exception) -> bool:
-        self._say_once(Exception, messages.not_audited(error), own=False)
+    def _excuse(self, error: Exception, alone: bool) -> bool:
+        self._say_once(Exception, messages.not_audited(error), alone)
         return True
 
     def _say_once(self, topic: Hashable, text: str, own: bool) -> None:

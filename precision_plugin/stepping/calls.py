@@ -159,7 +159,7 @@ class CallWatcher:
         return output
 
     def _attempt(self, call: Call) -> tuple[Any, Outcome, Ranks]:
-        """Also return who takes part. Ranks need to make the same calls only if they communicate."""
+        """Also return who takes part. Ranks must make the same calls only if they communicate."""
         run, output, raised = self.run, None, None
         before = parallel.collectives_so_far() if run.ranks.size > 1 else None
         try:
