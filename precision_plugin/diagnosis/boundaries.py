@@ -55,7 +55,7 @@ class Sample:
     least: float
     greatest: float
     faintest: float
-    """The least of the rows' largest magnitudes."""
+    """The least norm of a row, where the rows may be tokens. Otherwise NaN."""
     gradient: Tensor | None = None
 
     @property
@@ -74,8 +74,7 @@ class Sample:
             return math.inf
         if self.least == -math.inf and exact.least > _SURELY_MASKED:
             return math.inf
-        has_rows = len(self.shape) > 1 and self.shape[-1] >= _SHORTEST_ROW
-        if has_rows and self.faintest == 0 and exact.faintest > _BLANK * exact.peak:
+        if self.faintest == 0 and exact.faintest > _BLANK * exact.peak:
             return 1.0  # a norm that overflows on one token in a thousand would escape the sample
         kept = exact.values.isfinite()
         if exact.least <= _MASKED:
@@ -135,8 +134,7 @@ class Recorder:
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
             for position, tensor in enumerate(nested.tensors(values)):
                 if is_plain(tensor) and can_overflow(tensor) and not _is_transformed(tensor):
-                    least, greatest, faintest = _figures(tensor)
-                    sample = Sample(tensor.shape, self._pick(tensor), least, greatest, faintest)
+                    sample = Sample(tensor.shape, self._pick(tensor), *_figures(tensor))
                     self.recording[Boundary(giver, taker, position, is_result)] = sample
                     if is_result and tensor.grad_fn is not None and torch.is_grad_enabled():
                         tensor.register_hook(partial(self._note_gradient, sample))
@@ -168,11 +166,12 @@ def errors(
     }
 
 
-def _figures(tensor: Tensor) -> list[float]:
+def _figures(tensor: Tensor) -> tuple[float, float, float]:
     tensor = tensor.detach()
-    faintest = torch.maximum(tensor.amax(-1), -tensor.amin(-1)).min()
-    figures: list[float] = torch.cat([extremes(tensor), faintest[None]]).tolist()
-    return figures
+    least, greatest = extremes(tensor).tolist()
+    has_rows = tensor.ndim in (2, 3) and tensor.shape[-1] >= _SHORTEST_ROW
+    faintest = float(torch.linalg.vector_norm(tensor, dim=-1).min()) if has_rows else math.nan
+    return least, greatest, faintest
 
 
 def _is_transformed(tensor: Tensor) -> bool:
