@@ -19,6 +19,7 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/start_up.py
 	$(BIN)/python benchmarks/step_time.py
+	$(BIN)/python benchmarks/audit_cost.py
 	$(BIN)/python benchmarks/report_time.py
 
 # The stamp's name is the extra to install.

@@ -82,7 +82,8 @@ class Guard:
 
         With `loss_fn`, call it under autocast on each micro-batch (or once with no argument) and
         train on the mean. It returns a loss, `(loss, anything)` or a mapping with a "loss", and is
-        called again when something goes wrong. Without it, use the gradients from `backward`.
+        called again in an audit or when something goes wrong. Without it, use the gradients from
+        `backward`.
         """
         if loss_fn is None:
             result = self._loop.step(self._apply, self._max_grad_norm)

@@ -2,6 +2,7 @@ import gc
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import settings
@@ -26,6 +27,7 @@ def _isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("PRECISION_PLUGIN_CONFIG", raising=False)
     torch.manual_seed(0)
+    np.random.seed(1)
 
 
 @pytest.fixture

@@ -1,5 +1,4 @@
 import os
-import os
 import re
 
 import pytest
@@ -10,7 +9,9 @@ from tests.kit import run_python
 
 def test_the_plain_loop_heals_skips_and_learns():
     result = run_python("examples/plain_loop.py")
-    final = re.search(r"final loss (\S+); promoted \['attention'\]", result.stdout)
+    final = re.search(
+        r"final loss (\S+); promoted \['attention', 'attention\.qkv'\]", result.stdout
+    )
     assert float(final[1]) < 0.1
     assert "step 3: batch['signal'] holds NaN" in result.stderr
 

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from precision_plugin.settings import Settings
+from precision_plugin.settings import NAMES, Settings
 
 FORMAT = 1
 FILE_NAME = "incidents.jsonl"
@@ -55,6 +55,7 @@ def keywords(settings: Settings) -> dict[str, Any]:
     return {
         field.name: _plain(value)
         for field in fields(settings)
+        if field.name in NAMES
         if field.name != "dtype" and (value := getattr(settings, field.name)) != field.default
     }
 

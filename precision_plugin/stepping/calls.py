@@ -163,7 +163,8 @@ class CallWatcher:
         run, output, raised = self.run, None, None
         before = parallel.collectives_so_far() if run.ranks.size > 1 else None
         try:
-            output = call.module(*call.args, **call.kwargs)
+            with run.autocast():  # the one outside may date from before a promotion
+                output = call.module(*call.args, **call.kwargs)
         except Exception as error:
             if not symptoms.may_be_precision(error):
                 raise

@@ -12,7 +12,8 @@ import torch.distributed as dist
 from torch import nn
 
 import precision_plugin
-from precision_plugin import SafeMixedPrecision, protect
+from precision_plugin import SafeMixedPrecision, nested, protect
+from tests.cases import rmsnorm_variance_overflow
 from tests.distributed.engines import (
     BF16,
     FP16,
@@ -323,7 +324,10 @@ def _through_trainer(config):
     with pytest.MonkeyPatch.context() as patch:
         _deepspeed_plugin(config, patch)
         arguments = training_arguments(
-            deepspeed=config, gradient_accumulation_steps=3, per_device_train_batch_size=1
+            fp16=True,
+            deepspeed=config,
+            gradient_accumulation_steps=3,
+            per_device_train_batch_size=1,
         )
         trainer = InOrder(new_model(), arguments, train_dataset=_faulty_data())
         guard = protect(trainer)
@@ -342,3 +346,20 @@ def test_the_block_acts_through_each_framework(pair, through, stage):
     pair.stop()  # each leaves global state behind
     assert (set(ending.actions), ending.scale) == ({"skip", "promote"}, 128)
     assert any(name.endswith("hot") for name in ending.promoted)
+
+
+def _silent_fault(config):
+    model = rmsnorm_variance_overflow.build()
+    engine = make_engine(config, model)
+    guard = protect(engine)
+    for batch in rmsnorm_variance_overflow.batches()[dist.get_rank() : 4 : 2]:
+        engine.backward(engine(nested.map_tensors(torch.Tensor.half, batch)))
+        engine.step()
+    return ending_of(engine, guard)
+
+
+@pytest.mark.parametrize("stage", range(4))
+def test_the_audit_finds_a_silent_fault_among_half_weights(pair, stage):
+    ending = agreed(pair(_silent_fault, config_of(stage, FP16)))
+    assert rmsnorm_variance_overflow.CULPRIT in ending.promoted
+    assert "skip" not in ending.actions

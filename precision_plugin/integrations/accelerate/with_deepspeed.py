@@ -13,7 +13,11 @@ class ProtectedEngine:
     """Mixed into the class of one `Accelerator`."""
 
     def _take_over(self: Any, keywords: Mapping[str, Any]) -> None:
-        self._settings = sections.settle(self.state.deepspeed_plugin.deepspeed_config, keywords)
+        ds_config = self.state.deepspeed_plugin.deepspeed_config
+        for name in ("fp16", "bf16"):  # Accelerate writes this where the user wrote nothing
+            if ds_config.get(name, {}).get("enabled") is False:
+                del ds_config[name]["enabled"]
+        self._settings = sections.settle(ds_config, keywords)
         self.guard: Guard = Assembly(self._settings, self.device).guard  # until there is an engine
 
     def prepare(self: Any, *args: Any, **kwargs: Any) -> Any:
