@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
 from functools import partial
 from numbers import Real
 from typing import Any, Self
@@ -182,12 +181,14 @@ class Guard:
             values = dict.fromkeys([label], *arguments)
             last = index == len(calls) - 1
             step.add(partial(forward, index), values, "gradients" if last else "nothing")
-        result = StepResult(False, step.outcome.loss, math.nan, list(outputs))
+        returned = list(outputs)  # before a replay can overwrite them
         step.judge()
-        if step.drop is None:
-            with self._run.on_error(self._run.discard_gradients), self._run.updating():
-                result = replace(result, applied=True, grad_norm=step.unscale(self._max_grad_norm))
-                self._apply()
+        if applied := step.drop is None:
+            with self._run.on_error(self._run.discard_gradients):
+                self._run.update(self._apply, step.factor(self._max_grad_norm))
+        result = StepResult(
+            applied, step.outcome.loss, step.norm if applied else math.nan, returned
+        )
         step.end()
         outputs[:] = [None] * len(calls)  # a snapshot may keep `forward` for a long time
         return result

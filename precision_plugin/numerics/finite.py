@@ -1,7 +1,7 @@
 """Check tensors for NaN and infinity, and for change."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
@@ -25,6 +25,14 @@ def non_finite(named: Mapping[str, Tensor]) -> list[str]:
         finite = torch.stack([extremes(dense[name]) for name in names]).isfinite().all(1).tolist()
         found |= {name for name, ok in zip(names, finite, strict=True) if not ok}
     return [n for n, t in named.items() if n in found or (n not in dense and not is_finite(t))]
+
+
+def largest(tensors: Iterable[Tensor]) -> float:
+    """Return the greatest magnitude in any of them, with one host read for each device."""
+    spans: dict[torch.device, list[Tensor]] = {}
+    for tensor in tensors:
+        spans.setdefault(tensor.device, []).extend(tensor.detach().aminmax())
+    return max((float(torch.stack(each).abs().max()) for each in spans.values()), default=0.0)
 
 
 def can_overflow(tensor: Tensor) -> bool:

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 @contextmanager
 def backed_off(optimizers: Iterable[Optimizer], factor: float) -> Iterator[None]:
     with ExitStack() as stack:
-        for optimizer in optimizers if factor != 1 else ():
+        for optimizer in optimizers:
             rates = _Rates(optimizer, factor)
             stack.callback(rates.restore)
             # Innermost, since a schedule may itself be a hook.

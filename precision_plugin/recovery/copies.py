@@ -1,8 +1,8 @@
 """A copy of some nested state on the host, of which each rank holds only its part."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -14,6 +14,7 @@ from precision_plugin.numerics.finite import checksum, is_plain
 from precision_plugin.parallel import Shard, local
 from precision_plugin.ranks import Ranks
 from precision_plugin.recovery.memory import Allocator, in_memory
+from precision_plugin.recovery.transfer import Transfer
 
 _SMALLEST_SHARED = 64
 
@@ -48,13 +49,23 @@ class HostCopy:
     """Has this rank's piece of a sharded tensor, and a meta tensor for one that rank 0 holds."""
     places: Mapping[str, Place]
     ranks: Ranks
+    transfer: Transfer = field(default_factory=Transfer)
 
     @classmethod
     def take(
-        cls, live: dict[str, Any], ranks: Ranks, allocate: Allocator, reuse: Self | None = None
+        cls,
+        live: dict[str, Any],
+        ranks: Ranks,
+        allocate: Allocator,
+        reuse: Self | None = None,
+        steady: Collection[Tensor] = (),
     ) -> Self:
-        """Copy `live`, into the memory of `reuse` where it fits. An OSError is raised on all."""
-        places = places_of(live, ranks)
+        """Copy `live`, into the memory of `reuse` where it fits. An OSError is raised on all.
+
+        If any tensors are `steady`, wait for `transfer` before changing them or using the copy.
+        """
+        places, transfer = places_of(live, ranks), Transfer()
+        steady_ids = set(map(id, steady))
         old = dict(nested.named(reuse.value)) if reuse else {}
 
         def to_host(path: str, tensor: Tensor) -> Tensor:
@@ -64,19 +75,21 @@ class HostCopy:
             if not is_plain(piece):
                 return piece.clone() if piece.is_meta else piece.to("cpu", copy=True)
             room = old.pop(path, None)
-            return (room if room is not None and _fits(room, piece) else allocate(piece)).copy_(
-                piece
-            )
+            room = room if room is not None and _fits(room, piece) else allocate(piece)
+            return transfer.add(room, piece, id(tensor) in steady_ids)
 
         value, failure = {}, None
         try:
             with torch.inference_mode(False):
                 value = rebuilt(live, "", to_host)
+                transfer.start()
         except OSError as error:
             failure = str(error)
         if (failure := ranks.first(failure)) is not None:
             raise OSError(failure)
-        return cls(value, places, ranks)
+        if not steady:
+            transfer.wait()
+        return cls(value, places, ranks, transfer)
 
     def pieces(self, key: str) -> Iterator[tuple[str, Tensor]]:
         """Yield this rank's piece of each tensor in a flat section, on the host."""

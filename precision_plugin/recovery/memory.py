@@ -31,6 +31,21 @@ def in_memory(like: Tensor) -> Tensor:
     return torch.empty_like(like, device="cpu")
 
 
+def pinned(like: Tensor) -> Tensor:
+    """A GPU can write to pinned memory while it computes."""
+    if not like.is_cuda:
+        return in_memory(like)
+    try:
+        return torch.empty_like(like, device="cpu", pin_memory=True)
+    except RuntimeError as error:
+        raise OSError(f"host memory could not be pinned: {error}") from error
+
+
+def pinned_size(size: int) -> int:
+    """torch rounds a pinned block up to a power of two."""
+    return 1 << (size - 1).bit_length() if size else 0
+
+
 def on_disk(folder: Path) -> Allocator:
     """The kernel can page these out. Their files have no name, so nothing is left after a kill."""
 

@@ -1,9 +1,11 @@
 """The good states that a run can go back to: when one is taken, and when it is trusted."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from precision_plugin import nested
 from precision_plugin.diagnosis.replay import MicroBatch
@@ -84,6 +86,7 @@ class Snapshots:
         gap = guard.step - self._kept[-1].step if self._kept else 1
         if self.off:
             return None
+        self.wait()
         live = checkpoints.contents(state, guard, bool(self._settings.checkpoint_dir))
         if self._first is None:
             self._first = self._last_on_disk = guard.step
@@ -93,18 +96,27 @@ class Snapshots:
         self._spare.clear()
         if old is not None and old.writing is not None:
             old.writing.result()
+        largest = state.largest_weight()
+        # With no other to fall back on, this one may be needed after the device has died.
+        steady = [*state.optimized(), *nested.tensors(live["optimizers"])] if self._kept else []
         try:
-            copy = HostCopy.take(live, state.ranks, self.allocate, old.copy if old else None)
+            copy = self._copy(live, old.copy if old else None, steady)
         except OSError as error:
             logger.error("step %d: no snapshot could be taken: %s", guard.step, error)
             return None
-        self._kept.append(Snapshot(copy, guard, state.largest_weight(), min(gap, _PROBATION)))
+        self._kept.append(Snapshot(copy, guard, largest, min(gap, _PROBATION)))
         return self._kept[-1]
+
+    def wait(self) -> None:
+        """Let the newest arrive from the GPU. Call before using it, or changing the weights."""
+        if self._kept:
+            self._kept[-1].copy.transfer.wait()
 
     def note_healthy(self, step: int, witness: Witness | None) -> Snapshot | None:
         """Count a healthy step. Returns a snapshot that is now trusted, and due on the disk."""
         if not self._kept or not (newest := self._kept[-1]).probation:
             return None
+        self.wait()
         if step == newest.step:
             newest.witness = witness
         newest.probation -= 1
@@ -118,15 +130,29 @@ class Snapshots:
         """Return the good one, or the one before if going back to it has just failed."""
         if (good := self.good) is None:
             return None
+        self.wait()
         if len(self._kept) > 1 and (good is self._kept[0] or (again and good.restored)):
             self._spare.append(self._kept.pop())
         chosen = self._kept[-1]
         chosen.restored, chosen.probation, self._last = True, 0, step
         return chosen
 
+    def _copy(self, live: dict[str, Any], old: HostCopy | None, steady: list[Tensor]) -> HostCopy:
+        try:
+            return HostCopy.take(live, self._state.ranks, self.allocate, old, steady)
+        except OSError as error:
+            if self.allocate is not memory.pinned:
+                raise
+            logger.warning("Training will wait while each snapshot is copied: %s", error)
+            self.allocate = memory.in_memory
+            return self._copy(live, old, steady)
+
     def _find_room(self, live: dict[str, Any]) -> bool:
-        folder = self._settings.checkpoint_dir
-        lack = memory.shortage(self._bytes_needed(live), self._state.ranks)
+        folder, ranks = self._settings.checkpoint_dir, self._state.ranks
+        lack = memory.shortage(self._bytes_needed(live), ranks)
+        if ranks.all(self._state.tree.device.type == "cuda"):
+            tight = memory.shortage(self._bytes_needed(live, memory.pinned_size), ranks)
+            self.allocate = memory.in_memory if tight else memory.pinned
         if folder and (lack or not self._settings.snapshot_every):
             self.allocate = memory.on_disk(folder)
         if lack and self._settings.snapshot_every:
@@ -137,12 +163,12 @@ class Snapshots:
         self.off = None if folder else lack
         return not self.off
 
-    def _bytes_needed(self, live: dict[str, Any]) -> int:
+    def _bytes_needed(self, live: dict[str, Any], rounded: Callable[[int], int] = int) -> int:
         """For the snapshots, and for setting the weights aside while a snapshot is tried."""
         ranks = self._state.ranks
         places = places_of(live, ranks)
         held = {
-            path: local(tensor).nbytes
+            path: rounded(local(tensor).nbytes)
             for path, tensor in nested.named(live)
             if is_plain(local(tensor)) and not (places[path].shared and ranks.rank > 0)
         }

@@ -10,7 +10,7 @@ from torch.optim import SGD, Optimizer
 from precision_plugin import nested
 from precision_plugin.model import ModelTree
 from precision_plugin.numerics import gradients
-from precision_plugin.numerics.finite import can_overflow, checksum, extremes, is_plain, non_finite
+from precision_plugin.numerics.finite import can_overflow, checksum, is_plain, largest, non_finite
 from precision_plugin.parallel import local, pieces
 from precision_plugin.ranks import Ranks
 from precision_plugin.recovery.copies import HostCopy
@@ -121,8 +121,7 @@ class TrainingState:
 
     def largest_weight(self) -> float:
         weights = [local(p) for name, p in self.trained.items() if name not in self._exempt]
-        peaks = [float(extremes(p).abs().max()) for p in weights if can_overflow(p)]
-        return max(self.ranks.gather(max(peaks, default=0.0)))
+        return max(self.ranks.gather(largest(filter(can_overflow, weights))))
 
     def weights(self) -> dict[str, Tensor]:
         named = (self.trained | self.tree.buffers()).items()

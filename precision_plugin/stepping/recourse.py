@@ -98,6 +98,7 @@ class Recourse:
         run, good = self.run, self.snapshots.good
         if good is None:
             return None
+        self.snapshots.wait()
         watch = self._watches.get(key, Watch())
         return Examination(run.state, good, watch, self.snapshots.allocate, run.capture_all)
 
@@ -187,6 +188,7 @@ class Recourse:
         if self.store is not None:
             # Whoever resumes it has been told, and starts with full budgets.
             snapshot = self.snapshots.take(replace(run.save(), budgets=Budgets()))
+            self.snapshots.wait()
             where = self._save(snapshot, self.store) if snapshot else messages.NOT_SAVED
         raise RecoveryError(f"step {run.step}: {why}\n  {where}")
 

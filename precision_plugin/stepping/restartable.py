@@ -136,8 +136,7 @@ class RestartableStep:
             judge = self.run.recourse.judge
             if measured and (drop := judge(measured.loss, measured.norm, None, optimizer)):
                 raise _Diverged(drop)
-            with self.run.updating():
-                result, self._stepped = apply(), True
+            result, self._stepped = self.run.update(apply), True
         self._advance()
         return result
 

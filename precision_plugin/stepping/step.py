@@ -48,6 +48,11 @@ class Step:
     def has_loss(self) -> bool:
         return bool(self._losses)
 
+    @property
+    def norm(self) -> float:
+        """That of the unscaled gradients."""
+        return self.outcome.norm / self.run.scale.value
+
     def add(
         self,
         forward: Callable[[], Tensor | None],
@@ -84,22 +89,17 @@ class Step:
     def judge(self) -> None:
         """Call after the last micro-batch. If the loss is high, the forwards may be run again."""
         if self.drop is None and self.has_loss:
-            norm = self.outcome.norm / self.run.scale.value
             with self.run.on_error(self.abandon):
-                self.drop = self.run.recourse.judge(self.outcome.loss, norm, self.replay)
+                self.drop = self.run.recourse.judge(self.outcome.loss, self.norm, self.replay)
 
-    def unscale(self, max_norm: float | None = None) -> float:
-        """Unscale and clip in one pass. Returns the norm before clipping."""
-        norm = self.outcome.norm / self.run.scale.value
-        factor = gradients.clip_factor(norm, max_norm) / self.run.scale.value
-        gradients.multiply(self.run.state.optimized(), factor)
-        return norm
+    def factor(self, max_norm: float | None = None) -> float:
+        """Return the one number that both unscales and clips the gradients."""
+        return gradients.clip_factor(self.norm, max_norm) / self.run.scale.value
 
     def end(self) -> None:
         """Call once the optimizer has stepped, or instead of that if there is a `drop`."""
         if self.drop is None:
-            norm = self.outcome.norm / self.run.scale.value
-            self.run.end_applied(self.outcome.loss, norm, self._batches)
+            self.run.end_applied(self.outcome.loss, self.norm, self._batches)
         else:
             self.run.end_dropped(self.drop, self._undo_effects, self._undo_rng)
 

@@ -1,7 +1,8 @@
 """The state of a protected run, and the actions that begin and end a step."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,7 @@ from precision_plugin.diagnosis.replay import MicroBatch, Replay
 from precision_plugin.diagnosis.rewind import Undo
 from precision_plugin.errors import PrecisionError, RecoveryError, SettingsError
 from precision_plugin.model import Models, ModelTree
+from precision_plugin.numerics import fused, gradients
 from precision_plugin.numerics.exclusions import excluded_names
 from precision_plugin.numerics.loss_scale import LossScale
 from precision_plugin.numerics.regions import Regions, merged, promoted_in
@@ -30,6 +32,8 @@ from precision_plugin.stepping.auditor import Auditor
 from precision_plugin.stepping.choice import Choice
 from precision_plugin.stepping.recourse import Recourse
 from precision_plugin.stepping.verdict import Drop
+
+T = TypeVar("T")
 
 _PERSISTENT = 3
 """After this many dropped steps in a row, suspect the random draw and the size of the weights."""
@@ -129,9 +133,19 @@ class Supervisor:
         """For a backward, which autocast would put back in half even for a promoted module."""
         return torch.autocast(self.tree.device.type, enabled=False)
 
-    def updating(self) -> AbstractContextManager[None]:
-        """Return the context in which optimizers step."""
-        return backed_off(self.state.optimizers, self.recourse.lr_factor)
+    def update(self, apply: Callable[[], T], factor: float | Tensor = 1.0) -> T:
+        """Call `apply`, which steps the optimizers, with the gradients multiplied by `factor`."""
+        optimizers = self.state.optimizers
+        self.recourse.snapshots.wait()
+        if not gradients.is_one(factor):
+            if not self.tree.wrappers.fsdp and fused.can_multiply(optimizers, factor):
+                with fused.multiplying(optimizers[0], factor, self.tree.device):
+                    return self.update(apply)
+            gradients.multiply(self.state.visible(), factor)
+        if self.recourse.lr_factor == 1:
+            return apply()
+        with backed_off(optimizers, self.recourse.lr_factor):
+            return apply()
 
     def replay(
         self,

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -27,6 +27,11 @@ from precision_plugin.stepping.step import StepResult
 from precision_plugin.stepping.supervisor import Supervisor
 from precision_plugin.stepping.triage import triage
 from precision_plugin.stepping.verdict import Drop
+
+T = TypeVar("T")
+
+_LARGEST_NORM = 1e18
+"""Past this, the squares in a norm overflow fp32."""
 
 
 class _Window:
@@ -49,6 +54,11 @@ class _Window:
         """The gradients that were there before `batches`."""
         self.left: list[tuple[int, int]] = []
         """The fingerprint of the gradients as the last backward left them."""
+        self.sound = self.left
+        """Their fingerprint when they were last known to be finite."""
+
+    def vouches_for(self, weights: Sequence[Tensor]) -> bool:
+        return self.norm < _LARGEST_NORM and gradients.fingerprint(weights) == self.sound
 
 
 class UserLoop:
@@ -102,12 +112,11 @@ class UserLoop:
             if self._ended is None:
                 raise PrecisionError("There is nothing to step: call backward(loss) first.")
             if self._ended.applied:
-                with run.updating():
-                    apply()
+                run.update(apply)
             return self._ended
-        self._window, weights = None, run.state.visible()
+        self._window = None
         with run.on_error(run.discard_gradients):
-            _, norm = gradients.read(run.ranks, (), weights)  # the user may have changed them
+            norm, factor = self._measure(window, max_norm)
             if window.drop is None and not math.isfinite(norm):
                 window.drop = Drop("skip", messages.EDITED_GRADIENTS)
             loss, whole = sum(window.losses), window.batches if window.whole else None
@@ -120,12 +129,19 @@ class UserLoop:
             if window.drop is not None:
                 run.end_dropped(window.drop, window.undo_effects, window.undo_rng)
             else:
-                gradients.multiply(weights, gradients.clip_factor(norm, max_norm))
-                with run.updating():
-                    apply()
+                run.update(apply, factor)
                 run.end_applied(loss, window.norm, whole or ())
                 self._inquest.note_applied()
         return self._ended
+
+    def clip(self, original: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+        """Call a framework's own clipping. What was finite before it needs no check after it."""
+        window, weights = self._window, self.run.state.visible()
+        sound = window is not None and window.vouches_for(weights)
+        result = original(*args, **kwargs)
+        if window is not None and sound:
+            window.sound = gradients.fingerprint(weights)
+        return result
 
     def reset(self) -> None:
         """Forget the last step, and any forward that has had no backward."""
@@ -134,6 +150,15 @@ class UserLoop:
     def _note_call(self, call: Call, output: Any) -> None:
         if tag(call, output):
             self._pending.add(call)
+
+    def _measure(self, window: _Window, max_norm: float | None) -> tuple[float, float | Tensor]:
+        """Return the gradients' norm, and the factor that clips them."""
+        ranks, weights = self.run.ranks, self.run.state.visible()
+        if ranks.all(window.vouches_for(weights)) and (max_norm is None or ranks.size == 1):
+            # Not from the norm that we have: an edit through `.data` would have gone unseen.
+            return window.norm, gradients.clip_factor_on_device(weights, max_norm)
+        _, norm = gradients.read(ranks, (), weights)
+        return norm, gradients.clip_factor(norm, max_norm)
 
     def _abandon(self) -> None:
         self.run.discard_gradients()
@@ -146,7 +171,7 @@ class UserLoop:
     ) -> None:
         run, weights = self.run, self.run.state.visible()
         # Gradients that a replay could not make again are kept out of harm's way.
-        if not run.ranks.all(_fingerprint(weights) == window.left):
+        if not run.ranks.all(gradients.fingerprint(weights) == window.left):
             window.carried, window.batches = gradients.copy(weights), []
             window.whole = not window.losses
         gradients.multiply(weights, run.scale.value)
@@ -185,7 +210,7 @@ class UserLoop:
 
         if window.drop is None:
             gradients.multiply(weights, 1 / run.scale.value)
-            window.left = _fingerprint(weights)
+            window.left = window.sound = gradients.fingerprint(weights)
         else:
             run.discard_gradients()
 
@@ -223,7 +248,3 @@ def _is_stale_checkpoint(error: Exception) -> bool:
 
 def _may_be_ours(error: Exception) -> bool:
     return _is_stale_checkpoint(error) or symptoms.may_be_precision(error)
-
-
-def _fingerprint(weights: Sequence[Tensor]) -> list[tuple[int, int]]:
-    return [(id(p.grad), p.grad._version) for p in weights if p.grad is not None]

@@ -1,5 +1,7 @@
 """The real thing behind each stand-in. The rest of the suite also runs on a GPU if there is one."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -86,18 +88,41 @@ def test_a_model_that_spans_devices():
     assert only(guard, "promote").module == "hot"
 
 
-def test_a_healthy_step_waits_for_the_gpu_once():
+@pytest.mark.parametrize(("own_loop", "reads"), [(False, 1), (True, 2)])
+def test_a_healthy_step_waits_for_the_gpu_once_and_once_for_a_model_call(own_loop, reads):
     model, data = build(dropout=0.1, batch_norm=True), batches(8)
     guard = Guard(model, adam(model, fused=True), max_grad_norm=1, dtype="fp16", init_scale=256)
+
+    def step(*micro_batches):
+        if not own_loop:
+            return guard.step(model, *micro_batches)
+        with guard.autocast():
+            loss = model(micro_batches[0])
+        guard.backward(loss)
+        return guard.step()
+
     for batch in data[:6]:
-        guard.step(model, batch)
+        step(batch)
     torch.cuda.set_sync_debug_mode("warn")
     try:
         with pytest.warns(UserWarning, match="called a synchronizing") as caught:
-            guard.step(model, *data[6:])
+            step(*data[6:])
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert len(caught) == 1
+    assert len(caught) == reads, [(each.filename, each.lineno) for each in caught]
+
+
+def test_a_snapshot_that_overlaps_a_step_holds_the_state_from_before_it():
+    model = nn.Sequential(nn.Linear(4096, 8192), nn.BatchNorm1d(8192)).cuda()
+    optimizer, x = adam(model, fused=True), torch.randn(8, 4096, device="cuda")
+    guard = Guard(model, optimizer, dtype="bf16", snapshot_every=1)
+    for _ in range(6):
+        before = copy.deepcopy([model.state_dict(), optimizer.state_dict()["state"]])
+        guard.step(lambda: model(x).square().mean())
+    held = guard._run.recourse.snapshots.good.copy.value
+    assert all(tensor.is_pinned() for tensor in held["model"].values())
+    after = [held["model"], held["optimizers"][0]["state"]]
+    torch.testing.assert_close(after, before, atol=0, rtol=0, check_device=False)
 
 
 def test_fp16_weights_whose_masters_would_not_fit_are_refused():

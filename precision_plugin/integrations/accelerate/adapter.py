@@ -111,6 +111,9 @@ class Protected(_Accelerator):  # type: ignore[misc, valid-type]
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
         self.guard.backward(loss / self.gradient_accumulation_steps, **kwargs)
 
+    def clip_grad_norm_(self, *args: Any, **kwargs: Any) -> Any:
+        return self.guard._loop.clip(super().clip_grad_norm_, *args, **kwargs)
+
     @contextmanager
     def autocast(self, autocast_handler: Any = None) -> Iterator[None]:
         handler = autocast_handler or self.autocast_handler

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -11,6 +12,7 @@ from precision_plugin.diagnosis.replay import Replay
 from precision_plugin.errors import PrecisionError
 from precision_plugin.integrations.lightning import compat
 from precision_plugin.integrations.patching import shadow
+from precision_plugin.numerics import gradients
 from precision_plugin.stepping.step import Step
 from precision_plugin.stepping.supervisor import Supervisor
 
@@ -22,6 +24,8 @@ class Automatic:
         self.run, self.trainer = run, trainer
         self._step: Step | None = None
         self._dropped = False
+        self._unwatched = False
+        """Whether the gradients can stay scaled until the update, since no hook will see them."""
         self.latest: Replay | None = None
         """The last step that was applied."""
         compat.wrap_closures(patches, trainer, lambda closure: _GuardedClosure(self, closure))
@@ -57,15 +61,20 @@ class Automatic:
             step.abandon()
             compat.forget_step_logs(self.trainer)
             return first or compat.failed_result(self.trainer)
-        if last:
-            step.unscale()
+        if last and not self._unwatched:
+            gradients.multiply(self.run.state.optimized(), step.factor())
         return latest
 
     def backward(self, loss: Tensor, backpropagate: Callable[[Tensor], object]) -> None:
         backpropagate(loss)  # the step has scaled it
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], kwargs: Any) -> Any:
-        loss = closure()
+        own = isinstance(closure, _GuardedClosure)
+        self._unwatched = unwatched = own and compat.has_stock_step_hooks(self.trainer)
+        try:
+            loss = closure()
+        finally:
+            self._unwatched = False
         step, self._step = self._step, None
         if step is None:
             raise PrecisionError(
@@ -75,9 +84,10 @@ class Automatic:
         if not self._dropped:
             if not step.has_loss:
                 return loss
-            compat.run_step_hooks(self.trainer, optimizer)
-            with self.run.updating():
-                optimizer.step(**kwargs)
+            if not unwatched:
+                compat.run_step_hooks(self.trainer, optimizer)
+            factor = step.factor(compat.max_norm(self.trainer)) if unwatched else 1
+            self.run.update(partial(optimizer.step, **kwargs), factor)
             self.latest = step.replay
         step.end()
         if self._dropped:

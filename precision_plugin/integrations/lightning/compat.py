@@ -1,5 +1,6 @@
 """Lightning's two namespaces, and every private name of Lightning's that we rely on."""
 
+import functools
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -72,6 +73,7 @@ PRIVATE_TRAINER_NAMES = (
     "fit_loop.epoch_loop.manual_optimization.optim_step_progress",
     "fit_loop.epoch_loop.update_lr_schedulers",
 )
+_MODULE_STEP_HOOKS = ("on_before_optimizer_step", "configure_gradient_clipping", "clip_gradients")
 
 
 def in_every_namespace(path: str) -> list[type]:
@@ -171,6 +173,31 @@ def is_logging_step(trainer: Any) -> bool:
 
 def logger_step(trainer: Any) -> int:
     return int(trainer.fit_loop.epoch_loop._batches_that_stepped)
+
+
+def has_stock_step_hooks(trainer: Any) -> bool:
+    """Whether `run_step_hooks` would run none of the user's code, and at most clip by norm."""
+    plugin = trainer.precision_plugin
+    hooks = [(each, "on_before_optimizer_step") for each in trainer.callbacks]
+    hooks += [(trainer.lightning_module, name) for name in _MODULE_STEP_HOOKS]
+    hooks += [(plugin, name) for name in ("clip_gradients", "clip_grad_by_norm", "main_params")]
+    stock = _stock_step_hooks()
+    return trainer.gradient_clip_algorithm in (None, "norm") and all(
+        getattr(getattr(owner, name), "__func__", None) in stock for owner, name in hooks
+    )
+
+
+@functools.cache
+def _stock_step_hooks() -> set[Any]:
+    kinds = ("Callback", "LightningModule", "plugins.Precision")
+    classes = [cls for kind in kinds for cls in in_every_namespace(kind)]
+    names = (*_MODULE_STEP_HOOKS, "clip_grad_by_norm", "main_params")
+    return {getattr(cls, name) for cls in classes for name in names if hasattr(cls, name)}
+
+
+def max_norm(trainer: Any) -> float | None:
+    value = trainer.gradient_clip_val
+    return value if value is not None and value > 0 else None
 
 
 def run_step_hooks(trainer: Any, optimizer: Any) -> None:

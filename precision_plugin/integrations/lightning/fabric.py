@@ -36,6 +36,7 @@ def attach_to_fabric(namespace: compat.Namespace, fabric: Any, settings: Setting
 
     shadow(ExitStack(), fabric.strategy, "setup_module", partial(add, Assembly.add_model))
     shadow(ExitStack(), fabric.strategy, "setup_optimizer", partial(add, Assembly.add_optimizer))
+    shadow(ExitStack(), fabric, "clip_gradients", plugin.clip)
     return plugin
 
 
@@ -76,6 +77,9 @@ class FabricPrecision:
 
     def backward(self, tensor: Tensor, model: Any, *args: Any, **kwargs: Any) -> None:
         self.guard.backward(tensor, *args, **kwargs)
+
+    def clip(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return self.guard._loop.clip(original, *args, **kwargs)
 
     def optimizer_step(
         self, optimizer: Optimizer, closure: Any = None, **kwargs: Any

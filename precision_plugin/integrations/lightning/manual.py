@@ -53,8 +53,7 @@ class Manual:
         if self._step is not None:
             self._step.step(optimizer, apply)
         else:
-            with self.run.updating():
-                apply()  # in a hook, with gradients that were checked when they were made
+            self.run.update(apply)  # in a hook, with gradients checked when they were made
         return result
 
     def _training_step(self, original: Callable[..., Any], batch: Any, *rest: Any) -> Any:

@@ -1,0 +1,66 @@
+"""Time the check, unscale and clip of GPT-2's gradients, scaled as for fp16.
+
+No public call does that alone, so this calls what a step does. With fused AdamW the multiplication
+is the optimizer's, so the second table has its step too.
+"""
+
+from collections.abc import Callable
+
+import torch
+from loops import MAX_NORM, adamw
+from models import gpt2
+from timing import DEVICE, machine, seconds, show
+from torch import nn
+
+from precision_plugin.numerics import fused, gradients
+from precision_plugin.ranks import ALONE
+
+SCALE, ROUNDS = 65536.0, 20
+
+with torch.device(DEVICE):
+    model = gpt2()
+weights, optimizer = list(model.parameters()), adamw(model)
+scaler = torch.amp.GradScaler(DEVICE, SCALE)
+scaler.scale(torch.zeros((), device=DEVICE))
+scaled = [torch.randn_like(weight) * SCALE for weight in weights]
+for weight in weights:
+    weight.grad = torch.empty_like(weight)
+
+
+def stock(then_step: bool = False) -> None:
+    scaler.unscale_(optimizer)
+    nn.utils.clip_grad_norm_(weights, MAX_NORM)
+    if then_step:
+        scaler.step(optimizer)
+    scaler.update()
+
+
+def factor() -> float:
+    _, norm = gradients.read(ALONE, (), weights)
+    return gradients.clip_factor(norm / SCALE, MAX_NORM) / SCALE
+
+
+def folded() -> None:
+    with fused.multiplying(optimizer, factor(), torch.device(DEVICE)):
+        optimizer.step()
+
+
+def compare(title: str, ways: dict[str, Callable[[], object]]) -> None:
+    times: dict[str, list[float]] = {name: [] for name in ways}
+    for _ in range(ROUNDS):
+        for name, way in ways.items():
+            torch._foreach_copy_([weight.grad for weight in weights], scaled)
+            times[name].append(seconds(way))
+    show(title, {name: sorted(each)[ROUNDS // 2] for name, each in times.items()})
+
+
+print(f"{machine()}; {sum(map(torch.numel, weights)):,} gradients, median of {ROUNDS}")
+compare(
+    "Check, unscale and clip",
+    {
+        "stock": stock,
+        "read, then multiply": lambda: gradients.multiply(weights, factor()),
+        "read, for a fused optimizer": factor,
+    },
+)
+compare("And a fused AdamW step", {"stock": lambda: stock(then_step=True), "ours": folded})
