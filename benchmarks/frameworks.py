@@ -1,4 +1,4 @@
-"""The loop of `loops.py` in bf16 under each framework, with its own mixed precision or with ours."""
+"""The loop of `loops.py` in bf16 under each framework, with and without protection."""
 
 import os
 import tempfile

@@ -19,6 +19,7 @@ from precision_plugin.numerics.regions import promoted_in
 from precision_plugin.recovery.saved import Saved
 from precision_plugin.recovery.state import Stateful
 from precision_plugin.reporting.incidents import Incident
+from precision_plugin.stepping import saving
 from precision_plugin.stepping.step import Step, StepResult
 from precision_plugin.stepping.supervisor import Supervisor
 from precision_plugin.stepping.user_loop import UserLoop
@@ -138,10 +139,10 @@ class Guard:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the scale, promotions and counters, to save beside the model and optimizer."""
-        return self._run.save().to_dict()
+        return saving.save(self._run).to_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._run.load(Saved.from_dict(state))
+        saving.load(self._run, Saved.from_dict(state))
         self._loop.reset()
 
     def resume(self) -> int | None:
@@ -152,7 +153,7 @@ class Guard:
         if (saved := self._run.recourse.resume()) is None:
             return None
         self._run.discard_gradients()
-        self._run.load(saved)
+        saving.load(self._run, saved)
         self._loop.reset()
         return saved.step
 

@@ -11,9 +11,13 @@ from typing import Any
 
 from torch import Tensor
 
+_LEAVES = frozenset({int, float, bool, str, type(None)})
+
 
 def items(value: Any) -> list[tuple[Any, Any]]:
     """Return the keys and members of a container, or nothing for any other value."""
+    if type(value) in _LEAVES:
+        return []
     if isinstance(value, Mapping):
         return list(value.items())
     if isinstance(value, list | tuple):
@@ -29,7 +33,8 @@ def tensors(value: Any) -> Iterator[Tensor]:
         yield value
     else:
         for _, member in items(value):
-            yield from tensors(member)
+            if type(member) not in _LEAVES:
+                yield from tensors(member)
 
 
 def named(value: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
@@ -38,21 +43,30 @@ def named(value: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
         yield path, value
     else:
         for key, member in items(value):
-            yield from named(member, f"{path}/{key}" if path else str(key))
+            if type(member) not in _LEAVES:
+                yield from named(member, f"{path}/{key}" if path else str(key))
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     """Apply `function` to every tensor. A container in which nothing changed is not copied."""
+    return _mapped(function, value)[0]
+
+
+def _mapped(function: Callable[[Tensor], Tensor], value: Any) -> tuple[Any, bool]:
+    """Also return whether anything changed, since `torch.compile` cannot trace `is` on tuples."""
     if isinstance(value, Tensor):
-        return function(value)
+        result = function(value)
+        return result, result is not value
     changed = {}
     for key, member in items(value):
-        mapped = map_tensors(function, member)
-        if mapped is not member:
+        mapped, differs = _mapped(function, member)
+        if differs:
             changed[key] = mapped
-    if not changed:
-        return value
-    if isinstance(value, tuple):
+    return (_replaced(value, changed), True) if changed else (value, False)
+
+
+def _replaced(value: Any, changed: dict[Any, Any]) -> Any:
+    if isinstance(value, tuple) or type(value) is list:
         members = [changed.get(index, member) for index, member in enumerate(value)]
         return type(value)(*members) if hasattr(value, "_fields") else type(value)(members)
     if type(value) is dict:

@@ -139,6 +139,41 @@ def attachments(model):
     return [(n, slot) for n, slot, x in found if x and not type(x).__module__.endswith(".entry")]
 
 
+class Compiler:
+    """Compiles with no graph break allowed. `runs` counts the calls of each graph that it made."""
+
+    def __init__(self, way="wrapped"):
+        torch.compiler.reset()
+        self.way, self.runs = way, []
+
+    def __call__(self, model):
+        options = {"backend": self._backend, "fullgraph": True}
+        if self.way == "wrapped":
+            return torch.compile(model, **options)
+        if self.way == "in place":
+            model.compile(**options)
+        else:
+            model.hot = torch.compile(model.hot, **options)
+        return model
+
+    def __deepcopy__(self, memo):
+        return self  # Fabric compiles the model again, with a copy of the options
+
+    def undo(self, model):
+        model.hot = getattr(model.hot, "_orig_mod", model.hot)
+        return model
+
+    def _backend(self, graph, inputs):
+        compiled, index = torch._dynamo.lookup_backend("aot_eager")(graph, inputs), len(self.runs)
+        self.runs.append(0)
+
+        def run(*args):
+            self.runs[index] += 1
+            return compiled(*args)
+
+        return run
+
+
 def run_python(*arguments, **options):
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False, **options)

@@ -65,9 +65,7 @@ def in_step(
 
 
 def scaled(loss: Tensor, scale: float) -> Tensor:
-    if scale == 1:
-        return loss
-    return loss.to(torch.promote_types(loss.dtype, torch.float32)) * scale
+    return loss if scale == 1 else gradients.widened(loss) * scale
 
 
 @dataclass

@@ -4,14 +4,14 @@ Each function returns an `Undo`, which may be called any number of times.
 """
 
 import copy
-import random
-import sys
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from precision_plugin.diagnosis import generators
 
 Undo = Callable[[], None]
 
@@ -28,33 +28,7 @@ def together(*undos: Undo) -> Undo:
 
 
 def capture_rng(devices: Sequence[torch.device]) -> Undo:
-    return partial(set_generator_states, devices, generator_states(devices))
-
-
-def generator_states(devices: Sequence[torch.device]) -> dict[str, Any]:
-    """Read the global generators: torch's on each device, Python's and NumPy's."""
-    states = {"cpu": torch.get_rng_state(), "python": random.getstate()}
-    for key, device in _accelerators(devices).items():
-        states[key] = torch.get_device_module(device).get_rng_state(device)
-    if numpy_random := sys.modules.get("numpy.random"):
-        states["numpy"] = numpy_random.get_state(legacy=False)
-    return states
-
-
-def set_generator_states(devices: Sequence[torch.device], states: dict[str, Any]) -> None:
-    torch.set_rng_state(states["cpu"])
-    random.setstate(states["python"])
-    for key, device in _accelerators(devices).items():
-        if key in states:
-            torch.get_device_module(device).set_rng_state(states[key], device)
-    if "numpy" in states and (numpy_random := sys.modules.get("numpy.random")):
-        numpy_random.set_state(states["numpy"])
-
-
-def _accelerators(devices: Sequence[torch.device]) -> dict[str, torch.device]:
-    """Name them by position: a resumed rank may be given another index."""
-    found = (device for device in devices if device.type != "cpu")
-    return {f"{device.type} {position}": device for position, device in enumerate(found)}
+    return partial(generators.set_states, devices, generators.get_states(devices))
 
 
 def capture_buffers(modules: Iterable[nn.Module]) -> Undo:
@@ -63,6 +37,8 @@ def capture_buffers(modules: Iterable[nn.Module]) -> Undo:
     They are copied every time: BatchNorm's kernel does not bump the version counter.
     """
     slots = [(module, dict(module._buffers)) for module in modules if module._buffers]
+    if not slots:
+        return together()
     unmade: list[Any] = [
         module
         for module, own in slots

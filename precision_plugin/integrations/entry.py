@@ -11,7 +11,7 @@ from torch import nn
 from precision_plugin.guard import Guard
 from precision_plugin.numerics.masters import HALF
 from precision_plugin.numerics.wrappers import Wrapper, autocast, cast, in_mixed_precision
-from precision_plugin.stepping.calls import _CALL_SLOT
+from precision_plugin.stepping.compiled import CALL_SLOT, Interceptor
 
 _METHODS = ("forward", "generate")
 
@@ -19,15 +19,15 @@ _METHODS = ("forward", "generate")
 def attach(module: nn.Module, guard: Guard, widen: bool = True) -> None:
     """With `widen`, half outputs are returned as fp32."""
     narrow = HALF if widen else ()
-    if not isinstance(vars(module).get(_CALL_SLOT), _Call):
-        vars(module)[_CALL_SLOT] = _Call(module, guard, narrow)
+    if not isinstance(vars(module).get(CALL_SLOT), _Call):
+        vars(module)[CALL_SLOT] = _Call(module, guard, narrow)
         for name in filter(partial(hasattr, module), _METHODS):
             vars(module)[name] = _Method(module, name, guard, narrow)
 
 
 def detach(module: nn.Module) -> None:
-    if isinstance(call := vars(module).get(_CALL_SLOT), _Call):
-        _put_back(module, _CALL_SLOT, call.previous)
+    if isinstance(call := vars(module).get(CALL_SLOT), _Call):
+        _put_back(module, CALL_SLOT, call.previous)
     for name in _METHODS:
         # A promotion's wrapper may stand in front of it.
         holder, key = vars(module), name
@@ -50,22 +50,28 @@ def _is_outermost(guard: Guard) -> bool:
     return not guard._run.depth and torch._C._current_autograd_node() is None
 
 
-class _Call:
+class _Call(Interceptor):
     """Stands in for `module(...)`, so that the whole call, with its hooks, can be replayed."""
 
     def __init__(self, module: nn.Module, guard: Guard, narrow: tuple[torch.dtype, ...]) -> None:
         self.module, self.guard, self.narrow = module, guard, narrow
-        self.previous = vars(module).get(_CALL_SLOT)
+        self.previous = vars(module).get(CALL_SLOT)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         run, call = self.guard._run, self.previous or self.module._call_impl
         if torch.compiler.is_compiling():
-            return call(*args, **kwargs)
+            return cast(call(*args, **kwargs), self.narrow, torch.float32)
         if _is_outermost(self.guard):
-            with self.guard.autocast():  # its watcher takes the call, and passes it back here
-                return self.module(*args, **kwargs)
+            return self._watched(self.module, *args, **kwargs)
         with nullcontext() if in_mixed_precision(run.tree.device.type) else run.autocast():
             return cast(call(*args, **kwargs), self.narrow, torch.float32)
+
+    def outside(self, wrapper: nn.Module) -> Callable[..., Any] | None:
+        return partial(self._watched, wrapper) if _is_outermost(self.guard) else None
+
+    def _watched(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        with self.guard.autocast():  # its watcher takes the call, and passes it back
+            return module(*args, **kwargs)
 
 
 class _Method:
@@ -93,7 +99,8 @@ class _Method:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if in_mixed_precision(self.precision[0]):
             return self.__wrapped__(*args, **kwargs)
-        guard = self.guard if self.guard and _is_outermost(self.guard) else None
+        eager = not torch.compiler.is_compiling()
+        guard = self.guard if eager and self.guard and _is_outermost(self.guard) else None
         with guard.autocast() if guard else autocast(*self.precision):
             # A promotion's wrapper in front of this has stood aside, for want of autocast.
             front = vars(self.module).get(self.name)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -24,16 +25,22 @@ def read(
     every rank.
     """
     by_pieces = _by_pieces(parameters)
-    figures = [loss.detach().reshape(()) for loss in losses]
-    figures += map(_norm, by_pieces.values())
-    on_host = _stacked(figures).tolist() if figures else []
-    squares = 0.0
-    for (count, grads), norm in zip(by_pieces.items(), on_host[len(losses) :], strict=True):
-        if norm == math.inf:  # squares can overflow where no gradient does
-            norm = math.hypot(*map(_wide_norm, grads))
-        squares += norm * norm * count
-    loss, squares = ranks.total(sum(on_host[: len(losses)], 0.0), squares)
+    figures = [widened(loss.reshape(()) if loss.ndim else loss) for loss in losses]
+    for grads in by_pieces.values():
+        figures += _norms(grads)
+    on_host = iter(_stacked(figures).tolist() if figures else ())
+    loss, squares = sum(islice(on_host, len(losses)), 0.0), 0.0
+    for count, grads in by_pieces.items():
+        own = sum(norm * norm for norm in islice(on_host, len(grads)))
+        if own == math.inf:  # squares can overflow where no gradient does
+            own = sum(norm * norm for norm in map(_wide_norm, grads))
+        squares += own * count
+    loss, squares = ranks.total(loss, squares)
     return loss / ranks.size, math.sqrt(squares / ranks.size)
+
+
+def widened(loss: Tensor) -> Tensor:
+    return loss.float() if loss.element_size() < 4 else loss
 
 
 def _by_pieces(parameters: Iterable[Tensor]) -> dict[int, list[Tensor]]:
@@ -45,8 +52,7 @@ def _by_pieces(parameters: Iterable[Tensor]) -> dict[int, list[Tensor]]:
     return found
 
 
-@torch.no_grad()
-def _norm(grads: Iterable[Tensor]) -> Tensor:
+def _norms(grads: Iterable[Tensor]) -> list[Tensor]:
     """One multi-tensor kernel for each dtype on a GPU. On a CPU, `dot` is the faster way."""
     norms: list[Tensor] = []
     groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
@@ -56,10 +62,11 @@ def _norm(grads: Iterable[Tensor]) -> Tensor:
             norms.append(grad.view(-1).dot(grad.view(-1)).sqrt())
         else:
             groups.setdefault((grad.device, grad.dtype), []).append(grad)
-    for (_, dtype), group in groups.items():
-        norms += torch._foreach_norm(group, 2, torch.float32 if dtype == torch.float16 else None)
-    norm: Tensor = torch.linalg.vector_norm(_stacked(norms))
-    return norm
+    for (device, dtype), group in groups.items():
+        # bf16 has the range already, and a CPU takes six times as long to widen it.
+        widen = dtype == torch.float16 or (dtype == torch.bfloat16 and device.type != "cpu")
+        norms += torch._foreach_norm(group, 2, torch.float32 if widen else None)
+    return norms
 
 
 def _stacked(figures: list[Tensor]) -> Tensor:
@@ -98,7 +105,8 @@ def clip_factor_on_device(parameters: Iterable[Tensor], max_norm: float | None) 
     """The same with no host read, for the gradients of a single rank."""
     if max_norm is None or not (by_pieces := _by_pieces(parameters)):
         return 1.0
-    norm = _norm(grad for grads in by_pieces.values() for grad in grads)
+    norms = _norms(grad for grads in by_pieces.values() for grad in grads)
+    norm: Tensor = torch.linalg.vector_norm(_stacked(norms)).detach()
     return (max_norm / (norm + 1e-6)).clamp(max=1)
 
 

@@ -26,8 +26,8 @@ class LossScale:
     def after_good_step(self) -> Self:
         if self.growth_interval is None:
             return self
-        if self.good_steps + 1 < self.growth_interval:
-            return replace(self, good_steps=self.good_steps + 1)
+        if self.good_steps + 1 < self.growth_interval:  # `replace` is slow for every step
+            return type(self)(self.value, self.floor, self.growth_interval, self.good_steps + 1)
         grown = self.value * FACTOR
         return replace(self, value=grown if grown <= _CEILING else self.value, good_steps=0)
 

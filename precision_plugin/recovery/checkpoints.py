@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from precision_plugin import nested
-from precision_plugin.diagnosis import rewind
+from precision_plugin.diagnosis import generators
 from precision_plugin.errors import SettingsError
 from precision_plugin.parallel import Shard, local
 from precision_plugin.recovery.copies import HostCopy, Place, rebuilt
@@ -25,7 +25,7 @@ def contents(state: TrainingState, guard: Saved, with_schedulers: bool) -> dict[
     frozen = state.frozen_checksums()
     return state.live() | {
         "schedulers": [each.state_dict() for each in state.schedulers] if with_schedulers else None,
-        "generators": rewind.generator_states(state.tree.devices),
+        "generators": generators.get_states(state.tree.devices),
         "guard": guard.to_dict(),
         "outline": _outline(state),
         "frozen": frozen,
@@ -75,7 +75,7 @@ def resume(parts: Sequence[Path], state: TrainingState) -> Saved:
     ):
         scheduler.load_state_dict(saved)
     if same_ranks:
-        rewind.set_generator_states(state.tree.devices, copy.rebuild("generators", {}))
+        generators.set_states(state.tree.devices, copy.rebuild("generators", {}))
     frozen = state.frozen_checksums()
     if changed := [
         name for name in frozen if stored["frozen"].get(name) not in (None, frozen[name])

@@ -27,6 +27,11 @@ IN_USER_CODE = (
     "  If the labels are sound, compute the loss from .float() outputs outside autocast,\n"
     "  or inside a module, or pass it to guard.step(loss_fn, batch) to have it diagnosed."
 )
+NO_CALL_SEEN = (
+    "the loss is not finite, and no model call was seen, so there is nothing to replay.\n"
+    "  A compiled function hides the calls in it: compile the model in its place. Or call the\n"
+    "  model under the guard's autocast, or pass the function to guard.step(loss_fn, batch)."
+)
 BACKWARD_FAULT = "the loss is finite but a gradient is not. The next steps look for the cause."
 PROMOTED_TOO_LATE = "its gradients were computed before the promotion."
 EDITED_GRADIENTS = "a gradient became non-finite between the backward and the step."

@@ -46,7 +46,7 @@ class Auditor:
     ) -> bool:
         """If it is time, audit a loss function, on all ranks. Returns whether it was run."""
         run = self.run
-        if not self._is_due(None) or _awaits_weights(run.tree.names):
+        if not self.is_due() or _awaits_weights(run.tree.names):
             return False
         run.share_promotions()
         rewind = together(run.capture_all(), *undos)
@@ -58,7 +58,7 @@ class Auditor:
     ) -> None:
         """If it is time, audit a model call. Ranks do so together only if the call communicates."""
         run, unit = self.run, (module, module.training)
-        if not self._is_due(unit) or torch.is_inference_mode_enabled():
+        if not self.is_due(unit) or torch.is_inference_mode_enabled():
             return
         if _awaits_weights(run.tree.subtree(module)):
             return
@@ -73,7 +73,8 @@ class Auditor:
         rewind = together(run.capture_rng(), run.capture_effects(run.tree.subtree(module)))
         self._audit(unit, Rehearsal(run.regions, under_plan, values, rewind, ranks, run.ranks))
 
-    def _is_due(self, unit: Hashable) -> bool:
+    def is_due(self, unit: Hashable = None) -> bool:
+        """`unit` is a kind of model call, or None for the loss function."""
         run, appointment = self.run, self._next.get(unit, _Appointment())
         if not run.settings.audit or self._busy:
             return False

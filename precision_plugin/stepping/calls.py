@@ -21,13 +21,11 @@ from precision_plugin.numerics.finite import can_overflow, extremes
 from precision_plugin.numerics.wrappers import in_mixed_precision
 from precision_plugin.ranks import ALONE, Ranks
 from precision_plugin.reporting.incidents import logger
+from precision_plugin.stepping.compiled import CALL_SLOT, Interceptor, intercept_late_wrappers
 from precision_plugin.stepping.supervisor import Supervisor
 from precision_plugin.stepping.triage import triage
 from precision_plugin.stepping.verdict import Drop
 
-# `Module.__call__` defers to this attribute when it is set, so a replay includes the module's
-# hooks. torch also leaves it out of pickles and deep copies.
-_CALL_SLOT = "_compiled_call_impl"
 
 
 @dataclass(eq=False)
@@ -47,15 +45,33 @@ class Call:
     """Why the output is not finite, if it could not be healed."""
 
 
+class _Slot(Interceptor):
+    __slots__ = ("call", "module")
+
+    def __init__(self, call: Callable[..., Any], module: nn.Module) -> None:
+        self.call, self.module = call, module
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return self.module._call_impl(*args, **kwargs)
+        return self.call(self.module, *args, **kwargs)
+
+    def outside(self, wrapper: nn.Module) -> Callable[..., Any]:
+        return _Slot(self.call, wrapper)
+
+
 class CallWatcher:
     """Watches the outermost calls of modules, for the length of `watching()` only."""
 
     def __init__(self, run: Supervisor, on_call: Callable[[Call, Any], None] | None = None) -> None:
+        intercept_late_wrappers()
         self.run = run
         self.watch_roots = True
         self.active = False
         self._paused = False
         self._on_call = on_call
+        self._listed: list[nn.Module] = []
+        self._listed_for: object = None
         self._displaced: dict[nn.Module, Any] = {}
         self._habits: dict[nn.Module, Habit] = defaultdict(Habit)
         self._masking: set[nn.Module] = set()
@@ -91,27 +107,28 @@ class CallWatcher:
     def _targets(self) -> list[nn.Module]:
         """Any module may be the outermost call: `generate` calls the encoder, for one."""
         tree = self.run.tree
-        found = dict.fromkeys(m for root in tree.roots.values() for m in tree.subtree(root))
-        # Inside DDP's wrapper a call is one rank's own business, and can be replayed alone.
-        unwatched = [*tree.wrappers.ddp, *(() if self.watch_roots else tree.roots.values())]
-        return [m for m in found if m not in unwatched and not rewind.is_metric(m)]
+        if self._listed_for != (tree.wrappers, self.watch_roots):  # a refresh makes new wrappers
+            found = dict.fromkeys(m for root in tree.roots.values() for m in tree.subtree(root))
+            # Inside DDP's wrapper a call is one rank's own business, and can be replayed alone.
+            unwatched = [*tree.wrappers.ddp, *(() if self.watch_roots else tree.roots.values())]
+            self._listed = [m for m in found if m not in unwatched and not rewind.is_metric(m)]
+            self._listed_for = tree.wrappers, self.watch_roots
+        return self._listed
 
     def _attach(self, modules: list[nn.Module]) -> None:
         for module in modules:
-            self._displaced[module] = vars(module).get(_CALL_SLOT)
-            vars(module)[_CALL_SLOT] = partial(self._call, module)
+            self._displaced[module] = vars(module).get(CALL_SLOT)
+            vars(module)[CALL_SLOT] = _Slot(self._call, module)
 
     def _detach(self, modules: list[nn.Module]) -> None:
         for module in modules:
-            vars(module).pop(_CALL_SLOT, None)
+            vars(module).pop(CALL_SLOT, None)
             if (before := self._displaced.pop(module)) is not None:
-                vars(module)[_CALL_SLOT] = before
+                vars(module)[CALL_SLOT] = before
 
     def _call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return module._call_impl(*args, **kwargs)
         if self._paused:
-            return (self._displaced[module] or module._call_impl)(*args, **kwargs)
+            return (self._displaced.get(module) or module._call_impl)(*args, **kwargs)
         subtree = self.run.tree.subtree(module)
         with self.paused(subtree):
             recomputing = torch._C._current_autograd_node() is not None
@@ -219,8 +236,11 @@ def _measure(ranks: Ranks, output: Any, masking: bool) -> Outcome:
 
 def _peak(output: Any, masking: bool) -> Tensor:
     """Return the largest magnitude in an output, which is finite only if all of it is."""
-    spans = [extremes(tensor) for tensor in nested.tensors(output) if can_overflow(tensor)]
-    if not spans:
+    floats = list(filter(can_overflow, nested.tensors(output)))
+    if not floats:
         return torch.zeros(())
+    if len(floats) == 1 and not (floats[0].ndim or masking):
+        return floats[0].detach().abs()
+    spans = list(map(extremes, floats))
     ends = torch.stack([span.to(spans[0].device) for span in spans])
     return (ends[:, 1].clamp(min=0) if masking else ends.abs()).max()

@@ -107,6 +107,9 @@ class StandIn:
         """Call before the backward frees the graph."""
         if not links.outputs or any(awaits_first_backward(call.ddp) for call in links.calls):
             return None
+        own = links.outputs.get(GradientEdge(loss.grad_fn, loss.output_nr))  # type: ignore[arg-type]
+        if own is not None and links.complete:
+            return cls(autocast, backward, {own.call: {own.position: torch.ones_like(loss)}}, [])
         ends: list[Any] = [*links.outputs, *links.weights]
         try:
             grads = torch.autograd.grad(loss, ends, retain_graph=True, allow_unused=True)

@@ -20,6 +20,7 @@ from precision_plugin.recovery.store import Store
 from precision_plugin.recovery.watch import Watch
 from precision_plugin.reporting import messages
 from precision_plugin.reporting.incidents import logger
+from precision_plugin.stepping import saving
 from precision_plugin.stepping.verdict import Drop
 
 if TYPE_CHECKING:
@@ -53,7 +54,7 @@ class Recourse:
         if run.step == 0 and due and self.store and (found := self.store.listing()):
             logger.warning("Starting from step 0. guard.resume() would go on from %s.", found[-1])
         if (due or not run.state.checked) and run.check_state() and due:
-            self.snapshots.take(run.save())
+            self.snapshots.take(saving.save(run))
 
     def note_applied(self, witness: Witness | None) -> None:
         self.budgets.note_applied(self.run.settings.snapshot_every)
@@ -187,7 +188,7 @@ class Recourse:
         where = "The model holds the last good state. Set checkpoint_dir to have it saved."
         if self.store is not None:
             # Whoever resumes it has been told, and starts with full budgets.
-            snapshot = self.snapshots.take(replace(run.save(), budgets=Budgets()))
+            snapshot = self.snapshots.take(replace(saving.save(run), budgets=Budgets()))
             self.snapshots.wait()
             where = self._save(snapshot, self.store) if snapshot else messages.NOT_SAVED
         raise RecoveryError(f"step {run.step}: {why}\n  {where}")

@@ -66,7 +66,7 @@ class Step:
         show it to a logger before the step ends; each check costs a host read.
         """
         run = self.run
-        if not self._batches:
+        if not self._batches and run.auditor.is_due():
             self._audit(forward, values)
         prepare = run.capture_rng() if self._batches else self._undo_rng
         if self._published:  # what earlier micro-batches logged stands, and is not logged twice

@@ -21,13 +21,12 @@ from precision_plugin.numerics.loss_scale import LossScale
 from precision_plugin.numerics.regions import Regions, merged, promoted_in
 from precision_plugin.ranks import Ranks, process_rank
 from precision_plugin.recovery.backoff import backed_off
-from precision_plugin.recovery.saved import Saved
 from precision_plugin.recovery.snapshots import Witness
 from precision_plugin.recovery.state import TrainingState
 from precision_plugin.reporting import messages
 from precision_plugin.reporting.incidents import IncidentLog, figures, speak_for
 from precision_plugin.settings import Settings
-from precision_plugin.stepping import admission
+from precision_plugin.stepping import admission, compiled
 from precision_plugin.stepping.auditor import Auditor
 from precision_plugin.stepping.choice import Choice
 from precision_plugin.stepping.recourse import Recourse
@@ -121,13 +120,16 @@ class Supervisor:
 
     @contextmanager
     def autocast(self) -> Iterator[None]:
-        self._keep_up()
+        self.keep_up()
+        assumed = compiled.swap_backward_autocast("off") if self.depth == 0 else None
         self.depth += 1
         try:
             with self.regions.autocast():
                 yield
         finally:
             self.depth -= 1
+            if assumed is not None:
+                compiled.swap_backward_autocast(assumed)
 
     def outside_autocast(self) -> torch.autocast:
         """For a backward, which autocast would put back in half even for a promoted module."""
@@ -176,7 +178,7 @@ class Supervisor:
         self.state.discard_gradients()
 
     def begin_step(self) -> None:
-        self._keep_up()
+        self.keep_up()
         if self.ranks.size == 1 and process_rank() is not None:
             raise SettingsError("Make the guard after init_process_group, so that the ranks agree.")
         self.adopt_newcomers()
@@ -262,31 +264,6 @@ class Supervisor:
     def figures(self) -> dict[str, float]:
         return figures(self.log, self.scale.value, self.recourse.lr_factor)
 
-    def save(self) -> Saved:
-        return Saved(
-            step=self.step,
-            dtype=self.choice.dtype,
-            hardware=self.choice.hardware,
-            scale=self.scale,
-            plan=self.regions.plan,
-            lr_factor=self.recourse.lr_factor,
-            budgets=self.recourse.budgets.copy(),
-            counts=dict(self.log.counts),
-        )
-
-    def load(self, saved: Saved) -> None:
-        self._keep_up()
-        saved.check_against(self.tree)
-        self.choice.announce_change(saved.dtype, saved.hardware)
-        self.step, self.dropped_in_a_row = saved.step, 0
-        self.log.counts.clear()
-        self.log.counts.update(saved.counts)
-        if saved.dtype == self.regions.dtype:
-            self.scale = self.scale.at(saved.scale.value, saved.scale.good_steps)
-        self.regions.apply(saved.plan)
-        self.log.note_promoted(self.step, promoted_in(saved.plan))
-        self.recourse.start_from(saved)
-
     def finish(self) -> None:
         """Training has ended, though it may begin again."""
         self.recourse.finish()
@@ -299,7 +276,8 @@ class Supervisor:
             undo()
         self._closed = True
 
-    def _keep_up(self) -> None:
+    def keep_up(self) -> None:
+        """Call before any use: the model may have been moved to another device."""
         Supervisor.any_used = True
         if self._closed:
             raise PrecisionError("This guard has been closed. Make a new one.")

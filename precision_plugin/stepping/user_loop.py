@@ -227,7 +227,9 @@ class UserLoop:
             if drop := run.find_poison(run.ranks) or run.ranks.first(next(unhealed, None)):
                 return drop
             if not math.isfinite(outcome.loss):
-                return Drop("skip", messages.IN_USER_CODE.format("loss"))
+                unseen = run.ranks.all(not links.outputs)
+                cause = messages.NO_CALL_SEEN if unseen else messages.IN_USER_CODE.format("loss")
+                return Drop("skip", cause)
             if window.batches is None:
                 counts = run.ranks.gather(stand_in and len(stand_in.output_grads))
                 alike = len(set(counts)) == 1

@@ -24,7 +24,7 @@ from precision_plugin.model import ROOT, ModelTree, unwrap
 from precision_plugin.recovery.saved import Saved
 from precision_plugin.reporting.incidents import IncidentLog
 from precision_plugin.settings import Settings
-from precision_plugin.stepping import admission
+from precision_plugin.stepping import admission, saving
 from precision_plugin.stepping.supervisor import Supervisor
 
 _STOCK_KEY = "MixedPrecision"
@@ -107,7 +107,7 @@ class SafeMixedPrecision(*compat.in_every_namespace("plugins.Precision")):  # ty
         if self._guard is None or self._run.tree.modules[ROOT] is not module:
             self._guard = Guard._over(Supervisor(module, self._settings, self._log))
             if self._inherited is not None:
-                self._run.load(self._inherited)
+                saving.load(self._run, self._inherited)
         run = self._run
         run.tree.outer = [model]
         run.ledgers = [lambda: compat.capture_logs(trainer)]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from precision_plugin.guard import Guard
 from precision_plugin.model import ModelTree
 from precision_plugin.recovery.saved import Saved
-from precision_plugin.stepping import admission
+from precision_plugin.stepping import admission, saving
 from precision_plugin.stepping.supervisor import Supervisor
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ class Courier:
         plugin = self._plugin
         if (guard := plugin._guard) is not None:
             same_model = trainer.lightning_module in guard._run.tree.names
-            self._saved = guard._run.save() if same_model else None
+            self._saved = saving.save(guard._run) if same_model else None
             guard.close()
             plugin._guard = None
         if trainer.state.fn == "fit":  # or the results would come back rounded
@@ -55,5 +55,5 @@ class Courier:
         settings = replace(plugin._settings, dtype=saved.dtype)
         run = Supervisor(trainer.lightning_module, settings, self._log)
         run.choice.hardware = saved.hardware  # this process only holds the results
-        run.load(saved)
+        saving.load(run, saved)
         plugin._guard, plugin._log = Guard._over(run), self._log

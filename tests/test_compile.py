@@ -1,0 +1,187 @@
+"""`torch.compile` with `fullgraph=True`, so that a graph break of ours would be an error."""
+
+import shutil
+from contextlib import nullcontext
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from transformers import T5Config, T5ForConditionalGeneration
+
+from precision_plugin import Guard, SafeMixedPrecision, protect
+from tests import entry_points
+from tests.entry_points import Task, loader, make_accelerator, make_trainer, promoted
+from tests.kit import (
+    DEVICE,
+    LOUD,
+    Compiler,
+    actions,
+    assert_same,
+    batches,
+    build,
+    line_of,
+    only,
+    sgd,
+    train_stock,
+)
+from tests.test_diagnosis import Apply
+
+FP16 = {"dtype": "fp16", "init_scale": 16}
+
+every_entry_point = pytest.mark.parametrize("train", entry_points.ALL)
+
+
+@pytest.fixture(params=["wrapped", "in place", "one child"])
+def compiler(request):
+    return Compiler(request.param)
+
+
+@every_entry_point
+def test_a_healthy_run_is_compiled_once_and_matches_eager(train, compiler):
+    eager, model = build(batch_norm=True), build(batch_norm=True)
+    train_stock(eager, sgd(eager), batches(6), torch.float16, init_scale=16)
+    train(compiler(model), sgd(model), batches(6), **FP16)
+    assert compiler.runs == [6]
+    assert_same(compiler.undo(model), eager)
+
+
+@every_entry_point
+@pytest.mark.parametrize("gain", [1, LOUD])
+def test_an_exclusion_holds_inside_the_graph(train, compiler, gain):
+    eager, model = build(gain=gain), build(gain=gain)
+    train(eager, sgd(eager), batches(4), exclude="hot", **FP16)
+    guard = train(compiler(model), sgd(model), batches(4), exclude="hot", **FP16)
+    assert (compiler.runs, guard.incidents) == ([4], [])
+    assert_same(compiler.undo(model), eager)
+
+
+@every_entry_point
+def test_a_promotion_costs_one_recompile(train, compiler):
+    fp32, model = build(gain=LOUD), build(gain=LOUD)
+    train_stock(fp32, sgd(fp32), batches(5))
+    guard = train(compiler(model), sgd(model), batches(5), **FP16)
+    assert (promoted(guard), actions(guard)) == (["hot"], ["promote"])
+    assert len(compiler.runs) == 2
+    assert compiler.runs[1] >= 4
+    assert_same(compiler.undo(model), fp32, 1e-2)
+
+
+@every_entry_point
+def test_a_skip_and_a_rescale_cost_none(train, compiler):
+    model = build()
+    guard = train(compiler(model), sgd(model), batches(5, bad=[2]), dtype="fp16", init_scale=2**24)
+    assert set(actions(guard)) == {"rescale", "skip"}
+    assert len(compiler.runs) == 1
+
+
+@every_entry_point
+def test_a_backward_fault_is_traced_to_its_line(train):
+    def faint(x):
+        return x + ((x * 1e-5) ** 2).sqrt().to(x.dtype)
+
+    model = build(middle=Apply(faint))
+    guard = train(Compiler()(model), sgd(model), batches(3), audit=False, **FP16)
+    assert promoted(guard) == ["middle"]
+    assert "sqrt" in line_of(only(guard, "promote"), __file__)
+
+
+@pytest.mark.parametrize("exclude", [(), nn.Linear])
+def test_a_compiled_loss_function(exclude):
+    model, compiler = build(gain=LOUD), Compiler()
+    loss_fn = compiler(lambda batch: 2 * model(batch))
+    guard = Guard(model, sgd(model), exclude=exclude, **FP16)
+    assert all(guard.step(loss_fn, batch).applied for batch in batches(4))
+    assert (guard.promoted, len(compiler.runs)) == (([], 1) if exclude else (["hot"], 2))
+
+
+def start_late(way, model, **settings):
+    """Return the guard, and a loop that trains on a function of the batch."""
+    if way == "accelerate":
+        guard = protect(accelerator := make_accelerator(), **settings)
+        model, optimizer = accelerator.prepare(model, sgd(model))
+        context, backward, step = nullcontext, accelerator.backward, optimizer.step
+    else:
+        guard = Guard(model, optimizer := sgd(model), **settings)
+        context, backward, step = guard.autocast, guard.backward, guard.step
+
+    def train(loss_fn, data):
+        for batch in data:
+            with context():
+                loss = loss_fn(batch)
+            backward(loss)
+            step()
+            optimizer.zero_grad()
+
+    return guard, train
+
+
+@pytest.mark.parametrize("way", ["guard", "accelerate"])
+def test_a_model_that_is_compiled_after_it_was_handed_over(way):
+    eager, model, compiler = build(gain=LOUD), build(gain=LOUD), Compiler()
+    start_late(way, eager, **FP16)[1](eager, batches(4))
+    guard, train = start_late(way, model, **FP16)
+    train(compiler(model), batches(4))
+    assert (guard.promoted, actions(guard), compiler.runs) == (["hot"], ["promote"], [1, 3])
+    assert_same(model, eager)
+
+
+@pytest.mark.parametrize("way", ["guard", "accelerate"])
+@pytest.mark.parametrize("exclude", [(), "hot"])
+def test_a_function_compiled_around_the_model_keeps_exclusions_and_says_what_it_hides(way, exclude):
+    model, compiler = build(gain=LOUD), Compiler()
+    guard, train = start_late(way, model, exclude=exclude, **FP16)
+    train(compiler(lambda batch: 2 * model(batch)), batches(3))
+    assert (compiler.runs, actions(guard)) == ([3], [] if exclude else ["skip"] * 3)
+    assert all("compile the model in its place" in each.message for each in guard.incidents)
+
+
+def test_an_overflow_in_a_compiled_backward_is_healed():
+    """By default torch would compile the promoted module's backward under autocast."""
+
+    class Faint(nn.Linear):
+        def forward(self, x):
+            return super().forward(x * 1e-3).float() * 1e7
+
+    model, compiler = build(middle=Faint(16, 16, bias=False)), Compiler()
+    model.norm = Apply(lambda x: x * 1e-4 + 1e3 * (x - x.detach()) * 1e-3)
+    guard = entry_points.closure(compiler(model), sgd(model, 0), batches(3), **FP16)
+    assert "skip" not in actions(guard)
+    assert "middle" in guard.promoted
+    assert torch._functorch.config.backward_pass_autocast == "same_as_forward"
+
+
+@pytest.mark.parametrize("exclude", ["wo", "T5Block", "T5Stack"])
+def test_a_transformers_model_with_frozen_half_weights(exclude):
+    def losses(compiler):
+        torch.manual_seed(0)
+        sizes = {"d_model": 8, "d_ff": 8, "d_kv": 4, "num_heads": 2, "num_layers": 1}
+        config = T5Config(vocab_size=16, dropout_rate=0.0, decoder_start_token_id=0, **sizes)
+        model = T5ForConditionalGeneration(config).to(DEVICE).half().requires_grad_(False)
+        model.shared.requires_grad_(True)
+        guard, compiled = Guard(model, sgd(model), exclude=exclude, **FP16), compiler(model)
+        ids = torch.arange(8, device=DEVICE).view(2, 4)
+        loss_fn = partial(compiled, input_ids=ids, labels=ids, use_cache=False)
+        return [guard.step(loss_fn).loss for _ in range(3)]
+
+    assert losses(compiler := Compiler()) == pytest.approx(losses(lambda model: model), rel=1e-3)
+    assert compiler.runs == [3]
+
+
+def test_a_compiled_lightning_module():
+    model, compiler = build(gain=LOUD), Compiler()
+    trainer = make_trainer(precision=SafeMixedPrecision(**FP16))
+    trainer.fit(compiler(Task(model, sgd(model))), loader(batches(4)))
+    assert (promoted(trainer.precision_plugin.guard), len(compiler.runs)) == (["hot"], 2)
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
+def test_the_default_back_end():
+    """Inductor keeps fp32 between the ops that it fuses, so the fault is in a product."""
+    torch.compiler.reset()
+    fp32, model = build(gain=LOUD), build(gain=LOUD)
+    train_stock(fp32, sgd(fp32), batches(3))
+    compiled = torch.compile(model, fullgraph=True)
+    guard = entry_points.closure(compiled, sgd(model), batches(3), **FP16)
+    assert guard.promoted == ["hot"]
+    assert_same(model, fp32, 1e-2)
