@@ -1,14 +1,15 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := -m pytest --numprocesses 2
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench gpu test-oldest test-installs
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/flan_t5.py
 
 test: $(VENV)/.dev
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -17,10 +18,24 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.dev
-	$(BIN)/python benchmarks/start_up.py
-	$(BIN)/python benchmarks/step_time.py
-	$(BIN)/python benchmarks/audit_cost.py
-	$(BIN)/python benchmarks/report_time.py
+	$(BIN)/python benchmarks
+
+# With the packages that PYTHON already has, so that it needs no network.
+gpu:
+	PYTHONPATH=. $(PYTHON) -c 'import torch; print(torch.cuda.get_device_name())'
+	PYTHONPATH=. $(PYTHON) -m pytest tests/gpu
+	PYTHONPATH=. $(PYTHON) benchmarks
+
+# Each `>=` in pyproject.toml becomes `==`.
+test-oldest:
+	$(PYTHON) -m venv $(VENV)-oldest
+	sed -n '/^\[project\]/,$$p' pyproject.toml | grep -oE '[a-z0-9-]+>=[0-9.]+' | sed 's/>=/==/' \
+		> $(VENV)-oldest/floors.txt
+	$(VENV)-oldest/bin/pip install --quiet --constraint $(VENV)-oldest/floors.txt --editable '.[dev]'
+	OMP_NUM_THREADS=1 $(VENV)-oldest/bin/python $(PYTEST)
+
+test-installs:
+	PYTHON=$(PYTHON) tests/installs.sh
 
 # The stamp's name is the extra to install.
 $(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml constraints.txt

@@ -85,7 +85,7 @@ def gpt() -> Workload:
     """GPT-2 itself on a GPU."""
     if GPU:
         return Workload(gpt2, torch.randint(50304, (64, 16, 1024), device=DEVICE))
-    return Workload(lambda: Gpt(2048, 256, 4, 128), torch.randint(2048, (1000, 4, 128)))
+    return Workload(lambda: Gpt(1024, 192, 4, 128), torch.randint(1024, (1000, 2, 128)))
 
 
 def mlp(width: int, layers: int, rows: int) -> Workload:

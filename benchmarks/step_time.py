@@ -12,7 +12,7 @@ from timing import GPU, advance, in_turns, machine, show
 
 CASES = {
     "tiny": (lambda: models.mlp(32, 3, 16), torch.float16, 10_000),
-    "heavy": (lambda: models.recommender(250_000), torch.float16, 300),
+    "heavy": (lambda: models.recommender(250_000), torch.float16, 1000),
     "heavy-mlp": (lambda: models.mlp(2048, 6, 1), torch.float16, 300),
     "gpt": (models.gpt, torch.bfloat16, 1000),
     **({"gpt-fp16": (models.gpt, torch.float16, 1000)} if GPU else {}),

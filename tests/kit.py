@@ -147,7 +147,7 @@ class Compiler:
         self.way, self.runs = way, []
 
     def __call__(self, model):
-        options = {"backend": self._backend, "fullgraph": True}
+        options = {"backend": self.backend, "fullgraph": True}
         if self.way == "wrapped":
             return torch.compile(model, **options)
         if self.way == "in place":
@@ -163,7 +163,7 @@ class Compiler:
         model.hot = getattr(model.hot, "_orig_mod", model.hot)
         return model
 
-    def _backend(self, graph, inputs):
+    def backend(self, graph, inputs):
         compiled, index = torch._dynamo.lookup_backend("aot_eager")(graph, inputs), len(self.runs)
         self.runs.append(0)
 

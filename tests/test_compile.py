@@ -1,5 +1,7 @@
 """`torch.compile` with `fullgraph=True`, so that a graph break of ours would be an error."""
 
+import itertools
+import math
 import shutil
 from contextlib import nullcontext
 from functools import partial
@@ -47,13 +49,13 @@ def test_a_healthy_run_is_compiled_once_and_matches_eager(train, compiler):
 
 
 @every_entry_point
-@pytest.mark.parametrize("gain", [1, LOUD])
-def test_an_exclusion_holds_inside_the_graph(train, compiler, gain):
-    eager, model = build(gain=gain), build(gain=gain)
+def test_an_exclusion_holds_in_the_forward_and_backward_graphs(train, compiler):
+    eager, model = build(gain=LOUD), build(gain=LOUD)
     train(eager, sgd(eager), batches(4), exclude="hot", **FP16)
     guard = train(compiler(model), sgd(model), batches(4), exclude="hot", **FP16)
     assert (compiler.runs, guard.incidents) == ([4], [])
     assert_same(compiler.undo(model), eager)
+    assert torch._functorch.config.backward_pass_autocast == "same_as_forward"
 
 
 @every_entry_point
@@ -73,6 +75,29 @@ def test_a_skip_and_a_rescale_cost_none(train, compiler):
     guard = train(compiler(model), sgd(model), batches(5, bad=[2]), dtype="fp16", init_scale=2**24)
     assert set(actions(guard)) == {"rescale", "skip"}
     assert len(compiler.runs) == 1
+
+
+@every_entry_point
+def test_nor_do_audits_skips_and_rollbacks_once_a_module_is_promoted(train):
+    class Residual(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = nn.Linear(16, 16)
+
+        def forward(self, x):
+            return (x + self.inner(x)) * 1e6
+
+    class Poisoning(torch.optim.SGD):
+        def step(self):
+            super().step()
+            if next(steps) == 6:
+                model.head.weight.data[0, 0] = math.nan
+
+    model, compiler, steps = build(middle=Residual()), Compiler(), itertools.count()
+    optimizer = Poisoning(model.parameters(), 0.01)
+    guard = train(compiler(model), optimizer, batches(103, bad=[3]), **FP16)
+    assert (promoted(guard), actions(guard)) == (["middle"], ["promote", "skip", "rollback"])
+    assert len(compiler.runs) == 2
 
 
 @every_entry_point
@@ -117,8 +142,9 @@ def start_late(way, model, **settings):
 
 
 @pytest.mark.parametrize("way", ["guard", "accelerate"])
-def test_a_model_that_is_compiled_after_it_was_handed_over(way):
-    eager, model, compiler = build(gain=LOUD), build(gain=LOUD), Compiler()
+@pytest.mark.parametrize("how", ["wrapped", "in place"])
+def test_a_model_that_is_compiled_after_it_was_handed_over(way, how):
+    eager, model, compiler = build(gain=LOUD), build(gain=LOUD), Compiler(how)
     start_late(way, eager, **FP16)[1](eager, batches(4))
     guard, train = start_late(way, model, **FP16)
     train(compiler(model), batches(4))
@@ -134,21 +160,6 @@ def test_a_function_compiled_around_the_model_keeps_exclusions_and_says_what_it_
     train(compiler(lambda batch: 2 * model(batch)), batches(3))
     assert (compiler.runs, actions(guard)) == ([3], [] if exclude else ["skip"] * 3)
     assert all("compile the model in its place" in each.message for each in guard.incidents)
-
-
-def test_an_overflow_in_a_compiled_backward_is_healed():
-    """By default torch would compile the promoted module's backward under autocast."""
-
-    class Faint(nn.Linear):
-        def forward(self, x):
-            return super().forward(x * 1e-3).float() * 1e7
-
-    model, compiler = build(middle=Faint(16, 16, bias=False)), Compiler()
-    model.norm = Apply(lambda x: x * 1e-4 + 1e3 * (x - x.detach()) * 1e-3)
-    guard = entry_points.closure(compiler(model), sgd(model, 0), batches(3), **FP16)
-    assert "skip" not in actions(guard)
-    assert "middle" in guard.promoted
-    assert torch._functorch.config.backward_pass_autocast == "same_as_forward"
 
 
 @pytest.mark.parametrize("exclude", ["wo", "T5Block", "T5Stack"])

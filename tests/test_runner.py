@@ -53,6 +53,7 @@ make_hf_trainer(*fresh(), batches(1), fp16=True).train()
 for own in (automatic, accelerate, hf_trainer):
     print(own(*fresh(), batches(1), dtype="bf16").dtype)
 """)
-    assert result.stdout == "SafeMixedPrecision\n" + "torch.bfloat16\n" * 3, result.stderr
+    printed = [line for line in result.stdout.splitlines() if "[WARNING]" not in line]  # DeepSpeed
+    assert printed == ["SafeMixedPrecision", *["torch.bfloat16"] * 3], result.stderr
     assert result.stderr.count("hot overflowed fp16") == 4
     assert "NOTHING" not in result.stderr

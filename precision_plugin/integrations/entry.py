@@ -21,6 +21,7 @@ def attach(module: nn.Module, guard: Guard, widen: bool = True) -> None:
     narrow = HALF if widen else ()
     if not isinstance(vars(module).get(CALL_SLOT), _Call):
         vars(module)[CALL_SLOT] = _Call(module, guard, narrow)
+        vars(module)["compile"] = partial(_compile, module)
         for name in filter(partial(hasattr, module), _METHODS):
             vars(module)[name] = _Method(module, name, guard, narrow)
 
@@ -28,6 +29,7 @@ def attach(module: nn.Module, guard: Guard, widen: bool = True) -> None:
 def detach(module: nn.Module) -> None:
     if isinstance(call := vars(module).get(CALL_SLOT), _Call):
         _put_back(module, CALL_SLOT, call.previous)
+        del vars(module)["compile"]
     for name in _METHODS:
         # A promotion's wrapper may stand in front of it.
         holder, key = vars(module), name
@@ -37,6 +39,14 @@ def detach(module: nn.Module) -> None:
             _put_back(module, name, found.previous)
         elif found is not None:
             holder[key] = found.previous
+
+
+def _compile(module: nn.Module, /, *args: Any, **kwargs: Any) -> None:
+    """`module.compile()` takes the slot that we are in. Stay in front of what it puts there."""
+    call = vars(module).get(CALL_SLOT)
+    type(module).compile(module, *args, **kwargs)
+    if isinstance(call, _Call) and vars(module)[CALL_SLOT] is not call:
+        call.previous, vars(module)[CALL_SLOT] = vars(module)[CALL_SLOT], call
 
 
 def _put_back(module: nn.Module, name: str, previous: Any) -> None:

@@ -58,6 +58,7 @@ class Regions:
         self.excluded = [ROOT] if dtype == torch.float32 else excluded
         self.plan: Plan = {}
         self._wrappers: list[Wrapper] = []
+        self._made: dict[tuple[nn.Module, type], Wrapper] = {}
         self.apply({})
 
     def autocast(self) -> torch.autocast:
@@ -92,7 +93,16 @@ class Regions:
         wrappers: dict[nn.Module, Wrapper] = {}
         for root in self.tree.roots.values():
             self._assign(root, scopes, scopes.get(ROOT), wrappers)
-        self._wrappers = [wrapper.attach() for wrapper in wrappers.values()]
+        for module, new in wrappers.items():
+            key = module, type(new)
+            self._made[key] = new.as_successor_of(self._made.get(key, new)).attach()
+            self._wrappers.append(self._made[key])
+
+    def take_over_from(self, earlier: "Regions") -> None:
+        """Go on with its plan, and with its wrappers, so that nothing is compiled again."""
+        self.close()
+        self._made = earlier._made
+        self.apply(earlier.plan)
 
     @contextmanager
     def trying(self, plan: Plan) -> Iterator[None]:

@@ -67,6 +67,8 @@ class Wrapper:
         self.previous: Callable[..., Any] | None = vars(module).get("forward")
         self.hook: RemovableHandle | None = None
         self.live = False
+        self.buried = False
+        """Whether it was detached from under another library's wrapper, which still calls it."""
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -89,6 +91,13 @@ class Wrapper:
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
 
+    def as_successor_of(self, old: Self) -> Self:
+        """Become `old`, if it is free. A compiled graph holds only while the same object is here."""
+        if old.buried:
+            return self
+        vars(old).update(vars(self), hook=old.hook)
+        return old
+
     def attach(self) -> Self:
         vars(self.module)["forward"] = self
         self.live = True
@@ -96,10 +105,12 @@ class Wrapper:
 
     def detach(self) -> None:
         """Leave the module, or go inert where another library has wrapped this in turn."""
-        self.live = False
+        was_live, self.live = self.live, False
         if self.hook is not None:
             self.hook.remove()
-        if vars(self.module).get("forward") is self:
+        if vars(self.module).get("forward") is not self:
+            self.buried |= was_live
+        else:
             del vars(self.module)["forward"]
             if self.previous is not None:
                 vars(self.module)["forward"] = self.previous
@@ -148,8 +159,14 @@ class BackToHalf(Wrapper):
 
     def attach(self) -> Self:
         # A hook, so that the user's earlier hooks see the output as the module made it.
-        self.hook = self.module.register_forward_hook(_UpcastOutput(self.device_type))
+        if self.hook is None:
+            self.hook = self.module.register_forward_hook(self.upcast_output)
+        else:  # under its old number, which a compiled graph has noted
+            self.module._forward_hooks[self.hook.id] = self.upcast_output
         return super().attach()
+
+    def upcast_output(self, module: nn.Module, args: Any, output: Any) -> Any:
+        return cast(output, HALF, torch.float32) if in_fp32_region(self.device_type) else None
 
     def applies(self) -> bool:
         return in_fp32_region(self.device_type)
@@ -167,11 +184,3 @@ class HalfOnly(BackToHalf):
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return super().run(*cast((args, kwargs), (torch.float32,), self.dtype))
-
-
-class _UpcastOutput:
-    def __init__(self, device_type: str) -> None:
-        self.device_type = device_type
-
-    def __call__(self, module: nn.Module, args: Any, output: Any) -> Any:
-        return cast(output, HALF, torch.float32) if in_fp32_region(self.device_type) else None

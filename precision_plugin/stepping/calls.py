@@ -27,7 +27,6 @@ from precision_plugin.stepping.triage import triage
 from precision_plugin.stepping.verdict import Drop
 
 
-
 @dataclass(eq=False)
 class Call:
     """One outermost call of a module, with what it takes to make it again."""

@@ -94,7 +94,8 @@ class Supervisor:
         if before is not None:
             before.close()
         self.regions: Regions = Regions(tree, dtype, excluded, self.state.needs_autocast)
-        self.regions.apply(before.plan if before else {})
+        if before is not None:
+            self.regions.take_over_from(before)
         self._metrics = list(filter(rewind.is_metric, tree.names))
         self._anchor = [(p, p.device) for p in list(tree.parameters.values())[:1]]
         self.state.survey()

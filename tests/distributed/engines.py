@@ -52,7 +52,7 @@ def momentum(model):
 
 
 def make_engine(config, model=None, initialize=None):
-    model = model or new_model()
+    model = new_model() if model is None else model
     initialize = initialize or import_deepspeed().initialize
     return initialize(model=model, optimizer=momentum(model), config=config)[0]
 

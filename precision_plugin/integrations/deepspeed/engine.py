@@ -18,6 +18,7 @@ from precision_plugin.integrations.deepspeed.zero import layout_of, replaced
 from precision_plugin.integrations.function_call import FunctionCall
 from precision_plugin.integrations.patching import shadow
 from precision_plugin.settings import Settings
+from precision_plugin.stepping.compiled import CALL_SLOT
 from precision_plugin.stepping.supervisor import Supervisor
 
 
@@ -49,13 +50,11 @@ class _Adapter:
 
         self._run.regions.close()
         entry.attach(engine.module, guard, widen=False)
-        vars(engine).update(_compiled_call_impl=enter, _sharding=self._layout)
+        vars(engine).update({CALL_SLOT: enter, "_sharding": self._layout})
         self._run.survey()
         patches = ExitStack()
         patches.callback(entry.detach, engine.module)
-        patches.callback(
-            lambda: [vars(engine).pop(k) for k in ("_compiled_call_impl", "_sharding")]
-        )
+        patches.callback(lambda: [vars(engine).pop(k) for k in (CALL_SLOT, "_sharding")])
         shadow(patches, engine, "backward", self._backward)
         shadow(patches, engine, "_take_model_step", self._step)
         shadow(patches, engine, "save_checkpoint", self._save)

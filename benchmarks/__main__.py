@@ -1,0 +1,16 @@
+"""Run each benchmark that needs no download, in a process of its own."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+for name in (
+    "gradient_pass",
+    "step_time",
+    "healing",
+    "memory",
+    "growth",
+    "start_up",
+    "report_time",
+):
+    subprocess.run([sys.executable, Path(__file__).with_name(f"{name}.py")], check=True)
