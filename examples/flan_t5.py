@@ -3,6 +3,7 @@
 The model is unmodified. Its activations pass 65,504, so stock fp16 gives NaN on every batch.
 """
 
+import argparse
 import copy
 import logging
 import sys
@@ -21,7 +22,6 @@ from precision_plugin import SafeMixedPrecision
 
 MODEL = "google/flan-t5-small"
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-STEPS = 3  # an fp16 backward takes seconds on a CPU
 
 
 class Translator(L.LightningModule):
@@ -73,6 +73,10 @@ def held_out_loss(t5: nn.Module, batch: dict[str, Tensor]) -> float:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    # An fp16 backward takes seconds on a CPU.
+    parser.add_argument("--steps", type=int, choices=range(1, 6), default=3)
+    steps = parser.parse_args().steps
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     for name in ("lightning.pytorch", "lightning.fabric"):
@@ -81,8 +85,8 @@ def main() -> None:
 
     t5, tokenizer = download()
     lines = Path(__file__).with_name("sentences.tsv").read_text("utf-8").splitlines()
-    batches = [encode(tokenizer, lines[2 * step : 2 * step + 2]) for step in range(STEPS)]
-    held_out = encode(tokenizer, lines[2 * STEPS :])
+    batches = [encode(tokenizer, lines[2 * step : 2 * step + 2]) for step in range(steps)]
+    held_out = encode(tokenizer, lines[2 * steps :])
 
     plugin = SafeMixedPrecision(dtype="fp16")
     ways = {
@@ -97,7 +101,7 @@ def main() -> None:
         run = fine_tune(t5, batches, **precision)
         columns.append([*run.losses, *(held_out_loss(m, held_out) for m in (t5, run.t5))])
 
-    labels = [*(f"step {step}" for step in range(STEPS)), "held out, before", "held out, after"]
+    labels = [*(f"step {step}" for step in range(steps)), "held out, before", "held out, after"]
     print(f"\n{'loss':18}" + "".join(f"{name:>13}" for name in ways))
     for label, *losses in zip(labels, *columns, strict=True):
         print(f"{label:18}" + "".join(f"{loss:13.4f}" for loss in losses))

@@ -33,7 +33,7 @@ expect "[report]" wheel/bin/precision-plugin report .
 echo "A git URL, with extras"
 start git
 git/bin/pip install --quiet --constraint constraints.txt \
-    "precision-plugin[lightning,report] @ git+file://$scratch/source"
+    "precision-plugin[lightning,report] @ git+file://localhost$scratch/source"
 cat > train.py <<'PYTHON'
 import lightning as L, torch
 from precision_plugin import SafeMixedPrecision

@@ -76,7 +76,7 @@ def assert_like_fp32(ending, fault, tolerance=0.01):
 )
 @pytest.mark.parametrize("name", SET_UPS)
 def test_both_ranks_end_alike_and_as_fp32_does(pair, name, fault, action, culprit):
-    ending = agreed(pair(train, SET_UPS[name], fault))
+    ending = agreed(pair(train, SET_UPS[name] | {"gradient_clipping": 1e4}, fault))
     assert set(ending.actions) == {action}
     assert culprit in ending.promoted if culprit else ending.promoted == []
     assert (ending.scale < 4096) == (fault == "rescale")
@@ -85,7 +85,7 @@ def test_both_ranks_end_alike_and_as_fp32_does(pair, name, fault, action, culpri
 
 @pytest.mark.parametrize("name", UNSCALED)
 def test_a_bad_batch_poisons_no_mode(pair, name):
-    ending = agreed(pair(train, UNSCALED[name], "skip"))
+    ending = agreed(pair(train, UNSCALED[name] | {"gradient_clipping": 100.0}, "skip"))
     assert ending.actions == ["skip"]
     assert_like_fp32(ending, "skip", 0.1)
 

@@ -93,7 +93,10 @@ class _Adapter:
             result = self._guard._loop.step(apply)
         if not result.applied:  # let the engine count a skipped step, and hold its scheduler back
             optimizer.overflow = True
-            with replaced(optimizer, step=lambda: None):
+            with (
+                replaced(optimizer, step=lambda: None),
+                replaced(self._engine, clip_fp32_gradients=lambda: None),  # there are none
+            ):
                 original(*args, **kwargs)
         self._layout.set_scale(run.scale.value)
 
