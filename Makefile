@@ -31,6 +31,7 @@ test-oldest:
 	$(PYTHON) -m venv $(VENV)-oldest
 	sed -n '/^\[project\]/,$$p' pyproject.toml | grep -oE '[a-z0-9-]+>=[0-9.]+' | sed 's/>=/==/' \
 		> $(VENV)-oldest/floors.txt
+	$(VENV)-oldest/bin/pip install --quiet --upgrade pip
 	$(VENV)-oldest/bin/pip install --quiet --constraint $(VENV)-oldest/floors.txt --editable '.[dev]'
 	OMP_NUM_THREADS=1 $(VENV)-oldest/bin/python $(PYTEST)
 

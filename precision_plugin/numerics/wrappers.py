@@ -92,7 +92,7 @@ class Wrapper:
         raise NotImplementedError
 
     def as_successor_of(self, old: Self) -> Self:
-        """Become `old`, if it is free. A compiled graph holds only while the same object is here."""
+        """Become `old`, if it is free. A compiled graph is tied to that very object."""
         if old.buried:
             return self
         vars(old).update(vars(self), hook=old.hook)
