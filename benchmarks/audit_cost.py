@@ -2,17 +2,15 @@
 
 import argparse
 import statistics
-import time
-from collections.abc import Callable
 from functools import partial
 
 import torch
 import transformers
+from timing import DEVICE, seconds
 from torch import Tensor, nn
 
 from precision_plugin import Guard
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 MODELS = ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "microsoft/resnet-50"]
 TEXT = (
     "The committee met on Tuesday to discuss the budget for next year, and after a long debate it "
@@ -30,13 +28,6 @@ def load(name: str, size: int, length: int) -> tuple[nn.Module, dict[str, Tensor
         rows = torch.tensor(ids.input_ids[: size * length]).view(size, length)
         batch = {"input_ids": rows, "labels": rows}
     return model.to(DEVICE).train(), {key: value.to(DEVICE) for key, value in batch.items()}
-
-
-def seconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    torch.get_device_module(DEVICE).synchronize()
-    return time.perf_counter() - start
 
 
 def time_audit(guard: Guard, model: nn.Module, batch: dict[str, Tensor]) -> float:

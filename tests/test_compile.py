@@ -8,7 +8,10 @@ from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention.flex_attention import flex_attention
+from torch.utils.checkpoint import checkpoint
 from transformers import T5Config, T5ForConditionalGeneration
 
 from precision_plugin import Guard, SafeMixedPrecision, protect
@@ -18,6 +21,8 @@ from tests.kit import (
     DEVICE,
     LOUD,
     Compiler,
+    Net,
+    Predictor,
     actions,
     assert_same,
     batches,
@@ -177,6 +182,89 @@ def test_a_transformers_model_with_frozen_half_weights(exclude):
 
     assert losses(compiler := Compiler()) == pytest.approx(losses(lambda model: model), rel=1e-3)
     assert compiler.runs == [3]
+
+
+class Stack(nn.Module):
+    def __init__(self, blocks, loud, checkpointing=False):
+        super().__init__()
+        self.blocks = nn.ModuleList(Predictor(LOUD if i in loud else 1) for i in range(blocks))
+        self.first = nn.Linear(4, 4)
+        self.checkpointing = checkpointing
+
+    def forward(self, batch):
+        x, total = self.first(batch["x"]), 0
+        for block in self.blocks:
+            total += checkpoint(block, x, use_reentrant=False) if self.checkpointing else block(x)
+        return F.mse_loss(total, batch["y"])
+
+
+@pytest.mark.parametrize("exclude", ["hot", Predictor])
+def test_like_blocks_share_a_graph(exclude):
+    model, compiler = build(Stack, 12, loud=range(12)), Compiler("in place")
+    for block in model.blocks:
+        compiler(block)
+    guard = entry_points.closure(model, sgd(model), batches(2), exclude=exclude, **FP16)
+    assert (guard.incidents, compiler.runs) == ([], [24])
+
+
+@pytest.mark.parametrize("train", [entry_points.closure, entry_points.own_loop])
+@pytest.mark.parametrize("whole", [True, False])
+def test_activation_checkpointing_over_frozen_half_weights(train, whole):
+    eager, model = (build(Stack, 2, loud=[0], checkpointing=True) for _ in range(2))
+    for block in (*eager.blocks, *model.blocks):
+        block.hot.half().requires_grad_(False)
+    compiler = Compiler("in place")
+    for part in [model] if whole else model.blocks:
+        compiler(part)
+    train(eager, sgd(eager), batches(3), **FP16)
+    guard = train(model, sgd(model), batches(3), **FP16)
+    assert (guard.promoted, actions(guard), len(compiler.runs)) == (
+        ["blocks.0.hot"],
+        ["promote"],
+        2,
+    )
+    assert_same(model, eager, 1e-4)
+
+
+@pytest.mark.parametrize("train", [entry_points.closure, entry_points.own_loop])
+@pytest.mark.parametrize("op", ["cond", "flex_attention"])
+def test_a_model_with_a_higher_order_op_is_audited_and_healed(train, op, caplog):
+    """`flex_attention` has no backward on a CPU, so it is given the inputs."""
+    torch.compiler.reset()
+    attend = torch.compile(flex_attention, backend="aot_eager")
+
+    class Model(Net):
+        def predict(self, x):
+            if op == "cond":
+                return super().predict(torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)))
+            wide = x.repeat(1, 4)[None, None]
+            return super().predict(attend(wide, wide, wide)[0, 0, :, :4])
+
+    model = build(Model, gain=LOUD)
+    guard = train(model, sgd(model), batches(3), **FP16)
+    assert (guard.promoted, actions(guard)) == (["hot"], ["promote"])
+    assert "audit" not in caplog.text
+
+
+def test_a_compiled_optimizer_is_backed_off_with_no_recompile():
+    def train(compiler, rate):
+        model = build()
+        groups = [{"params": [weight]} for weight in model.head.parameters()]
+        optimizer = torch.optim.Adam(groups, rate)
+        optimizer.step = compiler(optimizer.step)
+        guard = Guard(model.requires_grad_(False).head.requires_grad_(), optimizer, **FP16)
+        for step, batch in enumerate(batches(16)):
+            if step in (5, 6):
+                model.head.weight.data[0, 0] = math.nan
+            guard.step(model, batch)
+        assert actions(guard) == ["rollback"] * 2
+        return model
+
+    compiler, rate = Compiler(), torch.tensor(0.01)
+    model = train(partial(torch.compile, backend=compiler.backend), rate)
+    assert_same(model, train(lambda step: step, 0.01), 1e-4)
+    assert len(compiler.runs) <= 2
+    assert rate == torch.tensor(0.01)
 
 
 def test_a_compiled_lightning_module():

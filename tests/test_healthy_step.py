@@ -106,6 +106,19 @@ def test_gradients_that_were_edited_after_the_backward_are_clipped_as_they_are(t
     assert moved.norm().item() == pytest.approx(50, rel=1e-4)
 
 
+def test_a_gradient_that_was_replaced_is_checked_again():
+    """In bf16 nothing unscales it, so the second replacement has the first's id and version."""
+    model = build()
+    guard, weight = Guard(model, adam(model), dtype="bf16"), model.embed.weight
+    for batch in batches(10):
+        with guard.autocast():
+            loss = model(batch)
+        guard.backward(loss)
+        weight.grad = weight.grad * 0
+        weight.grad = weight.grad / 0
+        assert not guard.step().applied
+
+
 def test_a_nan_that_was_written_through_data_is_rolled_back():
     model = build()
     guard = Guard(model, adam(model), **FP16)

@@ -15,7 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from precision_plugin.diagnosis.modes import OpMode
 
 aten = torch.ops.aten
 
@@ -43,7 +44,7 @@ _RATE_ARGUMENT: dict[Any, tuple[int, str]] = {
 }
 
 
-class SameChoices(TorchDispatchMode):
+class SameChoices(OpMode):
     """Adds to `choices` what is not in them, and repeats what is. `place` says where we are."""
 
     def __init__(self, choices: Choices, place: Callable[[], Hashable]) -> None:
@@ -51,8 +52,8 @@ class SameChoices(TorchDispatchMode):
         self._choices, self._place = choices, place
         self._seen: Counter[Hashable] = Counter()
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, op = func(*args, **(kwargs or {})), func.overloadpacket
+    def on_op(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        result, op = func(*args, **kwargs), func.overloadpacket
         if isinstance(result, Tensor) and torch.Tag.nondeterministic_seeded in func.tags:
             result.copy_(self._first(op, result))
         elif not (args and isinstance(args[0], Tensor) and args[0].is_floating_point()):
@@ -62,7 +63,7 @@ class SameChoices(TorchDispatchMode):
         elif op in _VALUES_AND_INDICES and isinstance(result, tuple) and args[0].ndim:
             values, indices = result
             indices.copy_(self._first(op, indices))
-            dim = _dim(func, args, kwargs or {})
+            dim = _dim(func, args, kwargs)
             along = indices if indices.ndim == args[0].ndim else indices.unsqueeze(dim)
             values.copy_(args[0].gather(dim, along).view_as(values))
         elif _is_threshold(op, args, result):

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from precision_plugin.diagnosis.modes import OpMode
 
 aten = torch.ops.aten
 
@@ -47,7 +48,7 @@ class Draws:
             yield
 
 
-class _Reuse(TorchDispatchMode):
+class _Reuse(OpMode):
     def __init__(self, recorded: dict[Any, list[_Draw]]) -> None:
         super().__init__()
         self.recorded = recorded
@@ -55,8 +56,7 @@ class _Reuse(TorchDispatchMode):
         # Activation checkpointing repeats a draw from the same generator state.
         self.by_state: dict[Any, _Draw] = {}
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+    def on_op(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func not in _RECORDED or kwargs.get("generator") is not None:
             return func(*args, **kwargs)
         sample = args[0] if isinstance(args[0], Tensor) else None

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from precision_plugin.diagnosis.modes import OpMode
 from precision_plugin.numerics.finite import is_plain
 from precision_plugin.numerics.masters import HALF
 from precision_plugin.numerics.wrappers import cast
@@ -18,14 +18,13 @@ _PRODUCTS = {
 }
 
 
-class QuickProducts(TorchDispatchMode):
+class QuickProducts(OpMode):
     """A half product sums in fp32 and rounds once. So does this, but with the fp32 kernel.
 
     Most CPUs have no half arithmetic, and torch's fallback is up to twenty times slower.
     """
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+    def on_op(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func in _PRODUCTS and args[0].is_cpu and (dtype := args[0].dtype) in HALF:
             operands = [each for each in args if isinstance(each, Tensor)]
             if all(is_plain(each) and each.dtype == dtype for each in operands):

@@ -17,11 +17,22 @@ _NAN_RAISES = re.compile(
     r"|to satisfy the constraint .* but found invalid values",  # torch.distributions
     re.DOTALL,
 )
+_CUDA_FAILS = re.compile(r"CUDA (driver )?error|CUBLAS_STATUS|CUDNN_STATUS|cuDNN error")
 
 
 def is_fatal(error: BaseException) -> bool:
     """Whether the device is unusable from here on, so that nothing may be replayed on it."""
-    return isinstance(error, RuntimeError) and "device-side assert" in str(error)
+    if not isinstance(error, RuntimeError):
+        return False
+    if "device-side assert" in str(error):
+        return True
+    # An assert comes late, and often as the failure of the next call to cuBLAS or cuDNN.
+    if torch.cuda.is_initialized() and _CUDA_FAILS.search(str(error)):
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError:
+            return True
+    return False
 
 
 def is_out_of_memory(error: BaseException) -> bool:

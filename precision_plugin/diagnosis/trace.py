@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from precision_plugin.diagnosis import symptoms
+from precision_plugin.diagnosis.modes import OpMode
 from precision_plugin.diagnosis.origin import Kind, Origin
 from precision_plugin.diagnosis.sites import Site, Sites, site_of_error
 from precision_plugin.model import ModelTree
@@ -32,7 +32,7 @@ _UNINITIALISED = ("empty", "new_empty", "resize")
 _RECEIVED = Origin(Kind.RECEIVED)
 
 
-class Trace(TorchDispatchMode):
+class Trace(OpMode):
     """Watches one replay. It reads every op's output on the host, so it is slow."""
 
     def __init__(self, tree: ModelTree) -> None:
@@ -85,8 +85,7 @@ class Trace(TorchDispatchMode):
         message = f"{type(error).__name__}: {error}".partition("\n")[0]
         return [_origin(Kind.RAISED, site, op, message=message)]
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+    def on_op(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if self._looking:
             return func(*args, **kwargs)
         site, op = self.sites.current(), func.overloadpacket.__name__
@@ -116,6 +115,14 @@ class Trace(TorchDispatchMode):
                 origins = [*origins, _origin(Kind.MIXED, site, op, dtype=bad[0].dtype)]
             for tensor in bad:
                 self._mark(tensor, origins)
+        return result
+
+    def on_opaque_op(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        site, result = self.sites.current(), func(*args, **kwargs)
+        for tensor in filter(_is_bad, map(_values, tensors(result))):
+            origins, _ = self._inherit([_values(each) for each in tensors((args, kwargs))], site)
+            kind = Kind.OVERFLOW if tensor.dtype in HALF else Kind.INVALID
+            self._mark(tensor, origins or [_origin(kind, site, func.name(), dtype=tensor.dtype)])
         return result
 
     def _communicate(self, func: Any, args: Any, kwargs: Any, inputs: Sequence[Tensor]) -> Any:

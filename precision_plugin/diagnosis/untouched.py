@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from precision_plugin import nested
 from precision_plugin.diagnosis.inputs import Inputs
+from precision_plugin.diagnosis.modes import OpMode
 from precision_plugin.diagnosis.rewind import overwrite
 from precision_plugin.model import ModelTree
 from precision_plugin.numerics.finite import is_plain
@@ -63,7 +63,7 @@ def _restore_data(pairs: list[tuple[Tensor, Tensor]]) -> None:
             tensor.data = data
 
 
-class _CopyOnWrite(TorchDispatchMode):
+class _CopyOnWrite(OpMode):
     """Saves a tensor or a generator just before an op first changes it."""
 
     def __init__(self, tensors: Iterable[Tensor], undo: ExitStack) -> None:
@@ -73,8 +73,7 @@ class _CopyOnWrite(TorchDispatchMode):
         for tensor in tensors:
             self._unsaved.setdefault(tensor.untyped_storage()._cdata, []).append(tensor.data)
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+    def on_op(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if torch.Tag.nondeterministic_seeded in func.tags:
             for value in (*args, *kwargs.values()):
                 if isinstance(value, torch.Generator):

@@ -10,7 +10,7 @@ from torch import nn
 
 from precision_plugin.guard import Guard
 from precision_plugin.numerics.masters import HALF
-from precision_plugin.numerics.wrappers import Wrapper, autocast, cast, in_mixed_precision
+from precision_plugin.numerics.wrappers import autocast, cast, in_mixed_precision, wrapper_behind
 from precision_plugin.stepping.compiled import CALL_SLOT, Interceptor
 
 _METHODS = ("forward", "generate")
@@ -34,7 +34,7 @@ def detach(module: nn.Module) -> None:
         # A promotion's wrapper may stand in front of it.
         holder, key = vars(module), name
         while (found := holder.get(key)) is not None and not isinstance(found, _Method):
-            holder, key = getattr(found, "__dict__", {}), "previous"
+            holder, key = getattr(wrapper_behind(found) or found, "__dict__", {}), "previous"
         if found is not None and holder is vars(module):
             _put_back(module, name, found.previous)
         elif found is not None:
@@ -113,6 +113,6 @@ class _Method:
         guard = self.guard if eager and self.guard and _is_outermost(self.guard) else None
         with guard.autocast() if guard else autocast(*self.precision):
             # A promotion's wrapper in front of this has stood aside, for want of autocast.
-            front = vars(self.module).get(self.name)
-            method = front if isinstance(front, Wrapper) else self.__wrapped__
+            front: Any = vars(self.module).get(self.name)
+            method = front if wrapper_behind(front) else self.__wrapped__
             return cast(method(*args, **kwargs), self.narrow, torch.float32)

@@ -1,6 +1,7 @@
 """Measure, scale and set aside gradients."""
 
 import math
+import weakref
 from collections.abc import Iterable, Sequence
 from itertools import islice
 
@@ -12,6 +13,8 @@ from precision_plugin.ranks import Ranks
 
 Stash = list[tuple[Tensor, Tensor]]
 """Copies of gradients, as (parameter, gradient)."""
+
+Fingerprint = list[tuple[int, int, object]]
 
 _WORTH_A_DOT = 2**13
 
@@ -110,9 +113,13 @@ def clip_factor_on_device(parameters: Iterable[Tensor], max_norm: float | None) 
     return (max_norm / (norm + 1e-6)).clamp(max=1)
 
 
-def fingerprint(parameters: Iterable[Tensor]) -> list[tuple[int, int]]:
-    """This changes when a gradient is replaced or edited, except through `.data`."""
-    return [(id(grad), grad._version) for p in parameters if (grad := p.grad) is not None]
+def fingerprint(parameters: Iterable[Tensor]) -> Fingerprint:
+    """This changes when a gradient is replaced or edited, except through `.data`.
+
+    A new tensor can get the id of a dead one, but not that of its weak reference, which is kept.
+    """
+    grads = (grad for p in parameters if (grad := p.grad) is not None)
+    return [(id(link := weakref.ref(grad)), grad._version, link) for grad in grads]
 
 
 def discard(parameters: Iterable[Tensor]) -> None:

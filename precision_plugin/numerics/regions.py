@@ -15,6 +15,7 @@ from precision_plugin.numerics.wrappers import (
     HalfOnly,
     Wrapper,
     autocast,
+    wrapper_behind,
 )
 
 
@@ -58,7 +59,6 @@ class Regions:
         self.excluded = [ROOT] if dtype == torch.float32 else excluded
         self.plan: Plan = {}
         self._wrappers: list[Wrapper] = []
-        self._made: dict[tuple[nn.Module, type], Wrapper] = {}
         self.apply({})
 
     def autocast(self) -> torch.autocast:
@@ -93,16 +93,7 @@ class Regions:
         wrappers: dict[nn.Module, Wrapper] = {}
         for root in self.tree.roots.values():
             self._assign(root, scopes, scopes.get(ROOT), wrappers)
-        for module, new in wrappers.items():
-            key = module, type(new)
-            self._made[key] = new.as_successor_of(self._made.get(key, new)).attach()
-            self._wrappers.append(self._made[key])
-
-    def take_over_from(self, earlier: "Regions") -> None:
-        """Go on with its plan, and with its wrappers, so that nothing is compiled again."""
-        self.close()
-        self._made = earlier._made
-        self.apply(earlier.plan)
+        self._wrappers = [wrapper.attach() for wrapper in wrappers.values()]
 
     @contextmanager
     def trying(self, plan: Plan) -> Iterator[None]:
@@ -114,10 +105,9 @@ class Regions:
             self.apply(before)
 
     def close(self) -> None:
-        found = [vars(module).get("forward") for module in self.tree.names]
-        for wrapper in [*self._wrappers, *found]:
-            if isinstance(wrapper, Wrapper):
-                wrapper.detach()
+        found = [wrapper_behind(vars(module).get("forward")) for module in self.tree.names]
+        for wrapper in [*self._wrappers, *filter(None, found)]:
+            wrapper.detach()
         self._wrappers = []
 
     def _scopes(self, plan: Plan) -> Plan:

@@ -6,15 +6,19 @@ recomputation, on whichever thread runs it. With autocast off and no mark, the m
 outside mixed precision, and the wrappers step aside.
 
 Each wrapper is an object that holds its module, not a closure, so that `deepcopy` and pickle give
-the copy a wrapper of its own.
+the copy a wrapper of its own. `torch.compile` traces all of this, and must find nothing in it that
+differs between two wrappers that do the same.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from inspect import Parameter, signature
+from types import MethodType
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
 from precision_plugin.nested import map_tensors
 from precision_plugin.numerics.masters import HALF
@@ -22,6 +26,9 @@ from precision_plugin.parallel import is_sharded
 
 ALL_HALF = torch.float64
 """The mark, with autocast off, of a model that computes in half because its weights are half."""
+
+_HOOK_ID = -1
+"""torch counts its own up from 0."""
 
 
 def autocast(device_type: str, dtype: torch.dtype) -> torch.autocast:
@@ -65,20 +72,31 @@ class Wrapper:
         self.device_type = device_type
         self.dtype = dtype
         self.previous: Callable[..., Any] | None = vars(module).get("forward")
-        self.hook: RemovableHandle | None = None
         self.live = False
-        self.buried = False
-        """Whether it was detached from under another library's wrapper, which still calls it."""
 
     @property
-    def __wrapped__(self) -> Callable[..., Any]:
-        """The forward that this stands in for. `inspect.signature` follows it."""
-        return self.previous or type(self.module).forward.__get__(self.module)
+    def entry(self) -> MethodType:
+        """What goes in `forward`. `torch.compile` ties a graph to the identity of a callable
+        object, but only to the code of a method. Pickle finds a method again by its name.
+        """
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.live and self.applies():
-            return self.run(args, kwargs)
-        return self.forward(args, kwargs)
+        def entry(self: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
+            if self.live and self.applies():
+                return self.run(args, kwargs)
+            return self.forward(args, kwargs)
+
+        # For `inspect.signature`, which leaves out the first parameter of a method.
+        if self.previous is None:
+            vars(entry)["__wrapped__"] = type(self.module).forward
+        else:
+            with suppress(TypeError, ValueError):  # it has no signature
+                theirs = signature(self.previous)
+                parameters = [
+                    Parameter("_", Parameter.POSITIONAL_ONLY),
+                    *theirs.parameters.values(),
+                ]
+                vars(entry)["__signature__"] = theirs.replace(parameters=parameters)
+        return MethodType(entry, self)
 
     def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.previous is not None:
@@ -91,29 +109,23 @@ class Wrapper:
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
 
-    def as_successor_of(self, old: Self) -> Self:
-        """Become `old`, if it is free. A compiled graph is tied to that very object."""
-        if old.buried:
-            return self
-        vars(old).update(vars(self), hook=old.hook)
-        return old
-
     def attach(self) -> Self:
-        vars(self.module)["forward"] = self
+        vars(self.module)["forward"] = self.entry
         self.live = True
         return self
 
     def detach(self) -> None:
         """Leave the module, or go inert where another library has wrapped this in turn."""
-        was_live, self.live = self.live, False
-        if self.hook is not None:
-            self.hook.remove()
-        if vars(self.module).get("forward") is not self:
-            self.buried |= was_live
-        else:
+        self.live = False
+        if wrapper_behind(vars(self.module).get("forward")) is self:
             del vars(self.module)["forward"]
             if self.previous is not None:
                 vars(self.module)["forward"] = self.previous
+
+
+def wrapper_behind(forward: Any) -> Wrapper | None:
+    owner = forward.__self__ if isinstance(forward, MethodType) else None
+    return owner if isinstance(owner, Wrapper) else None
 
 
 class Fp32(Wrapper):
@@ -143,15 +155,31 @@ class Fp32(Wrapper):
                 # Under ZeRO-3 a child's weight is empty until the child is called.
                 present = original is not None and original.numel() > 0
                 if present and original.dtype in HALF and key not in vars(owner):
-                    vars(owner)[key] = original.float()
+                    _briefly(_shadow, owner, key, original.float())
                     shadowed.append((owner, kind, key, original))
             with autocast(self.device_type, torch.float32):
                 return self.forward(args, kwargs)
         finally:
             for owner, kind, key, original in shadowed:
-                shadow = vars(owner).pop(key, None)
-                if kind == "_buffers" and owner.training and shadow is not None:
-                    original.data.copy_(shadow)  # running statistics
+                if kind == "_buffers" and owner.training and key in vars(owner):
+                    original.data.copy_(vars(owner)[key])  # running statistics
+                _briefly(_unshadow, owner, key)
+
+
+def _shadow(owner: nn.Module, key: str, value: Tensor) -> None:
+    vars(owner)[key] = value
+
+
+def _unshadow(owner: nn.Module, key: str) -> None:
+    vars(owner).pop(key, None)
+
+
+def _briefly(change: Callable[..., None], *args: Any) -> None:
+    """A compiled checkpoint refuses side effects, unless told that they are undone within it."""
+    if torch.compiler.is_compiling():
+        torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(change, *args)
+    else:
+        change(*args)
 
 
 class BackToHalf(Wrapper):
@@ -159,14 +187,13 @@ class BackToHalf(Wrapper):
 
     def attach(self) -> Self:
         # A hook, so that the user's earlier hooks see the output as the module made it.
-        if self.hook is None:
-            self.hook = self.module.register_forward_hook(self.upcast_output)
-        else:  # under its old number, which a compiled graph has noted
-            self.module._forward_hooks[self.hook.id] = self.upcast_output
+        self.module._forward_hooks[_HOOK_ID] = partial(_upcast_output, self.device_type)
         return super().attach()
 
-    def upcast_output(self, module: nn.Module, args: Any, output: Any) -> Any:
-        return cast(output, HALF, torch.float32) if in_fp32_region(self.device_type) else None
+    def detach(self) -> None:
+        if self.live:
+            self.module._forward_hooks.pop(_HOOK_ID, None)
+        super().detach()
 
     def applies(self) -> bool:
         return in_fp32_region(self.device_type)
@@ -184,3 +211,7 @@ class HalfOnly(BackToHalf):
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return super().run(*cast((args, kwargs), (torch.float32,), self.dtype))
+
+
+def _upcast_output(device_type: str, module: nn.Module, args: Any, output: Any) -> Any:
+    return cast(output, HALF, torch.float32) if in_fp32_region(device_type) else None

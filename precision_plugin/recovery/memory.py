@@ -41,6 +41,12 @@ def pinned(like: Tensor) -> Tensor:
         raise OSError(f"host memory could not be pinned: {error}") from error
 
 
+def release_pinned() -> None:
+    """torch caches the pinned blocks of earlier snapshots, where they would count as in use."""
+    release = getattr(torch.accelerator, "empty_host_cache", None)  # torch 2.11 lacks it
+    (release or torch._C._host_emptyCache)()
+
+
 def pinned_size(size: int) -> int:
     """torch rounds a pinned block up to a power of two."""
     return 1 << (size - 1).bit_length() if size else 0

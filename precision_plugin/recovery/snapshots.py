@@ -58,6 +58,9 @@ class Snapshots:
         """Start again, since the state has changed in a way that the snapshots do not cover."""
         self._kept: list[Snapshot] = []
         self._spare: list[Snapshot] = []
+        self._versions: dict[Tensor, int] = {}
+        self._restless: set[Tensor] = set()
+        """Weights that were seen to change before the update, and so are copied at once."""
         self._first: int | None = None
         self._last = self._last_on_disk = 0
         self.allocate: memory.Allocator = memory.in_memory
@@ -97,8 +100,10 @@ class Snapshots:
         if old is not None and old.writing is not None:
             old.writing.result()
         largest = state.largest_weight()
+        updated = [*state.optimized(), *nested.tensors(live["optimizers"])]
+        self._versions = {tensor: tensor._version for tensor in updated}
         # With no other to fall back on, this one may be needed after the device has died.
-        steady = [*state.optimized(), *nested.tensors(live["optimizers"])] if self._kept else []
+        steady = [each for each in updated if each not in self._restless] if self._kept else []
         try:
             copy = self._copy(live, old.copy if old else None, steady)
         except OSError as error:
@@ -111,6 +116,10 @@ class Snapshots:
         """Let the newest arrive from the GPU. Call before using it, or changing the weights."""
         if self._kept:
             self._kept[-1].copy.transfer.wait()
+        while self._versions:
+            tensor, version = self._versions.popitem()
+            if tensor._version != version:
+                self._restless.add(tensor)
 
     def note_healthy(self, step: int, witness: Witness | None) -> Snapshot | None:
         """Count a healthy step. Returns a snapshot that is now trusted, and due on the disk."""
@@ -149,6 +158,8 @@ class Snapshots:
 
     def _find_room(self, live: dict[str, Any]) -> bool:
         folder, ranks = self._settings.checkpoint_dir, self._state.ranks
+        if self._state.tree.device.type == "cuda":
+            memory.release_pinned()
         lack = memory.shortage(self._bytes_needed(live), ranks)
         if ranks.all(self._state.tree.device.type == "cuda"):
             tight = memory.shortage(self._bytes_needed(live, memory.pinned_size), ranks)

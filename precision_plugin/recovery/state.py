@@ -43,6 +43,8 @@ class TrainingState:
         self.trained: dict[str, Tensor] = {}
         """Every weight that has needed a gradient, or has changed. A GAN freezes each half."""
         self.frozen: dict[str, Tensor] = {}
+        self.only_device: torch.device | None = None
+        """The device of the trained weights, if they are all on one."""
         self._checksums: dict[str, int] = {}
         self._group_sizes: list[int] = []
         self._exempt: set[str] = set()
@@ -83,6 +85,8 @@ class TrainingState:
         self.trained = {name: p for name, p in weights.items() if p.requires_grad or p in known}
         self.frozen = {name: p for name, p in weights.items() if name not in self.trained}
         self._group_sizes, self._checksums = self._sizes(), {}
+        devices = {p.device for p in self.trained.values()}
+        self.only_device = devices.pop() if len(devices) == 1 else None
 
     def thaw(self, names: list[str]) -> None:
         self.trained |= {name: self.frozen.pop(name) for name in names if name in self.frozen}

@@ -42,6 +42,7 @@ class Call:
     """The wrapper that made the call. Gradients are averaged only if a replay goes through it."""
     drop: Drop | None = None
     """Why the output is not finite, if it could not be healed."""
+    healed: bool = False
 
 
 class _Slot(Interceptor):
@@ -166,6 +167,7 @@ class CallWatcher:
             if isinstance(verdict, Outcome):
                 self._masking.add(call.module)
         if isinstance(verdict, Outcome):
+            call.healed = healed is not output
             return healed
         rewind.together(after.restore_containers, rng_after, undo_effects)()
         call.drop = verdict

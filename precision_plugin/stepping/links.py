@@ -76,6 +76,10 @@ class Links:
         return sorted({each.call for each in self.outputs.values()}, key=lambda c: c.first_node)
 
     @property
+    def healed(self) -> bool:
+        return any(output.call.healed for output in self.outputs.values())
+
+    @property
     def complete(self) -> bool:
         """Whether each call returned its own loss, so that a replay gives the whole gradient."""
         one_each = 0 < len(self.outputs) == len(self.calls)

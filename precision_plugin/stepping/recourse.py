@@ -156,7 +156,7 @@ class Recourse:
             store = self.store or Store(Path(tempfile.mkdtemp("", "last-good-", folder)), run.ranks)
             where = self._save(good, store)
         logger.error(
-            "step %d: a device-side assert ended the run, and cannot be replayed.\n"
+            "step %d: the GPU can no longer be used, as after a device-side assert.\n"
             "  A NaN reaching binary_cross_entropy is one cause, a bad index another.\n  %s",
             *(run.step, where),
             extra={"own": True},

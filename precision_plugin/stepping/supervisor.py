@@ -94,8 +94,7 @@ class Supervisor:
         if before is not None:
             before.close()
         self.regions: Regions = Regions(tree, dtype, excluded, self.state.needs_autocast)
-        if before is not None:
-            self.regions.take_over_from(before)
+        self.regions.apply(before.plan if before else {})
         self._metrics = list(filter(rewind.is_metric, tree.names))
         self._anchor = [(p, p.device) for p in list(tree.parameters.values())[:1]]
         self.state.survey()
@@ -141,8 +140,9 @@ class Supervisor:
         optimizers = self.state.optimizers
         self.recourse.snapshots.wait()
         if not gradients.is_one(factor):
-            if not self.tree.wrappers.fsdp and fused.can_multiply(optimizers, factor):
-                with fused.multiplying(optimizers[0], factor, self.tree.device):
+            device = self.state.only_device
+            if device and not self.tree.wrappers.fsdp and fused.can_multiply(optimizers, factor):
+                with fused.multiplying(optimizers[0], factor, device):
                     return self.update(apply)
             gradients.multiply(self.state.visible(), factor)
         if self.recourse.lr_factor == 1:

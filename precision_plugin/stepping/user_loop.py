@@ -7,7 +7,7 @@ afterwards, such as clipping, sees true and finite values.
 import math
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -52,7 +52,7 @@ class _Window:
         """Whether `batches` go back to the first backward."""
         self.carried: gradients.Stash = []
         """The gradients that were there before `batches`."""
-        self.left: list[tuple[int, int]] = []
+        self.left: gradients.Fingerprint = []
         """The fingerprint of the gradients as the last backward left them."""
         self.sound = self.left
         """Their fingerprint when they were last known to be finite."""
@@ -94,6 +94,8 @@ class UserLoop:
                 self.run.on_error(self._abandon),
                 self.watcher.paused(),
                 self.run.outside_autocast(),
+                # A call is healed eagerly, so a checkpoint must not recompute it compiled.
+                torch.compiler.set_stance("force_eager") if links.healed else nullcontext(),
             ):
                 if window.drop is None:
                     self._backward(window, loss, links, args, kwargs)

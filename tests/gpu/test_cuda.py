@@ -1,6 +1,7 @@
 """The real thing behind each stand-in. The rest of the suite also runs on a GPU if there is one."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -24,7 +25,7 @@ def test_a_repair_keeps_the_dropout_mask_of_the_attempt():
         return x * masks[-1]
 
     batch = {key: value.repeat(4096, 1) for key, value in batches(1)[0].items()}
-    guard, result = one_step(build(gain=LOUD, middle=Apply(dropout)), batch)
+    guard, result = one_step(build(gain=LOUD, middle=Apply(dropout)), batch, audit=False)
     assert (result.applied, guard.promoted) == (True, ["hot"])
     assert all(torch.equal(mask, masks[0]) for mask in masks)
 
@@ -75,7 +76,8 @@ def test_a_promotion_goes_round_flash_attention():
     assert (result.applied, guard.promoted) == (True, ["middle"])
 
 
-def test_a_model_that_spans_devices():
+@pytest.mark.parametrize("make_optimizer", [sgd, partial(adam, fused=True)])
+def test_a_model_that_spans_devices(make_optimizer):
     class Split(Net):
         def predict(self, x):
             hidden = self.embed(F.dropout(x.cpu(), 0.2)).cuda()
@@ -83,7 +85,7 @@ def test_a_model_that_spans_devices():
 
     model = build(Split, gain=LOUD)
     model.embed.cpu()
-    guard = Guard(model, sgd(model), max_grad_norm=0.1, dtype="fp16")
+    guard = Guard(model, make_optimizer(model), max_grad_norm=0.1, dtype="fp16")
     assert [guard.step(model, b).applied for b in batches(3, bad=[1])] == [True, False, True]
     assert only(guard, "promote").module == "hot"
 
