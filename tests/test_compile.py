@@ -167,6 +167,26 @@ def test_a_function_compiled_around_the_model_keeps_exclusions_and_says_what_it_
     assert all("compile the model in its place" in each.message for each in guard.incidents)
 
 
+@pytest.mark.parametrize("breaks", [False, True])
+def test_a_frozen_half_norm_keeps_its_weights_and_updates_its_statistics(breaks):
+    class Norm(nn.BatchNorm1d):
+        def forward(self, x):
+            if breaks:
+                torch._dynamo.graph_break()
+            return super().forward(x)
+
+    def train(compiler):
+        model = build(middle=Norm(16))
+        weight = model.middle.half().requires_grad_(False).weight
+        guard = Guard(model, sgd(model), exclude="middle", **FP16)
+        assert all(guard.step(compiler(model), batch).applied for batch in batches(3))
+        assert model.middle.weight is weight
+        return model
+
+    compiler = partial(torch.compile, backend=Compiler().backend, fullgraph=not breaks)
+    assert_same(train(compiler), train(lambda model: model), 1e-3)
+
+
 @pytest.mark.parametrize("exclude", ["wo", "T5Block", "T5Stack"])
 def test_a_transformers_model_with_frozen_half_weights(exclude):
     def losses(compiler):
@@ -244,6 +264,16 @@ def test_a_model_with_a_higher_order_op_is_audited_and_healed(train, op, caplog)
     guard = train(model, sgd(model), batches(3), **FP16)
     assert (guard.promoted, actions(guard)) == (["hot"], ["promote"])
     assert "audit" not in caplog.text
+
+
+def test_an_overflow_inside_such_an_op_is_laid_to_its_module():
+    def steep(x):
+        return torch.cond(x.sum() > 0, lambda x: (x * 1e6,), lambda x: (x * -1e6,), (x,))[0]
+
+    torch.compiler.reset()
+    model = build(middle=Apply(steep))
+    guard = entry_points.closure(model, sgd(model), batches(2), **FP16)
+    assert (only(guard, "promote").module, only(guard, "promote").op) == ("middle", "cond")
 
 
 def test_a_compiled_optimizer_is_backed_off_with_no_recompile():

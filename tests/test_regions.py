@@ -87,6 +87,7 @@ def test_another_librarys_forward_is_kept():
     theirs = model.hot.forward = lambda x: calls.append(x) or nn.Linear.forward(model.hot, x)
     guard, _ = one_step(model)
     assert calls[-1].dtype == torch.float32
+    assert inspect.signature(model.hot.forward) == inspect.signature(theirs)
     guard.close()
     assert model.hot.forward is theirs
 

@@ -103,16 +103,22 @@ class _Method:
             own.__get__(self.module) if own else self.module.__getattr__(self.name)
         )
 
+    def _original(self, /, *args: Any, **kwargs: Any) -> Any:
+        """torch 2.11 cannot compile `__wrapped__`."""
+        if self.previous is None and self.name == "forward":
+            return type(self.module).forward(self.module, *args, **kwargs)
+        return (self.previous or self.__wrapped__)(*args, **kwargs)
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"guard": None}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if in_mixed_precision(self.precision[0]):
-            return self.__wrapped__(*args, **kwargs)
+            return self._original(*args, **kwargs)
         eager = not torch.compiler.is_compiling()
         guard = self.guard if eager and self.guard and _is_outermost(self.guard) else None
         with guard.autocast() if guard else autocast(*self.precision):
             # A promotion's wrapper in front of this has stood aside, for want of autocast.
             front: Any = vars(self.module).get(self.name)
-            method = front if wrapper_behind(front) else self.__wrapped__
+            method = front if wrapper_behind(front) else self._original
             return cast(method(*args, **kwargs), self.narrow, torch.float32)

@@ -155,31 +155,32 @@ class Fp32(Wrapper):
                 # Under ZeRO-3 a child's weight is empty until the child is called.
                 present = original is not None and original.numel() > 0
                 if present and original.dtype in HALF and key not in vars(owner):
-                    _briefly(_shadow, owner, key, original.float())
-                    shadowed.append((owner, kind, key, original))
+                    # torch 2.11 cannot compile an edit of `__dict__`, so a graph uses the slot.
+                    holder = getattr(owner, kind) if torch.compiler.is_compiling() else vars(owner)
+                    shadowed.append((holder, key, holder.get(key), original, owner, kind))
+                    _put_briefly(holder, key, original.float())
             with autocast(self.device_type, torch.float32):
                 return self.forward(args, kwargs)
         finally:
-            for owner, kind, key, original in shadowed:
-                if kind == "_buffers" and owner.training and key in vars(owner):
-                    original.data.copy_(vars(owner)[key])  # running statistics
-                _briefly(_unshadow, owner, key)
+            for holder, key, before, original, owner, kind in shadowed:
+                if kind == "_buffers" and owner.training and holder.get(key) is not None:
+                    original.data.copy_(holder[key])  # running statistics
+                _put_briefly(holder, key, before)
 
 
-def _shadow(owner: nn.Module, key: str, value: Tensor) -> None:
-    vars(owner)[key] = value
+def _put(holder: dict[str, Any], key: str, value: Tensor | None) -> None:
+    if value is None:
+        holder.pop(key, None)
+    else:
+        holder[key] = value
 
 
-def _unshadow(owner: nn.Module, key: str) -> None:
-    vars(owner).pop(key, None)
-
-
-def _briefly(change: Callable[..., None], *args: Any) -> None:
+def _put_briefly(*args: Any) -> None:
     """A compiled checkpoint refuses side effects, unless told that they are undone within it."""
     if torch.compiler.is_compiling():
-        torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(change, *args)
+        torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(_put, *args)
     else:
-        change(*args)
+        _put(*args)
 
 
 class BackToHalf(Wrapper):

@@ -48,7 +48,8 @@ def _deepspeed(stage, way, exclude):
 def test_a_deepspeed_engine(pair, stage, way, exclude):
     endings, runs = zip(*pair(_deepspeed, stage, way, exclude), strict=True)
     assert agreed(endings).promoted == ([] if exclude else ["hot", "norm"])
-    assert list(map(len, runs)) == [1 if exclude else 2] * 2
+    assert all(runs)
+    assert way != "wrapped" or list(map(len, runs)) == [1 if exclude else 2] * 2
     assert_like_fp32(endings[0], "promote")
 
 

@@ -115,8 +115,10 @@ def test_a_healthy_step_waits_for_the_gpu_once_and_once_for_a_model_call(own_loo
 
 
 def test_a_snapshot_that_overlaps_a_step_holds_the_state_from_before_it():
-    model = nn.Sequential(nn.Linear(4096, 8192), nn.BatchNorm1d(8192)).cuda()
-    optimizer, x = adam(model, fused=True), torch.randn(8, 4096, device="cuda")
+    """The forward edits the norm's buffers, and the embedding's weight."""
+    table = nn.Embedding(48, 4096, max_norm=1)
+    model = nn.Sequential(table, nn.Linear(4096, 8192), nn.BatchNorm1d(8192)).cuda()
+    optimizer, x = adam(model, fused=True), torch.arange(48, device="cuda")
     guard = Guard(model, optimizer, dtype="bf16", snapshot_every=1)
     for _ in range(6):
         before = copy.deepcopy([model.state_dict(), optimizer.state_dict()["state"]])

@@ -31,11 +31,12 @@ class Gan(L.LightningModule):
         for optimizer, scheduler, loss_fn in zip(
             self.optimizers(), self.lr_schedulers(), losses, strict=True
         ):
-            with self.toggled_optimizer(optimizer):
-                optimizer.zero_grad()
-                self.manual_backward(loss_fn(batch))
-                optimizer.step()
-                scheduler.step()
+            self.toggle_optimizer(optimizer)
+            optimizer.zero_grad()
+            self.manual_backward(loss_fn(batch))
+            optimizer.step()
+            scheduler.step()
+            self.untoggle_optimizer(optimizer)
         self.log("count", 1.0, on_step=False, on_epoch=True, reduce_fx="sum", batch_size=1)
 
     def configure_optimizers(self):

@@ -11,7 +11,7 @@ import pytorch_lightning
 import torch
 import torch.nn.functional as F
 import torchmetrics
-from lightning.pytorch.callbacks import LambdaCallback, WeightAveraging
+from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy
@@ -69,6 +69,12 @@ def test_lightning_still_has_the_private_name(namespace, name):
     for part in name.split("."):
         assert hasattr(owner, part)
         owner = getattr(owner, part)
+
+
+def weight_averaging():
+    if not hasattr(lightning.pytorch.callbacks, "WeightAveraging"):
+        pytest.skip("this Lightning has no WeightAveraging")
+    return lightning.pytorch.callbacks.WeightAveraging()
 
 
 def test_the_callback_is_added_once():
@@ -233,7 +239,7 @@ def test_a_promotion_made_in_the_sanity_check_serves_training():
 
 
 def test_an_average_of_a_half_model_is_fp32():
-    task, averaging = task_of(gain=LOUD).half(), WeightAveraging()
+    task, averaging = task_of(gain=LOUD).half(), weight_averaging()
     fit(task, batches(3), callbacks=[averaging])
     assert {p.dtype for p in averaging._average_model.parameters()} == {torch.float32}
     assert all(p.isfinite().all() for p in task.parameters())
@@ -244,7 +250,7 @@ def test_an_average_is_rolled_back_too():
         if trainer.global_step == 3:
             module.model.hot.weight.data.fill_(math.nan)
 
-    averaging, unbroken, data = WeightAveraging(), WeightAveraging(), batches(6)
+    averaging, unbroken, data = weight_averaging(), weight_averaging(), batches(6)
     fit(task_of(), data, callbacks=[LambdaCallback(on_train_batch_end=spoil), averaging])
     fit(task_of(), data[:2] + data[4:], callbacks=[unbroken])
     assert_same(averaging._average_model, unbroken._average_model)
