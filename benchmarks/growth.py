@@ -4,7 +4,7 @@ from functools import partial
 
 import models
 import torch
-from loops import PLAIN, closure
+from loops import PLAIN, closure, stock
 from models import Workload
 from timing import advance, machine, seconds, show
 from torch import nn
@@ -16,6 +16,10 @@ def run(work: Workload, steps: int) -> float:
     """Both forms of `Guard`, from the start: the first audit and the snapshots are counted."""
     loops = (make(work, torch.float16) for make in list(PLAIN.values())[1:])
     return seconds(lambda: [advance(loop, steps) for loop in loops])
+
+
+def run_stock(work: Workload, steps: int) -> float:
+    return seconds(partial(advance, stock(work, torch.float16), steps))
 
 
 def repair(layers: int) -> float:
@@ -32,6 +36,7 @@ def repair(layers: int) -> float:
 
 CASES = {
     "Modules: 300 of them, 100 steps": lambda n: run(models.mlp(8, 100 * n, 2), 100),
+    "The same under stock AMP": lambda n: run_stock(models.mlp(8, 100 * n, 2), 100),
     "Modules: 300 of them, one repair": lambda n: repair(100 * n),
     "Parameters: 3.2M, 100 steps": lambda n: run(models.recommender(25_000 * n), 100),
     "Steps: 1,000 of a tiny model": lambda n: run(models.mlp(8, 1, 2), 1000 * n),

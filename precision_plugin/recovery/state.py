@@ -53,7 +53,8 @@ class TrainingState:
     def optimized(self) -> list[Tensor]:
         """Return the weights whose gradients are about to be used."""
         groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
-        return list(dict.fromkeys(p for g in groups for p in g["params"]) or self.trained.values())
+        unique = {id(p): p for g in groups for p in g["params"]}  # a tensor is slow to hash
+        return list((unique or self.trained).values())
 
     def visible(self) -> list[Tensor]:
         """Return the weights whose gradients the user can see, and so must find unscaled."""

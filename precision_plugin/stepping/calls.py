@@ -70,7 +70,7 @@ class CallWatcher:
         self.active = False
         self._paused = False
         self._on_call = on_call
-        self._listed: list[nn.Module] = []
+        self._listed: dict[nn.Module, _Slot] = {}
         self._listed_for: object = None
         self._displaced: dict[nn.Module, Any] = {}
         self._habits: dict[nn.Module, Habit] = defaultdict(Habit)
@@ -111,14 +111,15 @@ class CallWatcher:
             found = dict.fromkeys(m for root in tree.roots.values() for m in tree.subtree(root))
             # Inside DDP's wrapper a call is one rank's own business, and can be replayed alone.
             unwatched = [*tree.wrappers.ddp, *(() if self.watch_roots else tree.roots.values())]
-            self._listed = [m for m in found if m not in unwatched and not rewind.is_metric(m)]
+            watched = (m for m in found if m not in unwatched and not rewind.is_metric(m))
+            self._listed = {module: _Slot(self._call, module) for module in watched}
             self._listed_for = tree.wrappers, self.watch_roots
-        return self._listed
+        return list(self._listed)
 
     def _attach(self, modules: list[nn.Module]) -> None:
         for module in modules:
             self._displaced[module] = vars(module).get(CALL_SLOT)
-            vars(module)[CALL_SLOT] = _Slot(self._call, module)
+            vars(module)[CALL_SLOT] = self._listed[module]
 
     def _detach(self, modules: list[nn.Module]) -> None:
         for module in modules:
