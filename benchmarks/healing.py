@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from precision_plugin import Guard
 
 ROUNDS = 3
+TEXT = "Translate to German: The train leaves at noon."
 
 
 class Echo(nn.Module):
@@ -44,7 +45,12 @@ def time_one_repair(work: Workload) -> None:
     """Take a promotion away from a healed run, which has to find it again."""
     model = work.model()
     guard = Guard(model, adamw(model), max_grad_norm=MAX_NORM, dtype="fp16")
-    step, regions = partial(guard.step, model, work.batches[0]), guard._run.regions
+    regions = guard._run.regions
+
+    def step() -> None:
+        torch.manual_seed(0)  # whether a layer overflows can depend on the dropout
+        guard.step(model, work.batches[0])
+
     for _ in range(5):
         step()
     healthy, healing, name = [], [], guard.promoted[0]
@@ -72,9 +78,11 @@ def main() -> None:
     transformers.logging.set_verbosity_error()
     torch.manual_seed(0)
     t5 = transformers.AutoModelForSeq2SeqLM.from_pretrained(name) if name else loud_t5()
-    shape = (32, 512) if GPU else (1, 8)
-    work = Workload(partial(Echo, t5), torch.randint(3, 32000, (8, *shape), device=DEVICE))
-    print(f"{machine()}; {name or 'a random T5'}, batch {shape[0]} x {shape[1]}")
+    ids = torch.randint(3, 32000, (32, 512) if GPU else (1, 8))
+    if name:  # random tokens do not set off a trained model's outliers
+        ids = transformers.AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt").input_ids
+    work = Workload(partial(Echo, t5), ids[None].to(DEVICE))
+    print(f"{machine()}; {name or 'a random T5'}, batch {' x '.join(map(str, ids.shape))}")
     time_one_repair(work)
     if GPU:  # on most CPUs fp16 is the slower
         time_healed(work)
