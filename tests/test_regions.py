@@ -8,8 +8,9 @@ import pytest
 import torch
 from torch import nn
 
-from precision_plugin import Guard
+from precision_plugin import Guard, PrecisionError
 from tests.cases import attention_logit_overflow as attention
+from tests.entry_points import make_accelerator
 from tests.kit import DEVICE, LOUD, attachments, batches, build, output_dtypes, sgd, to_device
 from tests.test_diagnosis import one_step
 
@@ -90,6 +91,16 @@ def test_another_librarys_forward_is_kept():
     assert inspect.signature(model.hot.forward) == inspect.signature(theirs)
     guard.close()
     assert model.hot.forward is theirs
+
+
+def test_stock_accelerate_can_take_a_promoted_model():
+    model, x = build(gain=LOUD), torch.ones(2, 16, device=DEVICE)
+    guard, _ = one_step(model)
+    twin, accelerator = copy.deepcopy(model), make_accelerator(mixed_precision="bf16")
+    assert guard.promoted == ["hot"]
+    assert torch.equal(accelerator.prepare(model.hot)(x), twin.hot(x))
+    with pytest.raises(PrecisionError, match=r"guard.close\(\) before you make the copy"):
+        accelerator.prepare(twin.hot)(x)
 
 
 def test_a_new_guard_takes_over_from_the_old():

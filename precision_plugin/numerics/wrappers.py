@@ -10,6 +10,7 @@ the copy a wrapper of its own. `torch.compile` traces all of this, and must find
 differs between two wrappers that do the same.
 """
 
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -20,6 +21,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from precision_plugin.errors import PrecisionError
 from precision_plugin.nested import map_tensors
 from precision_plugin.numerics.masters import HALF
 from precision_plugin.parallel import is_sharded
@@ -80,7 +82,11 @@ class Wrapper:
         object, but only to the code of a method. Pickle finds a method again by its name.
         """
 
-        def entry(self: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
+        maker = weakref.ref(self)
+
+        def entry(self: Wrapper | nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if not isinstance(self, Wrapper):
+                self = _rebound(maker(), self)
             if self.live and self.applies():
                 return self.run(args, kwargs)
             return self.forward(args, kwargs)
@@ -121,6 +127,16 @@ class Wrapper:
             del vars(self.module)["forward"]
             if self.previous is not None:
                 vars(self.module)["forward"] = self.previous
+
+
+def _rebound(maker: Wrapper | None, module: nn.Module) -> Wrapper:
+    """Stock Accelerate binds the function of a `forward` to the module again."""
+    if maker is None or maker.module is not module:
+        raise PrecisionError(
+            "A copy of a promoted model has had its forward rebound by another library. "
+            "Call guard.close() before you make the copy."
+        )
+    return maker
 
 
 def wrapper_behind(forward: Any) -> Wrapper | None:
