@@ -9,6 +9,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from accelerate.utils import extract_model_from_parallel
 from torch import nn
 from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.checkpoint import checkpoint
@@ -40,7 +41,12 @@ every_entry_point = pytest.mark.parametrize("train", entry_points.ALL)
 
 
 @pytest.fixture(params=["wrapped", "in place", "one child"])
-def compiler(request):
+def compiler(request, train):
+    if (request.param, train) == ("one child", entry_points.hf_trainer):
+        try:
+            extract_model_from_parallel(nn.Sequential(torch.compile(nn.Linear(1, 1))))
+        except KeyError:
+            pytest.skip("this Accelerate cannot unwrap a model with a compiled child")
     return Compiler(request.param)
 
 

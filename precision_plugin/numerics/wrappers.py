@@ -32,6 +32,9 @@ ALL_HALF = torch.float64
 _HOOK_ID = -1
 """torch counts its own up from 0."""
 
+_MAKERS: "weakref.WeakValueDictionary[int, Wrapper]" = weakref.WeakValueDictionary()
+"""By id, since torch 2.11 cannot compile a closure that holds a weak reference."""
+
 
 def autocast(device_type: str, dtype: torch.dtype) -> torch.autocast:
     """Autocast to a half dtype, or enter an fp32 region.
@@ -82,11 +85,11 @@ class Wrapper:
         object, but only to the code of a method. Pickle finds a method again by its name.
         """
 
-        maker = weakref.ref(self)
+        _MAKERS[maker := id(self)] = self
 
         def entry(self: Wrapper | nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if not isinstance(self, Wrapper):
-                self = _rebound(maker(), self)
+                self = _rebound(_MAKERS.get(maker), self)
             if self.live and self.applies():
                 return self.run(args, kwargs)
             return self.forward(args, kwargs)
