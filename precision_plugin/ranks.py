@@ -8,7 +8,9 @@ The talking is done on the host, in a gloo group of our own, where it cannot be 
 the model's collectives.
 """
 
+import atexit
 import functools
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -134,4 +136,6 @@ def process_rank() -> int | None:
 @functools.lru_cache(maxsize=1)
 def _side_group(world: Any) -> Any:
     options = getattr(world._get_backend(world._device_types[0]), "options", None)
+    # gloo's threads need the GIL to free the last tensors, and abort if Python is shutting down.
+    atexit.register(time.sleep, 0.1)
     return dist.new_group(backend="gloo", timeout=getattr(options, "_timeout", None))
