@@ -71,6 +71,7 @@ def main(framework, folder, *flags):
             accelerator.save_state(f"{folder}/state")
     name = f"{dist.get_rank()}-of-{dist.get_world_size()}.pt"
     torch.save((model.state_dict(), model.dtypes), Path(folder, name))
+    dist.destroy_process_group()  # or gloo's threads may outlive the interpreter, and abort
 
 
 if __name__ == "__main__":
