@@ -31,7 +31,7 @@ def largest(tensors: Iterable[Tensor]) -> float:
     """Return the greatest magnitude in any of them, with one host read for each device."""
     spans: dict[torch.device, list[Tensor]] = {}
     for tensor in tensors:
-        spans.setdefault(tensor.device, []).extend(tensor.detach().aminmax())
+        spans.setdefault(tensor.device, []).append(extremes(tensor))
     return max((float(torch.stack(each).abs().max()) for each in spans.values()), default=0.0)
 
 
