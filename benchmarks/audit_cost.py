@@ -32,7 +32,7 @@ def load(name: str, size: int, length: int) -> tuple[nn.Module, dict[str, Tensor
 
 def time_audit(guard: Guard, model: nn.Module, batch: dict[str, Tensor]) -> float:
     """The audit has no public switch of its own, so this calls it as a step would."""
-    run = guard._run
+    run = guard._runtime
 
     def under_plan() -> Tensor:
         with run.autocast():

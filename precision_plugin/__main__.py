@@ -9,7 +9,7 @@ from pathlib import Path
 from precision_plugin import config
 from precision_plugin.errors import SettingsError
 from precision_plugin.integrations import unmodified
-from precision_plugin.stepping.supervisor import Supervisor
+from precision_plugin.runtime.runtime import Runtime
 
 _NOTHING_PROTECTED = """
 precision-plugin: WARNING: NOTHING WAS PROTECTED in this process.
@@ -47,7 +47,7 @@ def main() -> None:
             sys.path[0] = str(Path(script).resolve().parent)
             runpy.run_path(script, run_name="__main__")
     finally:
-        if not Supervisor.any_used:
+        if not Runtime.any_used:
             print(_NOTHING_PROTECTED.format(script), file=sys.stderr)
 
 

@@ -20,6 +20,8 @@ _LARGEST_FILE = 2**20
 
 
 class Block(NamedTuple):
+    """The contents of a `safe_precision` block, and where it was found."""
+
     values: Mapping[str, Any]
     source: str
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from numbers import Real
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,16 +13,17 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from precision_plugin import config, nested
+from precision_plugin.drivers.closure import ClosureStep
+from precision_plugin.drivers.step_result import StepResult
+from precision_plugin.drivers.user_loop.loop import UserLoop
 from precision_plugin.errors import PrecisionError, SettingsError
 from precision_plugin.model import Models
 from precision_plugin.numerics.regions import promoted_in
-from precision_plugin.recovery.saved import Saved
-from precision_plugin.recovery.state import Stateful
+from precision_plugin.recovery.guard_state import GuardState
+from precision_plugin.recovery.training_state import Stateful
 from precision_plugin.reporting.incidents import Incident
-from precision_plugin.stepping import saving
-from precision_plugin.stepping.step import Step, StepResult
-from precision_plugin.stepping.supervisor import Supervisor
-from precision_plugin.stepping.user_loop import UserLoop
+from precision_plugin.runtime.host import Host
+from precision_plugin.runtime.runtime import Runtime
 
 
 class Guard:
@@ -47,6 +48,9 @@ class Guard:
         **settings: `dtype`, `exclude` and the rest of docs/settings.md.
     """
 
+    _schedulers: Sequence[Any] = ()
+    _max_grad_norm: float | None = None
+
     def __init__(
         self,
         model: Models,
@@ -58,24 +62,17 @@ class Guard:
         parsed = config.resolve(settings)
         self._schedulers = _check_schedulers(scheduler, saved=parsed.checkpoint_dir is not None)
         self._max_grad_norm = _check_max_norm(max_grad_norm)
-        self._hand_to(Supervisor(model, parsed))
+        self._loop = UserLoop(runtime := Runtime(model, parsed))
         try:
-            self._run.adopt(_listed(optimizer) or [optimizer])
-            self._run.state.schedulers = self._schedulers
+            runtime.bind(Host(schedulers=self._schedulers))
+            runtime.set_optimizers(_listed(optimizer) or [optimizer])
         except BaseException:
             self.close()
             raise
 
-    @classmethod
-    def _over(cls, run: Supervisor) -> Self:
-        """Return the handle of a run that a framework drives."""
-        guard = cls.__new__(cls)
-        guard._schedulers, guard._max_grad_norm = [], None
-        guard._hand_to(run)
-        return guard
-
-    def _hand_to(self, run: Supervisor) -> None:
-        self._run, self._loop = run, UserLoop(run)
+    @property
+    def _runtime(self) -> Runtime:
+        return self._loop.runtime
 
     def step(self, loss_fn: Callable[..., Any] | None = None, *micro_batches: Any) -> StepResult:
         """Take one optimizer step, and clear the gradients.
@@ -97,7 +94,7 @@ class Guard:
         else:
             result = self._step_with(loss_fn, micro_batches)
         self._loop.reset()
-        self._run.discard_gradients()
+        self._runtime.state.discard_gradients()
         return result
 
     def autocast(self) -> AbstractContextManager[None]:
@@ -116,33 +113,32 @@ class Guard:
         for name, each in objects.items():
             if not isinstance(each, Stateful):
                 raise SettingsError(f"{name} needs state_dict() and load_state_dict() methods.")
-        self._run.state.registered.update(objects)
-        self._run.recourse.snapshots.clear()
+        self._runtime.register(objects)
 
     @property
     def promoted(self) -> list[str]:
         """The names of the modules that were promoted to fp32. "" is the root."""
-        return promoted_in(self._run.regions.plan)
+        return promoted_in(self._runtime.regions.plan)
 
     @property
     def incidents(self) -> list[Incident]:
         """What was done in this process, oldest first. The last 10,000 are kept."""
-        return list(self._run.log.incidents)
+        return list(self._runtime.log.incidents)
 
     @property
     def dtype(self) -> torch.dtype:
-        return self._run.regions.dtype
+        return self._runtime.regions.dtype
 
     @property
     def loss_scale(self) -> float:
-        return self._run.scale.value
+        return self._runtime.run.scale.value
 
     def state_dict(self) -> dict[str, Any]:
         """Return the scale, promotions and counters, to save beside the model and optimizer."""
-        return saving.save(self._run).to_dict()
+        return self._runtime.guard_state().to_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        saving.load(self._run, Saved.from_dict(state))
+        self._runtime.load_guard_state(GuardState.from_dict(state))
         self._loop.reset()
 
     def resume(self) -> int | None:
@@ -150,16 +146,13 @@ class Guard:
 
         Returns how many steps had been run when it was taken, or None if there is none.
         """
-        if (saved := self._run.recourse.resume()) is None:
-            return None
-        self._run.discard_gradients()
-        saving.load(self._run, saved)
-        self._loop.reset()
-        return saved.step
+        if (step := self._runtime.resume()) is not None:
+            self._loop.reset()
+        return step
 
     def close(self) -> None:
-        """Finish any write, and leave the model with nothing of ours attached."""
-        self._run.close()
+        """Finish any write, and leave the model and the framework with nothing of ours attached."""
+        self._runtime.close()
 
     def _step_with(self, loss_fn: Callable[..., Any], batches: Sequence[Any]) -> StepResult:
         calls = [(batch,) for batch in batches] or [()]
@@ -168,35 +161,37 @@ class Guard:
         def forward(index: int) -> Tensor:
             early = index < len(calls) - 1
             with (
-                self._run.tree.wrappers.accumulating() if early else nullcontext(),
-                self._run.autocast(),
+                self._runtime.tree.wrappers.accumulating() if early else nullcontext(),
+                self._runtime.autocast(),
             ):
                 loss, extra = _split(loss_fn(*calls[index]))
             outputs[index] = nested.map_tensors(Tensor.detach, extra)
             return loss / len(calls) if len(calls) > 1 else loss
 
-        self._run.discard_gradients()
-        step = Step(self._run)
+        self._runtime.state.discard_gradients()
+        step = ClosureStep(self._runtime)
         for index, arguments in enumerate(calls):
             label = f"micro_batches[{index}]" if len(calls) > 1 else "batch"
             values = dict.fromkeys([label], *arguments)
             last = index == len(calls) - 1
             step.add(partial(forward, index), values, "gradients" if last else "nothing")
         returned = list(outputs)  # before a replay can overwrite them
-        step.judge()
-        if applied := step.drop is None:
-            with self._run.on_error(self._run.discard_gradients):
-                self._run.update(self._apply, step.factor(self._max_grad_norm))
-        result = StepResult(
-            applied, step.outcome.loss, step.norm if applied else math.nan, returned
-        )
-        step.end()
+        attempt = step.attempt
+        applied = attempt.commit(self._apply, step.factor(self._max_grad_norm))
+        result = StepResult(applied, attempt.loss, attempt.norm if applied else math.nan, returned)
         outputs[:] = [None] * len(calls)  # a snapshot may keep `forward` for a long time
         return result
 
     def _apply(self) -> None:
-        for each in (*self._run.state.optimizers, *self._schedulers):
+        for each in (*self._runtime.state.optimizers, *self._schedulers):
             each.step()
+
+
+def guard_for(loop: UserLoop) -> Guard:
+    """Return the user's handle of a run that a framework drives."""
+    guard = Guard.__new__(Guard)
+    guard._loop = loop
+    return guard
 
 
 def _split(returned: Any) -> tuple[Tensor, Any]:

@@ -1,13 +1,13 @@
 """The user's models as one tree of named modules."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from precision_plugin.errors import SettingsError
-from precision_plugin.parallel import Wrappers
+from precision_plugin.parallel import Sharding, Wrappers
 
 ROOT = ""
 """The name of the top module, and of the user's code around it (a loss, a `training_step`)."""
@@ -52,15 +52,19 @@ class ModelTree:
                 f"such as {{'unet': unet, 'vae': vae}}. Got {type(models).__name__}."
             )
         self.roots = dict(named)
-        self.outer: list[nn.Module] = []
-        """DDP wrappers that a framework has put around the roots."""
+        self.set_outer((), {})
+
+    def set_outer(
+        self, wrappers: Sequence[nn.Module], sharding: Mapping[nn.Module, Sharding]
+    ) -> None:
+        """Say what a framework has put around the roots, such as DDP or a DeepSpeed engine."""
+        self._outer, self._sharding = wrappers, sharding
         self.refresh()
 
     def refresh(self) -> None:
         """Read the tree again. Walking a large model is too slow to do on every step."""
-        self.wrappers = Wrappers(
-            m for top in (*self.outer, *self.roots.values()) for m in top.modules()
-        )
+        tops = (*self._outer, *self.roots.values())
+        self.wrappers = Wrappers((m for top in tops for m in top.modules()), self._sharding)
         self.wrappers.reshard()
         self.aliases = dict(pair for root in self.roots.items() for pair in _walk(*root))
         """Every module under every name that it has."""
@@ -92,7 +96,7 @@ class ModelTree:
 
     def wrappers_in(self, module: nn.Module) -> Wrappers:
         if module not in self._wrappers_in:
-            self._wrappers_in[module] = Wrappers(self.subtree(module))
+            self._wrappers_in[module] = Wrappers(self.subtree(module), self._sharding)
         return self._wrappers_in[module]
 
     def _named(self, kind: str) -> Iterator[tuple[str, Tensor]]:

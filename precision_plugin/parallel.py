@@ -4,9 +4,9 @@ Nothing here imports FSDP or DTensor, which are slow to load.
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -57,7 +57,7 @@ def local(tensor: Tensor) -> Tensor:
 def pieces(tensor: Any) -> int:
     """Return how many different pieces the ranks hold."""
     if not is_sharded(tensor):
-        return getattr(tensor, "_pieces", 1)  # the DeepSpeed adapter marks its partitions
+        return 1
     along = zip(tensor.placements, tensor.device_mesh.shape, strict=True)
     return int(math.prod(size for placement, size in along if not placement.is_replicate()))
 
@@ -89,15 +89,27 @@ def collectives_so_far() -> int:
     return count
 
 
+class Sharding(Protocol):
+    """A framework's own way to shard weights, such as ZeRO."""
+
+    @property
+    def communicates(self) -> bool:
+        """Whether a forward needs the other ranks."""
+
+    def reshard(self) -> None:
+        """Drop gathered weights."""
+
+
 class Wrappers:
     """The DDP wrappers and FSDP modules of a model."""
 
-    def __init__(self, modules: Iterable[nn.Module]) -> None:
+    def __init__(
+        self, modules: Iterable[nn.Module], sharding: Mapping[nn.Module, Sharding]
+    ) -> None:
         modules = list(dict.fromkeys(modules))
         self.ddp = [module for module in modules if isinstance(module, DistributedDataParallel)]
         self.fsdp: list[Any] = [module for module in modules if hasattr(module, "_get_fsdp_state")]
-        self._zero = [vars(m)["_sharding"] for m in modules if "_sharding" in vars(m)]
-        """What the DeepSpeed adapter has left on its engine."""
+        self._zero = [sharding[module] for module in modules if module in sharding]
         self._norms = [module for module in modules if isinstance(module, nn.SyncBatchNorm)]
 
     @property

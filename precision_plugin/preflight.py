@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 
 from precision_plugin import nested
-from precision_plugin.diagnosis import rewind, symptoms
+from precision_plugin.diagnosis import error_kinds
 from precision_plugin.diagnosis.boundaries import Recording, errors
-from precision_plugin.diagnosis.inputs import Habit, Inputs
 from precision_plugin.diagnosis.products import QuickProducts
 from precision_plugin.diagnosis.rehearsal import Rehearsal
 from precision_plugin.diagnosis.replay import MicroBatch, Replay
@@ -20,15 +19,17 @@ from precision_plugin.diagnosis.search import NoRepair, find_repair
 from precision_plugin.diagnosis.silent import find_silent_faults
 from precision_plugin.diagnosis.untouched import untouched
 from precision_plugin.errors import PrecisionError, SettingsError
+from precision_plugin.isolation import undo
+from precision_plugin.isolation.inputs import InplaceEditTracker, Inputs
 from precision_plugin.model import Models, ModelTree, lineage
 from precision_plugin.numerics import gradients
 from precision_plugin.numerics.regions import Regions, promoted_in
 from precision_plugin.ranks import ALONE
 from precision_plugin.reporting import messages
 from precision_plugin.reporting.audit_table import Audit, ModuleAudit
+from precision_plugin.runtime import validation
+from precision_plugin.runtime.dtype_selection import DtypeSelection
 from precision_plugin.settings import Settings
-from precision_plugin.stepping import admission
-from precision_plugin.stepping.choice import Choice
 
 
 def audit(
@@ -47,10 +48,10 @@ def audit(
     tree = ModelTree(model)
     regions = Regions(tree, _admit(tree, Settings.parse({"dtype": dtype})), [])
     leaves = [*tree.parameters.values(), *(t for t in nested.tensors(batch) if t.is_leaf)]
-    undo = rewind.together(
-        rewind.capture_rng(tree.devices),
-        rewind.capture_buffers(tree.names),
-        rewind.capture_metrics(filter(rewind.is_metric, tree.names)),
+    rewind = undo.chain_undo(
+        undo.capture_rng(tree.devices),
+        undo.capture_buffers(tree.names),
+        undo.capture_metrics(filter(undo.is_metric, tree.names)),
     )
 
     def forward() -> Tensor:
@@ -62,13 +63,13 @@ def audit(
         stack.callback(regions.close)
         for leaf in leaves:
             stack.callback(setattr, leaf, "grad", leaf.grad)
-        return _audit(Rehearsal(regions, forward, {"batch": batch}, undo), leaves)
+        return _audit(Rehearsal(regions, forward, {"batch": batch}, rewind), leaves)
 
 
 def _audit(rehearsal: Rehearsal, leaves: list[Tensor]) -> Audit:
     regions, notes = rehearsal.regions, []
     plain, exact = rehearsal.take({}), rehearsal.reference()
-    if plain.error is not None and not symptoms.may_be_precision(plain.error):
+    if plain.error is not None and not error_kinds.may_be_precision(plain.error):
         raise plain.error
     if exact.error is not None:
         raise PrecisionError(
@@ -92,7 +93,7 @@ def _audit(rehearsal: Rehearsal, leaves: list[Tensor]) -> Audit:
 
 def _repair_what_is_not_finite(rehearsal: Rehearsal, leaves: list[Tensor]) -> NoRepair | None:
     """Put in force the plan that healing would reach on this batch."""
-    regions, inputs = rehearsal.regions, Inputs(rehearsal.values, Habit())
+    regions, inputs = rehearsal.regions, Inputs(rehearsal.values, InplaceEditTracker())
     batch = MicroBatch(rehearsal.forward, inputs, rehearsal.rewind)
     replay = Replay(regions.tree, ALONE, [batch], rehearsal.rewind, lambda: leaves)
     with ExitStack() as stack:
@@ -153,10 +154,10 @@ def _admit(tree: ModelTree, settings: Settings) -> torch.dtype:
     """Refuse what cannot be audited, and return the dtype."""
     if tree.wrappers.ddp or tree.wrappers.fsdp:
         raise SettingsError("Call audit() before the model is wrapped in DDP or FSDP.")
-    admission.check_model(tree, settings)
+    validation.check_model(tree, settings)
     if any(map(torch.nn.parameter.is_lazy, tree.parameters.values())):
         raise SettingsError("The model has lazy weights. Run it once before audit().")
-    dtype = Choice(settings, [tree.device], ALONE).dtype
+    dtype = DtypeSelection(settings, [tree.device], ALONE).dtype
     if dtype == torch.float32:
         raise SettingsError(
             'The dtype here is fp32, so there is nothing to compare. Pass dtype="fp16" or "bf16".'

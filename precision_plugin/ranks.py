@@ -4,8 +4,8 @@ Every rank replays in step with the others, and every result that a decision res
 before it is looked at. So the same code makes the same decisions everywhere, and collectives inside
 the model (DDP, FSDP, SyncBatchNorm) always find their partners.
 
-The talking is done on the host, in a gloo group of our own, where it cannot be mistaken for one of
-the model's collectives.
+The ranks communicate on the host, in a gloo group of our own, where our collectives cannot be
+paired with the model's.
 """
 
 import atexit
@@ -24,7 +24,7 @@ from precision_plugin.errors import PrecisionError
 
 T = TypeVar("T")
 
-PATIENCE = timedelta(minutes=5)
+ERROR_TIMEOUT = timedelta(minutes=5)
 """How long a rank that has raised waits for the others, which may be stuck waiting for it."""
 
 _WIDTH = 3
@@ -43,8 +43,12 @@ class Ranks:
     def world(cls) -> Self:
         return cls(None if process_rank() is None else _side_group(dist.group.WORLD))
 
-    def total(self, *figures: float) -> list[float]:
-        """Sum one or two numbers, or just meet. If a rank came with an error, all raise it."""
+    def sync(self) -> None:
+        """A barrier. If a rank came to it with an error, all raise that."""
+        self.all_reduce_sum()
+
+    def all_reduce_sum(self, *figures: float) -> list[float]:
+        """Sum up to two floats over the ranks. If a rank came with an error, all raise that."""
         if self.size == 1:
             return list(figures)
         padded = [0, *figures, *[0] * _WIDTH][:_WIDTH]
@@ -75,7 +79,7 @@ class Ranks:
             return None
         return next(each for each in self.gather(value) if each is not None)
 
-    def of_leader(self, value: T) -> T:
+    def broadcast_object(self, value: T) -> T:
         """Return rank 0's value."""
         box = [value]
         if self.size > 1:
@@ -88,14 +92,14 @@ class Ranks:
 
     @contextmanager
     def raising_together(self, worth_sharing: Callable[[Exception], bool]) -> Iterator[None]:
-        """Have the other ranks raise too, from their next `total`. End the block with one."""
+        """Have the other ranks raise too, from their next `sync` or sum. End the block with one."""
         try:
             yield
         except Exception as error:
             if self.size == 1 or hasattr(error, "_on_rank") or not worth_sharing(error):
                 raise
             try:
-                self._sum(torch.eye(_WIDTH, dtype=torch.float64, device="cpu")[0], PATIENCE)
+                self._sum(torch.eye(_WIDTH, dtype=torch.float64, device="cpu")[0], ERROR_TIMEOUT)
             except RuntimeError:
                 raise PrecisionError(
                     f"Rank {self.rank} raised {error!r}, and the others did not come to replay "

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from precision_plugin.errors import PrecisionError, SettingsError
-from precision_plugin.reporting.journal import FILE_NAME
+from precision_plugin.reporting.jsonl_writer import FILE_NAME
 from precision_plugin.reporting.reader import read
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from precision_plugin import nested
-from precision_plugin.diagnosis.rewind import is_metric
+from precision_plugin.isolation.undo import is_metric
 from precision_plugin.model import ROOT, ModelTree
 from precision_plugin.numerics.finite import can_overflow, extremes, is_plain
 from precision_plugin.numerics.wrappers import in_mixed_precision

@@ -7,6 +7,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 
 class OpMode(TorchDispatchMode):
+    """A dispatch mode with one method for aten ops, and one for higher-order ops."""
+
     supports_higher_order_operators = True
 
     def on_op(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

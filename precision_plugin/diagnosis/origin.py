@@ -30,6 +30,8 @@ class Kind(IntEnum):
 
 @dataclasses.dataclass(frozen=True)
 class Origin:
+    """The module, op and source line at which a fault began."""
+
     kind: Kind
     module: str | None = None
     op: str | None = None

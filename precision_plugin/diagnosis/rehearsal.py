@@ -8,18 +8,18 @@ from typing import Any
 import torch
 
 from precision_plugin import parallel
-from precision_plugin.diagnosis import symptoms
+from precision_plugin.diagnosis import error_kinds
 from precision_plugin.diagnosis.boundaries import Recorder, Recording
 from precision_plugin.diagnosis.choices import Choices, SameChoices, dropout_off
-from precision_plugin.diagnosis.inputs import Habit, Inputs
 from precision_plugin.diagnosis.origin import Origin
 from precision_plugin.diagnosis.products import QuickProducts
-from precision_plugin.diagnosis.replay import in_step, scaled
-from precision_plugin.diagnosis.rewind import Undo
+from precision_plugin.diagnosis.replay import scaled, synchronized_errors
 from precision_plugin.diagnosis.sites import site_of_error
 from precision_plugin.diagnosis.trace import Trace
 from precision_plugin.diagnosis.untouched import untouched
 from precision_plugin.errors import PrecisionError
+from precision_plugin.isolation.inputs import InplaceEditTracker, Inputs
+from precision_plugin.isolation.undo import Undo
 from precision_plugin.model import ROOT, ModelTree, lineage
 from precision_plugin.numerics.masters import HALF
 from precision_plugin.numerics.regions import Plan, Regions, Scope
@@ -83,17 +83,17 @@ class Rehearsal:
         take = Take(recorder.recording, recorder.outside_autocast)
         collectives = parallel.collectives_so_far() if self.partners.size > 1 else None
         try:
-            with in_step(tree, self.ranks, _is_result):
+            with synchronized_errors(tree, self.ranks, _is_result):
                 with self._staged(plan, recorder), torch.set_grad_enabled(scale is not None), watch:
                     result = self.forward()
                     recorder.finish(result)
                     if scale is not None:
                         scaled(result, scale).backward()
-                self.ranks.total()
+                self.ranks.sync()
         except Exception as error:
             if not _is_result(error):
                 raise
-            if symptoms.may_be_precision(error) and not self.ranks.raised_elsewhere(error):
+            if error_kinds.may_be_precision(error) and not self.ranks.raised_elsewhere(error):
                 take.refused_by = site_of_error(tree, error.__traceback__).module
             take.error = error.with_traceback(None)  # its frames hold activations
         finally:
@@ -110,7 +110,9 @@ class Rehearsal:
             if plan != self.regions.plan:
                 stack.enter_context(self.regions.trying(plan))
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-            stack.enter_context(untouched(tree, Inputs(self.values, Habit(edits_inputs=False))))
+            stack.enter_context(
+                untouched(tree, Inputs(self.values, InplaceEditTracker(edits_inputs=False)))
+            )
             stack.enter_context(recorder.following())
             stack.enter_context(dropout_off(tree.names))
             if tree.device.type == "cpu":
@@ -120,7 +122,7 @@ class Rehearsal:
 
 
 def _is_result(error: Exception) -> bool:
-    return not (symptoms.is_fatal(error) or isinstance(error, PrecisionError))
+    return not (error_kinds.is_fatal(error) or isinstance(error, PrecisionError))
 
 
 def _all_in_fp32(tree: ModelTree) -> dict[str, Scope]:

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from precision_plugin.diagnosis import symptoms
-from precision_plugin.diagnosis.draws import Draws
-from precision_plugin.diagnosis.inputs import Inputs
+from precision_plugin.diagnosis import error_kinds
 from precision_plugin.diagnosis.origin import Kind, Origin
-from precision_plugin.diagnosis.rewind import Undo
+from precision_plugin.diagnosis.rng_replay import RngReplay
 from precision_plugin.diagnosis.trace import Trace
 from precision_plugin.errors import PrecisionError
+from precision_plugin.isolation.inputs import Inputs
+from precision_plugin.isolation.undo import Undo
 from precision_plugin.model import ModelTree
 from precision_plugin.numerics import gradients
 from precision_plugin.ranks import ALONE, Ranks, process_rank
@@ -42,19 +42,19 @@ class MicroBatch:
     def run(self, ranks: Ranks, scale: float | None) -> Tensor | None:
         """Return the loss, after backpropagating it unless `scale` is None."""
         loss = self.forward()
-        ranks.total()  # a rank that has raised would be missed in the backward's all-reduce
+        ranks.sync()  # a rank that has raised would be missed in the backward's all-reduce
         if loss is not None and scale is not None:
             self.backward(scaled(loss, scale))
         return None if loss is None else loss.detach()
 
 
 @contextmanager
-def in_step(
+def synchronized_errors(
     tree: ModelTree,
     ranks: Ranks,
-    replayable: Callable[[Exception], bool] = symptoms.may_be_precision,
+    replayable: Callable[[Exception], bool] = error_kinds.may_be_precision,
 ) -> Iterator[None]:
-    """Run the model. A replayable error is raised on every rank, and each is fit to run again."""
+    """Raise a replayable error on every rank, and reset DDP and FSDP for another pass."""
     try:
         with ranks.raising_together(replayable):
             yield
@@ -88,6 +88,22 @@ class Outcome:
         return self.forward_ok and math.isfinite(self.norm)
 
 
+def run_checked(
+    tree: ModelTree,
+    ranks: Ranks,
+    work: Callable[[], Outcome],
+    replayable: Callable[[Exception], bool] = error_kinds.may_be_precision,
+) -> Outcome:
+    """Do `work`, which ends with a collective of `ranks`. A replayable error is an outcome too."""
+    try:
+        with synchronized_errors(tree, ranks, replayable):
+            return work()
+    except Exception as error:
+        if not replayable(error):
+            raise
+        return Outcome(error=error)
+
+
 @dataclass
 class Replay:
     """Some micro-batches, and how to get back to the state before them."""
@@ -98,20 +114,20 @@ class Replay:
     batches: Sequence[MicroBatch]
     rewind: Undo
     """Restores buffers and metrics, and discards the gradients that the batches made."""
-    measured: Callable[[], Sequence[Tensor]]
+    measured: Callable[[], Sequence[gradients.HasGradient]]
     """Returns the tensors whose gradients must be finite."""
     carried: gradients.Stash = field(default_factory=list)
     """Unscaled gradients from before the batches, which an attempt adds to."""
     outside_autocast: set[str] = field(default_factory=set)
     """Modules that traced runs saw the user call with autocast off."""
-    _draws: Draws = field(default_factory=Draws)
+    _rng: RngReplay = field(default_factory=RngReplay)
 
     def attempt(self, scale: float | None, *, same_draws: bool = False) -> Outcome:
         """Run as training does. If this one is good, its gradients are the step's.
 
         Pass `same_draws` once a promotion has changed the dtypes that dropout sees.
         """
-        pinned = self._draws.reused() if same_draws else nullcontext()
+        pinned = self._rng.reused() if same_draws else nullcontext()
         self.rewind()
         gradients.put_back(self.carried, scale or 1)
         with pinned, torch.compiler.set_stance("force_eager") if same_draws else nullcontext():
@@ -124,12 +140,12 @@ class Replay:
 
         def run(batch: MicroBatch) -> Tensor | None:
             with (
-                self._draws.reused(),
+                self._rng.reused(),
                 trace.watching(batch.inputs.fields) if trace else nullcontext(),
             ):
                 loss = batch.forward()
                 with _disable_current_modes():
-                    self.ranks.total()
+                    self.ranks.sync()
                 if loss is None:
                     return None
                 if scale is not None:
@@ -167,23 +183,19 @@ class Replay:
         self, run: Callable[[MicroBatch], Tensor | None], measure: bool, catching: bool = False
     ) -> Outcome:
         def is_result(error: Exception) -> bool:
-            expected = symptoms.may_be_precision(error) or symptoms.is_out_of_memory(error)
-            final = symptoms.is_fatal(error) or isinstance(error, PrecisionError)
+            expected = error_kinds.may_be_precision(error) or error_kinds.is_out_of_memory(error)
+            final = error_kinds.is_fatal(error) or isinstance(error, PrecisionError)
             return (catching or expected) and not final
 
-        losses = []
-        try:
-            with in_step(self.tree, self.ranks, is_result):
-                for batch in self.batches:
-                    batch.prepare()
-                    if not self.ranks.all(batch.inputs.restore()):
-                        raise InputsChanged
-                    if (loss := run(batch)) is not None:
-                        losses.append(loss)
-                    self.ranks.total()
-                measured = self.measured() if measure else ()
-                return Outcome(*gradients.read(self.ranks, losses, measured))
-        except Exception as error:
-            if not is_result(error):
-                raise
-            return Outcome(error=error)
+        def work() -> Outcome:
+            losses = []
+            for batch in self.batches:
+                batch.prepare()
+                if not self.ranks.all(batch.inputs.restore()):
+                    raise InputsChanged
+                if (loss := run(batch)) is not None:
+                    losses.append(loss)
+                self.ranks.sync()
+            return Outcome(*gradients.read(self.ranks, losses, self.measured() if measure else ()))
+
+        return run_checked(self.tree, self.ranks, work, is_result)

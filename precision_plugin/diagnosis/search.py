@@ -11,7 +11,7 @@ from enum import Enum, auto
 import torch
 from torch import nn
 
-from precision_plugin.diagnosis import symptoms
+from precision_plugin.diagnosis import error_kinds
 from precision_plugin.diagnosis.origin import Kind, Origin
 from precision_plugin.diagnosis.replay import Outcome, Replay
 from precision_plugin.model import ROOT, lineage, parent_of
@@ -24,12 +24,16 @@ _TOLERANCE = 0.05
 
 @dataclass(frozen=True)
 class Repair:
+    """A plan under which a replay was finite."""
+
     plan: Plan
     blamed: dict[str, Origin]
     """Each newly promoted module, and the origin that led to it."""
 
 
 class Why(Enum):
+    """Why there is no repair."""
+
     NOT_REPRODUCED = auto()
     OUT_OF_MEMORY = auto()
     FAILS_IN_FP32 = auto()
@@ -39,6 +43,8 @@ class Why(Enum):
 
 @dataclass(frozen=True)
 class NoRepair:
+    """The result of a search in which no promotion helped."""
+
     why: Why
     origin: Origin | None = None
 
@@ -63,10 +69,14 @@ def keeping_out_of_half(plan: Plan, outside: set[str]) -> Plan:
 
 
 class _OutOfMemory(Exception):
+    """Ends a search, since a replay did not fit."""
+
     pass
 
 
 class _Search:
+    """The state of one search."""
+
     def __init__(self, replay: Replay, regions: Regions, scale: float | None) -> None:
         self.replay, self.regions, self.scale = replay, regions, scale
         self.base = regions.plan
@@ -171,7 +181,7 @@ class _Search:
     def probe(self, plan: Plan, traced: bool = False) -> Outcome:
         with self.regions.trying(self.completed(plan)):
             outcome = self.replay.probe(self.scale, traced=traced)
-        if outcome.error is not None and symptoms.is_out_of_memory(outcome.error):
+        if outcome.error is not None and error_kinds.is_out_of_memory(outcome.error):
             raise _OutOfMemory
         self.tried[frozenset(plan.items())] = outcome.loss if outcome.ok else None
         return outcome

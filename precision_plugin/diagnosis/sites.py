@@ -22,6 +22,11 @@ def next_node_number() -> int:
     return torch._C._autograd._get_sequence_nr()
 
 
+def in_backward() -> bool:
+    """Whether this thread is running an autograd node, as when a checkpoint recomputes."""
+    return torch._C._current_autograd_node() is not None
+
+
 def line_of_forward(module: nn.Module | None) -> str | None:
     """Return where a module's `forward` is defined, if that is in the user's code."""
     forward: Any = inspect.getattr_static(type(module), "forward", None)
@@ -32,6 +37,8 @@ def line_of_forward(module: nn.Module | None) -> str | None:
 
 
 class Site(NamedTuple):
+    """A module's name, and a source line."""
+
     module: str
     location: str | None
     node: str | None = None

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.utils.weak import WeakIdKeyDictionary
 
-from precision_plugin.diagnosis import symptoms
+from precision_plugin.diagnosis import error_kinds
 from precision_plugin.diagnosis.modes import OpMode
 from precision_plugin.diagnosis.origin import Kind, Origin
 from precision_plugin.diagnosis.sites import Site, Sites, site_of_error
@@ -77,7 +77,7 @@ class Trace(OpMode):
         return _ranked(o for t in bad for o in self._known(t))
 
     def origins_of_error(self, error: BaseException) -> list[Origin]:
-        if symptoms.rejects_nan(error) and self._latest:
+        if error_kinds.rejects_nan(error) and self._latest:
             return _ranked(self._latest)
         site, op = site_of_error(self.sites.tree, error.__traceback__), None
         if self._raised is not None and self._raised[0] is error:

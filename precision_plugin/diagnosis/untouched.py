@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from precision_plugin import nested
-from precision_plugin.diagnosis.inputs import Inputs
 from precision_plugin.diagnosis.modes import OpMode
-from precision_plugin.diagnosis.rewind import overwrite
+from precision_plugin.isolation.inputs import Inputs
+from precision_plugin.isolation.undo import overwrite
 from precision_plugin.model import ModelTree
 from precision_plugin.numerics.finite import is_plain
 

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from precision_plugin.hardware.facts import Outcome
+from precision_plugin.hardware.facts import SelfTestResult
 from precision_plugin.hardware.launch import MARK
 from precision_plugin.hardware.machine import describe_all
 
@@ -44,7 +44,7 @@ def report(message: Any) -> None:
     print(f"\n{MARK}{json.dumps(message)}", flush=True)
 
 
-def test(device: torch.device, dtype: str) -> tuple[Outcome, str]:
+def test(device: torch.device, dtype: str) -> tuple[SelfTestResult, str]:
     worst = 0.0
     for name, op, shapes in _CHECKS + (_CUDA_CHECKS if device.type == "cuda" else []):
         label, in_half = f"{name} of {shapes[0]} and {shapes[1]}", False
@@ -58,14 +58,17 @@ def test(device: torch.device, dtype: str) -> tuple[Outcome, str]:
         except (RuntimeError, TypeError, MemoryError) as error:
             detail = f"{label} raised {error}".partition("\n")[0][:300]
             if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
-                return Outcome.OUT_OF_MEMORY, detail
-            return Outcome.CRASHED if in_half else Outcome.NOT_RUN, detail
+                return SelfTestResult.OUT_OF_MEMORY, detail
+            return SelfTestResult.CRASHED if in_half else SelfTestResult.NOT_RUN, detail
         for result, reference in zip(results, expected, strict=True):
             error_ratio = float((result - reference).norm() / reference.norm())
             if not error_ratio <= _TOLERANCE:
-                return Outcome.WRONG, f"{label} is off by {error_ratio:.2g} of its fp32 result"
+                return (
+                    SelfTestResult.WRONG,
+                    f"{label} is off by {error_ratio:.2g} of its fp32 result",
+                )
             worst = max(worst, error_ratio)
-    return Outcome.PASSED, f"relative error at most {worst:.2g}"
+    return SelfTestResult.PASSED, f"relative error at most {worst:.2g}"
 
 
 def _both_ways(op: Callable[..., Tensor], inputs: list[Tensor]) -> list[Tensor]:
@@ -92,7 +95,7 @@ def main(command: str, target: str, *dtypes: str) -> None:
     for dtype in dtypes:
         outcome, detail = test(device, dtype)
         report({"dtype": dtype, "outcome": outcome, "detail": detail})
-        if outcome is not Outcome.PASSED:
+        if outcome is not SelfTestResult.PASSED:
             return  # the device may be unusable now; the parent starts another child
 
 

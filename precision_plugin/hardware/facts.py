@@ -12,7 +12,7 @@ from precision_plugin.errors import SettingsError, did_you_mean
 BACKENDS = ("cuda", "rocm", "mps", "xpu", "cpu", "other")
 
 
-class Outcome(StrEnum):
+class SelfTestResult(StrEnum):
     """How a self-test ended. The values are stored in facts files."""
 
     PASSED = "passed"
@@ -24,16 +24,18 @@ class Outcome(StrEnum):
 
     @property
     def rules_out(self) -> bool:
-        return self in (Outcome.CRASHED, Outcome.WRONG)
+        return self in (SelfTestResult.CRASHED, SelfTestResult.WRONG)
 
     @property
     def conclusive(self) -> bool:
-        return self.rules_out or self is Outcome.PASSED
+        return self.rules_out or self is SelfTestResult.PASSED
 
 
 class Trial(NamedTuple):
+    """The result of the self-test for one dtype."""
+
     dtype: str
-    outcome: Outcome
+    outcome: SelfTestResult
     detail: str = ""
 
 
@@ -148,7 +150,9 @@ def _names(value: Any) -> tuple[str, ...]:
 
 def read_trials(value: Any) -> tuple[Trial, ...]:
     try:
-        trials = tuple(Trial(t["dtype"], Outcome(t["outcome"]), str(t["detail"])) for t in value)
+        trials = tuple(
+            Trial(t["dtype"], SelfTestResult(t["outcome"]), str(t["detail"])) for t in value
+        )
         if all(trial.dtype in ("bf16", "fp16") for trial in trials):
             return trials
     except (KeyError, TypeError, ValueError):

@@ -13,6 +13,8 @@ MARK = "precision-plugin:"
 
 
 class Ended(NamedTuple):
+    """How a child process ended, and what it reported."""
+
     code: int | None
     """The exit status, or None if it was stopped for taking too long."""
     reports: list[Any]

@@ -7,8 +7,8 @@ import torch
 
 from precision_plugin.errors import SettingsError
 from precision_plugin.hardware import machine
+from precision_plugin.hardware.exchange import from_every_rank
 from precision_plugin.hardware.facts import Facts
-from precision_plugin.hardware.ranks import from_every_rank
 from precision_plugin.hardware.rules import Decision, decide
 from precision_plugin.hardware.self_test import with_self_test
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from precision_plugin.errors import SettingsError
-from precision_plugin.hardware.facts import Facts, Outcome, Trial
+from precision_plugin.hardware.facts import Facts, SelfTestResult, Trial
 from precision_plugin.hardware.table import TABLE, Effect, Row
 from precision_plugin.settings import DTYPE_NAMES
 
@@ -17,6 +17,8 @@ _JETSON = {53, 62, 72, 87}
 
 @dataclass(frozen=True)
 class Decision:
+    """The dtype that `probe` chooses, and why."""
+
     dtype: torch.dtype
     reasons: list[str]
     warnings: list[str]
@@ -47,7 +49,9 @@ def decide(
     for device, found in rows.items():
         warnings += _check_kernels(device, must_work=requested is None)
         if not requested and name != "fp32":
-            tested = any(t.dtype == name and t.outcome is Outcome.PASSED for t in device.self_test)
+            tested = any(
+                t.dtype == name and t.outcome is SelfTestResult.PASSED for t in device.self_test
+            )
             proof = ", and passed the self-test" if tested else ""
             reasons.append(f"{device.name} runs {name} natively{proof}.")
         for row in found:
@@ -75,7 +79,9 @@ def _best(rows: Sequence[Row]) -> str:
 def _rows_for(device: Facts) -> list[Row]:
     """A self-test can add to the table but never clears it: a job has died at step 999."""
     known = [row for row in TABLE if row.backend == device.backend and row.when(device)]
-    return known + [_row_of(t, device) for t in device.self_test if t.outcome is not Outcome.PASSED]
+    return known + [
+        _row_of(t, device) for t in device.self_test if t.outcome is not SelfTestResult.PASSED
+    ]
 
 
 def _row_of(trial: Trial, device: Facts) -> Row:
@@ -97,7 +103,7 @@ def _check_kernels(device: Facts, must_work: bool) -> list[str]:
     if device.backend != "cuda" or not device.arch_list or not device.capability:
         return []
     major, minor = device.capability
-    ran = any(trial.outcome is Outcome.PASSED for trial in device.self_test)
+    ran = any(trial.outcome is SelfTestResult.PASSED for trial in device.self_test)
     if ran or any(_runs(code, 10 * major + minor) for code in device.arch_list):
         return []
     build = "cu128 or later" if major >= 10 else "cu126"

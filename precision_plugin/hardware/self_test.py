@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from precision_plugin.hardware import cache, launch
-from precision_plugin.hardware.facts import Facts, Outcome, Trial, read_trials
+from precision_plugin.hardware.facts import Facts, SelfTestResult, Trial, read_trials
 from precision_plugin.hardware.table import HALF
 
 _REVISION = 1
@@ -40,28 +40,28 @@ def _run(device: torch.device) -> list[Trial]:
         finished = read_trials(each for each in ended.reports if "outcome" in each)
         trials += finished
         waiting = waiting[len(finished) :]
-        if waiting and all(trial.outcome is Outcome.PASSED for trial in finished):
+        if waiting and all(trial.outcome is SelfTestResult.PASSED for trial in finished):
             outcome, detail = _post_mortem(ended)
             # A crash may be this dtype's alone. Anything else would only happen again.
-            affected = waiting[:1] if outcome is Outcome.CRASHED else waiting
+            affected = waiting[:1] if outcome is SelfTestResult.CRASHED else waiting
             trials += [Trial(dtype, outcome, detail) for dtype in affected]
     return trials
 
 
-def _post_mortem(ended: launch.Ended) -> tuple[Outcome, str]:
+def _post_mortem(ended: launch.Ended) -> tuple[SelfTestResult, str]:
     """Say how a child ended before it had a result. Only a fault in a half kernel is a crash."""
     last = ended.reports[-1] if ended.reports else {}
     during = f"in {last['running']}" if "running" in last else "while starting"
     if ended.code is None:
-        return Outcome.TIMED_OUT, f"no answer in {launch.SECONDS} s, {during}"
+        return SelfTestResult.TIMED_OUT, f"no answer in {launch.SECONDS} s, {during}"
     cause = next((each.name for each in signal.Signals if each == -ended.code), None)
     if cause == "SIGKILL":
-        return Outcome.OUT_OF_MEMORY, f"SIGKILL {during}, as when the host runs out"
+        return SelfTestResult.OUT_OF_MEMORY, f"SIGKILL {during}, as when the host runs out"
     faulted = cause in _FAULTS or ended.code >= _FIRST_WINDOWS_FAULT
     detail = f"{cause or f'exit status {ended.code}'} {during}"
     if faulted and last.get("in_half"):
-        return Outcome.CRASHED, detail
-    return Outcome.NOT_RUN, f"{detail}: {ended.last_error}" if ended.last_error else detail
+        return SelfTestResult.CRASHED, detail
+    return SelfTestResult.NOT_RUN, f"{detail}: {ended.last_error}" if ended.last_error else detail
 
 
 def _driver() -> str:

@@ -8,10 +8,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from precision_plugin.hardware.facts import Facts, Outcome, version
+from precision_plugin.hardware.facts import Facts, SelfTestResult, version
 
 
 class Effect(Enum):
+    """What a known problem means for the choice of a dtype."""
+
     LACKS = auto()
     """The device was not built for it. The dtype is not chosen, and that needs no warning."""
     BREAKS = auto()
@@ -22,6 +24,8 @@ class Effect(Enum):
 
 @dataclass(frozen=True, kw_only=True)
 class Row:
+    """One known problem: where it occurs, what to do about it, and who reported it."""
+
     backend: str
     when: Callable[[Facts], bool]
     effect: Effect
@@ -112,7 +116,7 @@ _NVIDIA = (
         when=lambda d: (
             _named(d, r"\bH20\b")
             and _between(d.cublas, "12.3.4", "12.4.5")
-            and {trial.outcome for trial in d.self_test} != {Outcome.PASSED}
+            and {trial.outcome for trial in d.self_test} != {SelfTestResult.PASSED}
         ),
         effect=Effect.RISKS,
         dtypes=HALF,

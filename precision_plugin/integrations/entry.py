@@ -8,22 +8,31 @@ from typing import Any
 import torch
 from torch import nn
 
-from precision_plugin.guard import Guard
+from precision_plugin.diagnosis.sites import in_backward
+from precision_plugin.drivers.user_loop.loop import UserLoop
 from precision_plugin.numerics.masters import HALF
 from precision_plugin.numerics.wrappers import autocast, cast, in_mixed_precision, wrapper_behind
-from precision_plugin.stepping.compiled import CALL_SLOT, Interceptor
+from precision_plugin.patches import Patches
+from precision_plugin.runtime.compiled import (
+    CALL_SLOT,
+    Interceptor,
+    call_impl,
+    intercept_late_wrappers,
+)
 
 _METHODS = ("forward", "generate")
 
 
-def attach(module: nn.Module, guard: Guard, widen: bool = True) -> None:
-    """With `widen`, half outputs are returned as fp32."""
+def attach(patches: Patches, module: nn.Module, loop: UserLoop, widen: bool = True) -> None:
+    """Attach until `patches` closes. With `widen`, half outputs are returned as fp32."""
     narrow = HALF if widen else ()
+    patches.share(intercept_late_wrappers)
+    patches.on_close(detach, module)
     if not isinstance(vars(module).get(CALL_SLOT), _Call):
-        vars(module)[CALL_SLOT] = _Call(module, guard, narrow)
+        vars(module)[CALL_SLOT] = _Call(module, loop, narrow)
         vars(module)["compile"] = partial(_compile, module)
         for name in filter(partial(hasattr, module), _METHODS):
-            vars(module)[name] = _Method(module, name, guard, narrow)
+            vars(module)[name] = _Method(module, name, loop, narrow)
 
 
 def detach(module: nn.Module) -> None:
@@ -55,45 +64,47 @@ def _put_back(module: nn.Module, name: str, previous: Any) -> None:
         vars(module)[name] = previous
 
 
-def _is_outermost(guard: Guard) -> bool:
+def _is_outermost(loop: UserLoop) -> bool:
     """It is not, in a replay, a recomputation or a call that is already watched."""
-    return not guard._run.depth and torch._C._current_autograd_node() is None
+    return not loop.runtime.precision.depth and not in_backward()
 
 
 class _Call(Interceptor):
     """Stands in for `module(...)`, so that the whole call, with its hooks, can be replayed."""
 
-    def __init__(self, module: nn.Module, guard: Guard, narrow: tuple[torch.dtype, ...]) -> None:
-        self.module, self.guard, self.narrow = module, guard, narrow
+    def __init__(self, module: nn.Module, loop: UserLoop, narrow: tuple[torch.dtype, ...]) -> None:
+        self.module, self.loop, self.narrow = module, loop, narrow
         self.previous = vars(module).get(CALL_SLOT)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        run, call = self.guard._run, self.previous or self.module._call_impl
+        runtime, call = self.loop.runtime, self.previous or call_impl(self.module)
         if torch.compiler.is_compiling():
             return cast(call(*args, **kwargs), self.narrow, torch.float32)
-        if _is_outermost(self.guard):
+        if _is_outermost(self.loop):
             return self._watched(self.module, *args, **kwargs)
-        with nullcontext() if in_mixed_precision(run.tree.device.type) else run.autocast():
+        with nullcontext() if in_mixed_precision(runtime.tree.device.type) else runtime.autocast():
             return cast(call(*args, **kwargs), self.narrow, torch.float32)
 
     def outside(self, wrapper: nn.Module) -> Callable[..., Any] | None:
-        return partial(self._watched, wrapper) if _is_outermost(self.guard) else None
+        return partial(self._watched, wrapper) if _is_outermost(self.loop) else None
 
     def _watched(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        with self.guard.autocast():  # its watcher takes the call, and passes it back
+        with self.loop.autocast():  # its watcher takes the call, and passes it back
             return module(*args, **kwargs)
 
 
 class _Method:
-    """Stands in for a method that is called directly. In a copy of the model it has no guard."""
+    """Stands in for a method that is called directly. In a copy of the model it has no loop."""
+
+    loop: UserLoop | None = None
 
     def __init__(
-        self, module: nn.Module, name: str, guard: Guard, narrow: tuple[torch.dtype, ...]
+        self, module: nn.Module, name: str, loop: UserLoop, narrow: tuple[torch.dtype, ...]
     ) -> None:
         self.module, self.name, self.narrow = module, name, narrow
         self.previous: Callable[..., Any] | None = vars(module).get(name)
-        self.guard: Guard | None = guard
-        self.precision = guard._run.tree.device.type, guard.dtype
+        self.loop = loop
+        self.precision = loop.runtime.tree.device.type, loop.runtime.precision.dtype
 
     @property
     def __wrapped__(self) -> Any:
@@ -110,14 +121,14 @@ class _Method:
         return (self.previous or self.__wrapped__)(*args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"guard": None}
+        return vars(self) | {"loop": None}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if in_mixed_precision(self.precision[0]):
             return self._original(*args, **kwargs)
         eager = not torch.compiler.is_compiling()
-        guard = self.guard if eager and self.guard and _is_outermost(self.guard) else None
-        with guard.autocast() if guard else autocast(*self.precision):
+        loop = self.loop if eager and self.loop and _is_outermost(self.loop) else None
+        with loop.autocast() if loop else autocast(*self.precision):
             # A promotion's wrapper in front of this has stood aside, for want of autocast.
             front: Any = vars(self.module).get(self.name)
             method = front if wrapper_behind(front) else self._original

@@ -6,30 +6,30 @@ from typing import Any
 
 from torch import nn
 
-from precision_plugin.guard import Guard
-from precision_plugin.stepping.supervisor import Supervisor
+from precision_plugin.drivers.user_loop.loop import UserLoop
 
 
 class FunctionCall(nn.Module):
+    """Has the model as its child, and the function that calls the model as its `forward`."""
+
     def __init__(
         self,
-        run: Supervisor,
+        loop: UserLoop,
         model: nn.Module,
         function: Callable[..., Any],
         in_autocast: bool = True,
     ) -> None:
-        """`function` calls `model`. If it is not `in_autocast`, the model enters that by itself."""
+        """If the function is not `in_autocast`, the model enters that by itself."""
         super().__init__()
-        self.model, self.function = model, function
-        self.context = nullcontext if in_autocast else run.outside_autocast
+        self.loop, self.model, self.function = loop, model, function
+        self.context = nullcontext if in_autocast else loop.runtime.precision.outside_autocast
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         with self.context():
             return self.function(*args, **kwargs)
 
-    def watched(self, guard: Guard, /, *args: Any, **kwargs: Any) -> Any:
-        watcher = guard._loop.watcher
-        if watcher._paused:  # in a replay, or in a call that is already watched
+    def watched(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.loop.watcher.is_paused:  # in a replay, or in a call that is already watched
             return self(*args, **kwargs)
-        with guard.autocast():
-            return watcher._call(self, *args, **kwargs)
+        with self.loop.autocast():
+            return self.loop.watcher.call(self, *args, **kwargs)

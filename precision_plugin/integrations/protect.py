@@ -15,14 +15,15 @@ def protect(target: Any, /, **settings: Any) -> Guard:
     if is_a(target, "DeepSpeedEngine"):
         from precision_plugin.integrations.deepspeed import engine, sections
 
-        if "_protected_by_runner" in vars(target) and not settings:
-            guard: Guard = target.guard
-            return guard
-        return engine.attach(target, sections.of_engine(target.config, settings))
+        if settings or not engine.is_protected_by_runner(target):
+            engine.attach(target, sections.of_engine(target.config, settings))
+        guard: Guard = target.guard
+        return guard
     if is_a(target, "Accelerator") and hasattr(target, "prepare"):
         from precision_plugin.integrations.accelerate.adapter import protect_accelerator
 
-        return protect_accelerator(target, settings)
+        guard = target.guard = protect_accelerator(target, settings).guard
+        return guard
     if is_a(target, "Trainer") and hasattr(target, "compute_loss"):
         from precision_plugin.integrations.transformers import protect_trainer
 

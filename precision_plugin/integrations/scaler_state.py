@@ -6,19 +6,19 @@ from typing import Any
 import torch
 
 from precision_plugin.numerics.loss_scale import FACTOR
-from precision_plugin.stepping.supervisor import Supervisor
+from precision_plugin.runtime.runtime import Runtime
 
 
-def to_stock(run: Supervisor) -> dict[str, Any]:
-    scaled = run.regions.dtype == torch.float16
+def to_stock(runtime: Runtime) -> dict[str, Any]:
+    scaled = runtime.regions.dtype == torch.float16
     return {
-        "scale": run.scale.value if scaled else run.settings.init_scale,
+        "scale": runtime.run.scale.value if scaled else runtime.settings.init_scale,
         "growth_factor": FACTOR,
         "backoff_factor": 1 / FACTOR,
-        "growth_interval": run.settings.growth_interval,
-        "_growth_tracker": run.scale.good_steps,
+        "growth_interval": runtime.settings.growth_interval,
+        "_growth_tracker": runtime.run.scale.good_steps,
     }
 
 
-def from_stock(run: Supervisor, state: Mapping[str, Any]) -> None:
-    run.scale = run.scale.at(state["scale"], state["_growth_tracker"])
+def from_stock(runtime: Runtime, state: Mapping[str, Any]) -> None:
+    runtime.run.set_scale(state["scale"], state["_growth_tracker"])

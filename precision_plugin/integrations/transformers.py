@@ -2,19 +2,21 @@
 
 import math
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
 from transformers import TrainerCallback
+from typing_extensions import override
 
+from precision_plugin.drivers.step_result import StepResult
+from precision_plugin.drivers.user_loop.loop import UserLoop
 from precision_plugin.errors import SettingsError
 from precision_plugin.guard import Guard
 from precision_plugin.integrations.accelerate.adapter import protect_accelerator
 from precision_plugin.integrations.function_call import FunctionCall
-from precision_plugin.integrations.patching import shadow
-from precision_plugin.recovery.state import Stateful
-from precision_plugin.stepping.step import StepResult
+from precision_plugin.patches import Patches
+from precision_plugin.recovery.training_state import Stateful
 
 PRIVATE_NAMES = ("_save_checkpoint",)
 
@@ -34,33 +36,44 @@ def protect_trainer(trainer: Any, keywords: Mapping[str, Any]) -> Guard:
         if not hasattr(trainer, name):
             raise SettingsError(f"This Trainer has no {name}. Upgrade precision-plugin.")
     accelerator = trainer.accelerator
-    guard = protect_accelerator(accelerator, keywords, owner=trainer)
-    if not (accelerator.is_fsdp2 or trainer.is_deepspeed_enabled):
-        # Now, since a checkpoint would be rounded into half weights before they are prepared.
-        accelerator._assembly.upcast(trainer.model)
-        accelerator.take_in(trainer.model)
-    trainer.add_callback(_Adapter(trainer, guard))
-    return guard
+    registry = protect_accelerator(accelerator, keywords, owner=trainer)
+    try:
+        if not (accelerator.is_fsdp2 or trainer.is_deepspeed_enabled):
+            # Now, since a checkpoint would be rounded into half weights before they are prepared.
+            registry.upcast(trainer.model)
+            accelerator.take_in(trainer.model)
+        _TrainerAdapter(trainer, registry.loop)
+    except BaseException:
+        registry.guard.close()
+        raise
+    accelerator.guard = registry.guard
+    return registry.guard
 
 
-class _Adapter(TrainerCallback):
-    def __init__(self, trainer: Any, guard: Guard) -> None:
-        self._trainer, self._guard = trainer, guard
+class _TrainerAdapter(TrainerCallback):
+    """A callback of the Trainer, which also stands in for three of its methods."""
+
+    def __init__(self, trainer: Any, loop: UserLoop) -> None:
+        self._trainer, self._loop = trainer, loop
         self._losses: dict[nn.Module, FunctionCall] = {}
         self._since_log: list[StepResult] = []
-        patches = ExitStack()
-        shadow(patches, trainer, "compute_loss", self._compute_loss)
-        shadow(patches, trainer, "log", self._log)
-        shadow(patches, trainer, "_save_checkpoint", self._save_checkpoint)
+        patches = loop.runtime.patches
+        patches.wrap(trainer, "compute_loss", self._compute_loss)
+        patches.wrap(trainer, "log", self._log)
+        patches.wrap(trainer, "_save_checkpoint", self._save_checkpoint)
+        trainer.add_callback(self)
+        patches.on_close(trainer.pop_callback, self)
 
+    @override
     def on_train_begin(self, args: Any, *_: Any, **__: Any) -> None:
-        run, scheduler = self._guard._run, self._trainer.lr_scheduler
-        run.state.schedulers = [scheduler] if isinstance(scheduler, Stateful) else []
-        run.default_log_dir = args.output_dir
+        runtime, scheduler = self._loop.runtime, self._trainer.lr_scheduler
+        schedulers = [scheduler] if isinstance(scheduler, Stateful) else []
+        runtime.bind(replace(runtime.host, schedulers=schedulers, log_dir=args.output_dir))
 
+    @override
     def on_train_end(self, *_: Any, **__: Any) -> None:
-        self._guard._run.recourse.vet(None)  # no next step would notice
-        self._guard._run.finish()
+        self._loop.runtime.before_save()  # no next step would notice damage
+        self._loop.runtime.finish()
         self._losses.clear()
 
     def _compute_loss(
@@ -74,11 +87,12 @@ class _Adapter(TrainerCallback):
                 return original(model, inputs, *args, **kwargs)
 
             # As in stock, only the model computes in half.
-            self._losses[model] = FunctionCall(self._guard._run, model, compute, in_autocast=False)
-        return self._losses[model].watched(self._guard, *args, inputs=inputs, **kwargs)
+            self._losses[model] = FunctionCall(self._loop, model, compute, in_autocast=False)
+        return self._losses[model].watched(*args, inputs=inputs, **kwargs)
 
+    @override
     def on_step_end(self, args: Any, *_: Any, **__: Any) -> None:
-        if args.logging_strategy != "no" and (result := self._guard._loop._ended) is not None:
+        if args.logging_strategy != "no" and (result := self._loop.last_result) is not None:
             self._since_log.append(result)
 
     def _log(
@@ -86,7 +100,7 @@ class _Adapter(TrainerCallback):
     ) -> Any:
         """The stock log shows a skipped step as a loss of 0.0, or as the mean so far."""
         if "loss" in logs or "train_loss" in logs:
-            logs = logs | self._guard._run.figures()
+            logs = logs | self._loop.runtime.metrics()
         if "loss" in logs:
             steps, self._since_log = self._since_log, []
             losses = [step.loss for step in steps if step.applied]
@@ -98,10 +112,7 @@ class _Adapter(TrainerCallback):
 
     def _save_checkpoint(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """Damaged weights are rolled back, and no older folder makes way for doubtful ones."""
-        options = self._trainer.args
-        limit = options.save_total_limit
-        try:
-            options.save_total_limit = limit if self._guard._run.recourse.vet(None) else None
+        with Patches() as patches:
+            if not self._loop.runtime.before_save():
+                patches.set(self._trainer.args, "save_total_limit", None)
             original(*args, **kwargs)
-        finally:
-            options.save_total_limit = limit

@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from precision_plugin.integrations.protect import protect
+from precision_plugin.patches import PERMANENT
 
 _OWNER = "_precision_plugin_owner"
 
@@ -30,6 +31,8 @@ def install() -> None:
 
 
 class _AfterImport(MetaPathFinder):
+    """Calls a hook on each of some modules, once it has been imported."""
+
     def __init__(self, hooks: dict[str, Callable[[Any], None]]) -> None:
         self._hooks = hooks
 
@@ -46,16 +49,6 @@ class _AfterImport(MetaPathFinder):
         return found
 
 
-def _around(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    original = getattr(owner, name)
-
-    @functools.wraps(original)
-    def replacement(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, *args, **kwargs)
-
-    setattr(owner, name, replacement)
-
-
 def _protect_first(name: str, original: Any, self: Any, /, *args: Any, **kwargs: Any) -> Any:
     """On first use, so that a script which calls `protect` itself is left to do so."""
     if hasattr(self, "guard"):
@@ -66,7 +59,7 @@ def _protect_first(name: str, original: Any, self: Any, /, *args: Any, **kwargs:
 
 def _accelerate(module: Any) -> None:
     for name in ("prepare", "prepare_model", "prepare_optimizer"):
-        _around(module.Accelerator, name, functools.partial(_protect_first, name))
+        PERMANENT.wrap(module.Accelerator, name, functools.partial(_protect_first, name))
 
 
 def _transformers(module: Any) -> None:
@@ -79,35 +72,36 @@ def _transformers(module: Any) -> None:
             protect(self)
         return original(self, *args, **kwargs)
 
-    _around(module.Trainer, "__init__", note_owner)
-    _around(module.Trainer, "train", train)
+    PERMANENT.wrap(module.Trainer, "__init__", note_owner)
+    PERMANENT.wrap(module.Trainer, "train", train)
 
 
 def _deepspeed(module: Any) -> None:
     def initialize(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        from precision_plugin.integrations.deepspeed import engine
         from precision_plugin.integrations.deepspeed.initialize import initialize
 
-        caller = sys._getframe(2).f_globals["__name__"].partition(".")[0]
-        if caller in ("accelerate", "lightning", "pytorch_lightning"):  # these have adapters
+        if engine.is_left_to_an_adapter():
             return original(*args, **kwargs)
         made = initialize(*args, **kwargs)
-        made[0]._protected_by_runner = True
+        engine.mark_protected_by_runner(made[0])
         return made
 
-    _around(module, "initialize", initialize)
+    PERMANENT.wrap(module, "initialize", initialize)
 
 
 def _lightning(cls: Any) -> None:
     def with_our_plugin(original: Any, self: Any, /, *args: Any, **kwargs: Any) -> None:
+        from precision_plugin.integrations.lightning.install import PROTECTED
         from precision_plugin.integrations.lightning.plugin import in_place_of
 
-        if hasattr(self, "_has_safe_precision"):
+        if hasattr(self, PROTECTED):
             original(self, *args, **kwargs)
         else:
             kwargs["precision"] = in_place_of(kwargs.get("precision"))
             cls.__init__(self, *args, **kwargs)
 
-    _around(cls, "__init__", with_our_plugin)
+    PERMANENT.wrap(cls, "__init__", with_our_plugin)
 
 
 def _relaunch_through_us(module: Any) -> None:
@@ -121,4 +115,4 @@ def _relaunch_through_us(module: Any) -> None:
         return result
 
     for name in ("_basic_subprocess_cmd", "_hydra_subprocess_cmd"):
-        _around(module, name, through_us)
+        PERMANENT.wrap(module, name, through_us)

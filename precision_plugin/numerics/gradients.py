@@ -4,6 +4,7 @@ import math
 import weakref
 from collections.abc import Iterable, Sequence
 from itertools import islice
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,8 +20,19 @@ Fingerprint = list[tuple[int, int, object]]
 _WORTH_A_DOT = 2**13
 
 
+class GradientShard(NamedTuple):
+    """This rank's piece of a gradient that a framework keeps in a buffer of its own."""
+
+    grad: Tensor
+    pieces: int
+    """How many different pieces the ranks hold."""
+
+
+HasGradient = Tensor | GradientShard
+
+
 def read(
-    ranks: Ranks, losses: Sequence[Tensor], parameters: Iterable[Tensor] = ()
+    ranks: Ranks, losses: Sequence[Tensor], parameters: Iterable[HasGradient] = ()
 ) -> tuple[float, float]:
     """Return the sum of `losses` and the norm of the gradients, in one host read.
 
@@ -38,7 +50,7 @@ def read(
         if own == math.inf:  # squares can overflow where no gradient does
             own = sum(norm * norm for norm in map(_wide_norm, grads))
         squares += own * count
-    loss, squares = ranks.total(loss, squares)
+    loss, squares = ranks.all_reduce_sum(loss, squares)
     return loss / ranks.size, math.sqrt(squares / ranks.size)
 
 
@@ -46,12 +58,13 @@ def widened(loss: Tensor) -> Tensor:
     return loss.float() if loss.element_size() < 4 else loss
 
 
-def _by_pieces(parameters: Iterable[Tensor]) -> dict[int, list[Tensor]]:
+def _by_pieces(parameters: Iterable[HasGradient]) -> dict[int, list[Tensor]]:
     found: dict[int, list[Tensor]] = {}
     for parameter in parameters:
         if (grad := parameter.grad) is not None:
             values = grad.coalesce().values() if grad.is_sparse else local(grad)
-            found.setdefault(pieces(grad), []).append(values)
+            count = parameter.pieces if isinstance(parameter, GradientShard) else pieces(grad)
+            found.setdefault(count, []).append(values)
     return found
 
 

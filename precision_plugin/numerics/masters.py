@@ -33,6 +33,10 @@ def upcast(model: M) -> M:
     return model
 
 
+def weights_of(optimizers: Sequence[Optimizer]) -> list[Tensor]:
+    return [p for each in optimizers for group in each.param_groups for p in group["params"]]
+
+
 def half_trainable(parameters: Iterable[Tensor]) -> list[Tensor]:
     return [p for p in parameters if p.requires_grad and p.dtype in HALF]
 

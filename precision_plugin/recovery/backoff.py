@@ -28,6 +28,8 @@ def backed_off(optimizers: Iterable[Optimizer], factor: float) -> Iterator[None]
 
 
 class _Rates:
+    """Lowers one optimizer's learning rates, and restores them."""
+
     def __init__(self, optimizer: Optimizer, factor: float) -> None:
         self._optimizer, self._factor = optimizer, factor
         self._true: list[tuple[dict[str, Any], Any]] = []

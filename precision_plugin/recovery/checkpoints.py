@@ -9,18 +9,18 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from precision_plugin import nested
-from precision_plugin.diagnosis import generators
 from precision_plugin.errors import SettingsError
+from precision_plugin.isolation import generators
 from precision_plugin.parallel import Shard, local
 from precision_plugin.recovery.copies import HostCopy, Place, rebuilt
-from precision_plugin.recovery.saved import Saved
-from precision_plugin.recovery.state import TrainingState
+from precision_plugin.recovery.guard_state import GuardState
+from precision_plugin.recovery.training_state import TrainingState
 from precision_plugin.reporting.incidents import logger
 
 _STATE = "state.pt"
 
 
-def contents(state: TrainingState, guard: Saved, with_schedulers: bool) -> dict[str, Any]:
+def contents(state: TrainingState, guard: GuardState, with_schedulers: bool) -> dict[str, Any]:
     """Return the live state, with all else that a new process needs in order to go on."""
     frozen = state.frozen_checksums()
     return state.live() | {
@@ -55,14 +55,14 @@ def write_part(copy: HostCopy, folder: Path) -> None:
         write(folder / "shards", dict(nested.named(copy.value)), shards)
 
 
-def resume(parts: Sequence[Path], state: TrainingState) -> Saved:
+def resume(parts: Sequence[Path], state: TrainingState) -> GuardState:
     """Load a checkpoint that has been verified, or refuse it and change nothing."""
     ranks, where = state.ranks, parts[0].parent
     same_ranks = len(parts) == ranks.size
     stored = leader = _load(parts[0])
     if same_ranks and ranks.rank > 0:
         stored = _load(parts[ranks.rank])
-    guard = Saved.from_dict(stored["guard"])
+    guard = GuardState.from_dict(stored["guard"])
     if (difference := ranks.first(_difference(stored["outline"], _outline(state)))) is not None:
         raise SettingsError(f"{where} is not a checkpoint of this model: {difference}.")
     guard.check_against(state.tree)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from precision_plugin import nested
-from precision_plugin.diagnosis.rewind import overwrite
+from precision_plugin.isolation.undo import overwrite
 from precision_plugin.numerics.finite import checksum, is_plain
 from precision_plugin.parallel import Shard, local
 from precision_plugin.ranks import Ranks
@@ -37,7 +37,7 @@ def places_of(live: Any, ranks: Ranks) -> dict[str, Place]:
         if ranks.size > 1 and is_plain(t) and t.is_floating_point()
         if t.numel() >= _SMALLEST_SHARED
     }
-    leader = ranks.of_leader(marks)
+    leader = ranks.broadcast_object(marks)
     same = ranks.everywhere([marks.get(path) == mark for path, mark in leader.items()])
     shared = dict(zip(leader, same, strict=True))
     return {p: Place(t.device, Shard.of(t), shared.get(p, False)) for p, t in tensors.items()}
@@ -45,6 +45,8 @@ def places_of(live: Any, ranks: Ranks) -> dict[str, Place]:
 
 @dataclass(frozen=True)
 class HostCopy:
+    """Nested state whose tensors have been copied to the host."""
+
     value: dict[str, Any]
     """Has this rank's piece of a sharded tensor, and a meta tensor for one that rank 0 holds."""
     places: Mapping[str, Place]

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 
 from precision_plugin.diagnosis.replay import InputsChanged, Replay
-from precision_plugin.diagnosis.rewind import Undo
+from precision_plugin.isolation.undo import Undo
 from precision_plugin.numerics import gradients
-from precision_plugin.parallel import local, pieces
+from precision_plugin.parallel import local
 from precision_plugin.recovery.copies import HostCopy
+from precision_plugin.recovery.loss_monitor import LONGEST, LossMonitor
 from precision_plugin.recovery.memory import Allocator
 from precision_plugin.recovery.snapshots import Snapshot
-from precision_plugin.recovery.state import TrainingState
-from precision_plugin.recovery.watch import LONGEST, Watch
+from precision_plugin.recovery.training_state import TrainingState
 
 # For how many steps a loss has been high, and by how many margins it must then be.
 _WITH_REPLAY = {1: 100, 5: 10, LONGEST: 1}
@@ -33,12 +33,12 @@ def margins_needed(lasted: int, table: dict[int, int] = _WITH_REPLAY) -> float:
 
 
 @dataclass(frozen=True)
-class Examination:
+class DivergenceTest:
     """Compares the weights in use with those of a good snapshot, and leaves them as they were."""
 
     state: TrainingState
     snapshot: Snapshot
-    watch: Watch
+    monitor: LossMonitor
     allocate: Allocator
     capture_effects: Callable[[], Undo]
 
@@ -47,15 +47,21 @@ class Examination:
 
         One batch is not enough: on wrong labels an early, unsure model beats a good one. None
         means that replay cannot tell, as when a GAN's critic has moved the loss since.
+
+        For each of the two batches::
+
+            learned = abs(loss(snapshot * 0.01) - loss(snapshot))  # on the snapshot's own batch
+            margin = max(monitor.margin, learned / 2, loss(snapshot))
+            damaged = loss(weights) - loss(snapshot) > margins * margin
         """
-        witness = self.snapshot.witness
-        usable = witness is not None and all(each.inputs.untouched for each in witness.batches)
-        if not self.state.ranks.all(usable) or witness is None:
+        reference = self.snapshot.reference
+        usable = reference is not None and all(each.inputs.untouched for each in reference.batches)
+        if not self.state.ranks.all(usable) or reference is None:
             return None
-        kept, margin = replace(replay, batches=witness.batches), self.watch.margin
+        kept, margin = replace(replay, batches=reference.batches), self.monitor.margin
         if (kept_now := self._loss(kept)) is None:
             return None
-        if not _far_worse(kept_now, witness.loss, margins * margin):
+        if not _far_worse(kept_now, reference.loss, margins * margin):
             return False
         now, weights = self._loss(replay), self._swapped()
         try:
@@ -72,7 +78,7 @@ class Examination:
             aside.copy_into("model", weights)
         if now is None or then is None or kept_then is None:
             return None
-        if not abs(kept_then - witness.loss) <= margin:
+        if not abs(kept_then - reference.loss) <= margin:
             return None
         # A loss near zero grows a hundredfold with little harm done. So measure the damage against
         # what was learned, which a model with next to no weights shows.
@@ -87,17 +93,22 @@ class Examination:
         On harder data those updates have lowered the loss. `norm` is that of the true gradients,
         which may have been scaled or clipped since.
         """
-        watch, ranks = self.watch, self.state.ranks
-        if watch.excess < margins_needed(watch.lasted, _WITHOUT_REPLAY) * max(watch.margin, 1):
+        monitor, ranks = self.monitor, self.state.ranks
+        if monitor.excess < margins_needed(monitor.lasted, _WITHOUT_REPLAY) * max(
+            monitor.margin, 1
+        ):
             return False
-        weights, rise = self._swapped(), 0.0
+        weights, rise, grads = self._swapped(), 0.0, dict(self.state.named_gradients())
         for name, then in self.snapshot.copy.pieces("model"):
-            if name in weights and (grad := weights[name].grad) is not None:
+            if name in grads:
                 now = local(weights[name]).detach()
-                product = local(grad).conj() * (now - then.to(now.device))
-                rise += float(torch.real(product.sum())) * pieces(grad)
-        (rise,), (_, present) = ranks.total(rise), gradients.read(ranks, (), self.state.optimized())
-        return rise / ranks.size * norm > present * watch.excess / 2
+                product = grads[name].grad.conj() * (now - then.to(now.device))
+                rise += float(torch.real(product.sum())) * grads[name].pieces
+        (rise,), (_, present) = (
+            ranks.all_reduce_sum(rise),
+            gradients.read(ranks, (), grads.values()),
+        )
+        return rise / ranks.size * norm > present * monitor.excess / 2
 
     def outgrown(self) -> bool:
         """Whether the weights are far larger than they were. Alone, this proves nothing."""
@@ -120,5 +131,5 @@ class Examination:
         return outcome.loss if outcome.error is None else None
 
 
-def _far_worse(loss: float, reference: float, gap: float) -> bool:
-    return math.isfinite(reference) and (not math.isfinite(loss) or loss - reference > gap)
+def _far_worse(loss: float, baseline: float, gap: float) -> bool:
+    return math.isfinite(baseline) and (not math.isfinite(loss) or loss - baseline > gap)

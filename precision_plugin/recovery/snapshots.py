@@ -13,16 +13,16 @@ from precision_plugin.numerics.finite import is_plain
 from precision_plugin.parallel import local
 from precision_plugin.recovery import checkpoints, memory
 from precision_plugin.recovery.copies import HostCopy, places_of
-from precision_plugin.recovery.saved import Saved
-from precision_plugin.recovery.state import TrainingState
+from precision_plugin.recovery.guard_state import GuardState
+from precision_plugin.recovery.training_state import TrainingState
 from precision_plugin.reporting.incidents import logger
 from precision_plugin.settings import Settings
 
 _KEPT = 2
-_PROBATION = 10
+_STEPS_UNTIL_TRUSTED = 10
 
 
-class Witness(NamedTuple):
+class ReferenceBatch(NamedTuple):
     """The batch that a snapshot's weights met next, and its loss."""
 
     batches: Sequence[MicroBatch]
@@ -31,12 +31,14 @@ class Witness(NamedTuple):
 
 @dataclass
 class Snapshot:
+    """The training state before one step, and the guard's own state at that time."""
+
     copy: HostCopy
-    guard: Saved
+    guard: GuardState
     largest_weight: float
-    probation: int
+    steps_until_trusted: int
     """How many more healthy steps must follow before it is trusted."""
-    witness: Witness | None = None
+    reference: ReferenceBatch | None = None
     restored: bool = False
     writing: Future[Any] | None = None
 
@@ -70,7 +72,7 @@ class Snapshots:
     @property
     def good(self) -> Snapshot | None:
         """The newest that is trusted. The first is, for want of a better."""
-        trusted = [each for each in self._kept if not each.probation]
+        trusted = [each for each in self._kept if not each.steps_until_trusted]
         return trusted[-1] if trusted else next(iter(self._kept), None)
 
     def due(self, step: int) -> bool:
@@ -81,9 +83,9 @@ class Snapshots:
         doubled = age.bit_length() > last_age.bit_length()
         early = doubled and age < (self._settings.snapshot_every or 0)
         passed = any(step // period > self._last // period for period in self._periods)
-        return (early or passed) and not (self._kept and self._kept[-1].probation)
+        return (early or passed) and not (self._kept and self._kept[-1].steps_until_trusted)
 
-    def take(self, guard: Saved) -> Snapshot | None:
+    def take(self, guard: GuardState) -> Snapshot | None:
         """Copy the state, which the caller has checked."""
         state, self._last = self._state, guard.step
         gap = guard.step - self._kept[-1].step if self._kept else 1
@@ -109,7 +111,7 @@ class Snapshots:
         except OSError as error:
             logger.error("step %d: no snapshot could be taken: %s", guard.step, error)
             return None
-        self._kept.append(Snapshot(copy, guard, largest, min(gap, _PROBATION)))
+        self._kept.append(Snapshot(copy, guard, largest, min(gap, _STEPS_UNTIL_TRUSTED)))
         return self._kept[-1]
 
     def wait(self) -> None:
@@ -121,16 +123,16 @@ class Snapshots:
             if tensor._version != version:
                 self._restless.add(tensor)
 
-    def note_healthy(self, step: int, witness: Witness | None) -> Snapshot | None:
+    def note_healthy(self, step: int, reference: ReferenceBatch | None) -> Snapshot | None:
         """Count a healthy step. Returns a snapshot that is now trusted, and due on the disk."""
-        if not self._kept or not (newest := self._kept[-1]).probation:
+        if not self._kept or not (newest := self._kept[-1]).steps_until_trusted:
             return None
         self.wait()
         if step == newest.step:
-            newest.witness = witness
-        newest.probation -= 1
+            newest.reference = reference
+        newest.steps_until_trusted -= 1
         period = self._settings.checkpoint_every
-        if newest.probation or newest.step // period <= self._last_on_disk // period:
+        if newest.steps_until_trusted or newest.step // period <= self._last_on_disk // period:
             return None
         self._last_on_disk = newest.step
         return newest
@@ -143,7 +145,7 @@ class Snapshots:
         if len(self._kept) > 1 and (good is self._kept[0] or (again and good.restored)):
             self._spare.append(self._kept.pop())
         chosen = self._kept[-1]
-        chosen.restored, chosen.probation, self._last = True, 0, step
+        chosen.restored, chosen.steps_until_trusted, self._last = True, 0, step
         return chosen
 
     def _copy(self, live: dict[str, Any], old: HostCopy | None, steady: list[Tensor]) -> HostCopy:

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from precision_plugin.errors import RecoveryError, SettingsError
 from precision_plugin.ranks import Ranks
@@ -29,7 +29,17 @@ _NAME = re.compile(r"(\d{6,})-step-\d+")
 _MANIFEST = "manifest.json"
 
 
+class _Fault(NamedTuple):
+    """Why a checkpoint cannot be loaded."""
+
+    text: str
+    is_damage: bool = True
+    """False for a write that never finished, which any kill can leave behind."""
+
+
 class Store:
+    """Writes checkpoints in the background, deletes old ones, and finds the newest whole one."""
+
     def __init__(self, folder: Path, ranks: Ranks) -> None:
         self.folder, self._ranks = folder, ranks
         self._run: str | None = None
@@ -49,7 +59,7 @@ class Store:
                 name = Path(token.name).name
             except OSError as error:
                 logger.error("No checkpoint can be written in %s: %s", self.folder, error.strerror)
-            name = self._ranks.of_leader(name)
+            name = self._ranks.broadcast_object(name)
             if name is not None and not self._ranks.all((self.folder / name).exists()):
                 raise SettingsError(
                     f"checkpoint_dir must be one folder that every rank sees. Rank "
@@ -65,7 +75,7 @@ class Store:
         """Have `fill` write this rank's part in the background. The future says what went wrong."""
         self.wait()
         serial = max((int(path.name.partition("-")[0]) for path in self.listing()), default=0)
-        name = self._ranks.of_leader(f"{serial + 1:06}-step-{step}")
+        name = self._ranks.broadcast_object(f"{serial + 1:06}-step-{step}")
         self._run = self._run or name
         pool = ThreadPoolExecutor(1, "precision-plugin")  # Python waits for it before exiting
         self._writing = pool.submit(self._write, self.folder / name, fill)
@@ -79,16 +89,16 @@ class Store:
     def newest_whole(self) -> list[Path] | None:
         """Return the parts, by rank, of the newest checkpoint whose checksums hold."""
         self.wait()
-        self._ranks.total()
+        self._ranks.sync()
         damage = []
-        for name in reversed(self._ranks.of_leader([path.name for path in self.listing()])):
+        for name in reversed(self._ranks.broadcast_object([path.name for path in self.listing()])):
             path = self.folder / name
             if (fault := self._ranks.first(self._find_fault(path))) is None:
                 self._run = _manifest(path / "rank-0")["run"]
                 return _parts(path)
-            logger.warning("The checkpoint %s is passed over: %s.", path, fault)
+            logger.warning("The checkpoint %s is passed over: %s.", path, fault.text)
             self._damaged.add(path)
-            damage += [f"{name}: {fault}"] if not fault.endswith("not finished") else []
+            damage += [f"{name}: {fault.text}"] if fault.is_damage else []
         if damage:
             raise RecoveryError(
                 f"Every checkpoint in {self.folder} is damaged ({damage[0]}). To start afresh, "
@@ -140,20 +150,20 @@ class Store:
                 shutil.rmtree(path, ignore_errors=True)
             whole += sound
 
-    def _find_fault(self, path: Path) -> str | None:
+    def _find_fault(self, path: Path) -> _Fault | None:
         """Check this rank's share of the parts."""
         try:
             if not (path / "rank-0").is_dir() or not all(map(Path.is_dir, _parts(path))):
-                return "its write was not finished"
+                return _Fault("its write was not finished", is_damage=False)
             for part in _parts(path)[self._ranks.rank :: self._ranks.size]:
                 expected, found = _manifest(part)["sha256"], _digests(part)
                 for name in sorted(expected.keys() | found.keys()):
                     if expected.get(name) != found.get(name):
-                        return f"{part.name}/{name} does not match its checksum"
+                        return _Fault(f"{part.name}/{name} does not match its checksum")
         except SettingsError:
             raise
         except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-            return f"it cannot be read ({error!r})"
+            return _Fault(f"it cannot be read ({error!r})")
         return None
 
 

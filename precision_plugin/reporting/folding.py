@@ -14,6 +14,8 @@ def cause_of(incident: Mapping[str, Any]) -> Hashable:
 
 
 class Repeats:
+    """Counts the incidents of each cause, to decide which are worth a message."""
+
     def __init__(self) -> None:
         self._seen: dict[Hashable, tuple[int, int]] = {}
         """The first step and the count of each cause, least recently seen first."""

@@ -4,6 +4,7 @@ import logging
 import os
 import weakref
 from collections import Counter, deque
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
@@ -11,8 +12,9 @@ from torch import Tensor
 
 from precision_plugin.diagnosis.origin import Origin
 from precision_plugin.ranks import process_rank
+from precision_plugin.reporting import messages
 from precision_plugin.reporting.folding import Repeats
-from precision_plugin.reporting.record import Record
+from precision_plugin.reporting.run_folder import RunFolder
 from precision_plugin.settings import Settings
 
 logger = logging.getLogger("precision_plugin")
@@ -35,6 +37,8 @@ def _is_own(record: logging.LogRecord) -> bool:
 
 @dataclass(frozen=True)
 class Incident:
+    """One thing that was done to a run, as `Guard.incidents` lists it."""
+
     step: int
     """How many steps had been run before this one."""
     action: Action
@@ -53,30 +57,40 @@ class IncidentLog:
         self.counts: Counter[str] = Counter()
         self.is_open = False
         self._repeats = Repeats()
-        self._record = Record(self.counts)
+        self._folder = RunFolder(self.counts)
 
     def open(
         self, settings: Settings, default_dir: str | None, choice: dict[str, Any], rank: int
     ) -> None:
         """Begin a stretch of training. `default_dir` is the framework's own run folder."""
         self.is_open = True
-        self._record.start(settings, default_dir, choice, rank)
+        self._folder.start(settings, default_dir, choice, rank)
         # Plain loops seldom close. This runs when the log is collected, or else at exit.
-        weakref.finalize(self, self._record.abandon, os.getpid())
+        weakref.finalize(self, self._folder.abandon, os.getpid())
 
     def note_step(self, step: int, loss: float, scale: float, grad_norm: float) -> None:
-        self._record.add_step(step, loss, scale, grad_norm)
+        self._folder.add_step(step, loss, scale, grad_norm)
 
     def keep_batch(self, step: int, micro_batches: list[list[tuple[str, Tensor]]]) -> None:
-        self._record.add_batch(step, micro_batches)
+        self._folder.add_batch(step, micro_batches)
 
     def note_promoted(self, step: int, promoted: list[str]) -> None:
         """After a load or a rollback, so that a run which is never closed still ends right."""
-        self._record.set_promoted(step, promoted)
+        self._folder.set_promoted(step, promoted)
+
+    def resume(
+        self, step: int, counts: Mapping[str, int], promoted: list[str], lr_factor: float
+    ) -> None:
+        """Go on from a saved state."""
+        self.counts.clear()
+        self.counts.update(counts)
+        self.note_promoted(step, promoted)
+        if lr_factor != 1:
+            logger.warning("%s lr_backoff=1 would end that.", messages.backed_off(lr_factor))
 
     def close(self, step: int, promoted: list[str]) -> None:
         self.is_open = False
-        self._record.end(step, promoted)
+        self._folder.end(step, promoted)
 
     def record(self, step: int, action: Action, text: str, origin: Origin | None = None) -> None:
         if action == "upcast":  # which can come before there is a guard to say who speaks
@@ -89,10 +103,10 @@ class IncidentLog:
         if (message := self._repeats.fold(row)) is not None:
             # A healthy fp16 run overflows its scale now and then.
             logger.log(logging.INFO if action == "rescale" else logging.WARNING, "%s", message)
-        self._record.add_incident(row)
+        self._folder.add_incident(row)
 
 
-def figures(log: IncidentLog, loss_scale: float, lr_factor: float) -> dict[str, float]:
+def metrics(log: IncidentLog, loss_scale: float, lr_factor: float) -> dict[str, float]:
     """Return what a framework's logger is given."""
     names = {
         "rescale": "rescales",

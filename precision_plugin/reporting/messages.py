@@ -7,10 +7,10 @@ from collections.abc import Iterable
 import torch
 from torch.optim import Optimizer
 
+from precision_plugin.diagnosis.error_kinds import is_out_of_memory
 from precision_plugin.diagnosis.origin import Kind, Origin
 from precision_plugin.diagnosis.search import NoRepair, Repair, Why
 from precision_plugin.diagnosis.silent import Finding
-from precision_plugin.diagnosis.symptoms import is_out_of_memory
 from precision_plugin.model import ROOT
 from precision_plugin.settings import DTYPE_NAMES
 
@@ -37,6 +37,9 @@ PROMOTED_TOO_LATE = "its gradients were computed before the promotion."
 EDITED_GRADIENTS = "a gradient became non-finite between the backward and the step."
 EXPLODED = "the weights have blown up: a snapshot does far better on two batches."
 OUTGROWN = "step after step fails, and the weights have grown a hundredfold since the snapshot."
+OVERFLOWED_AND_OUTGROWN = (
+    "the model overflowed, and its weights have grown a hundredfold since the snapshot."
+)
 NOT_SAVED = "The model holds the last good state, but it could not be saved."
 
 

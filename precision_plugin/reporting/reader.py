@@ -9,15 +9,17 @@ from pathlib import Path
 from typing import Any
 
 from precision_plugin.errors import SettingsError
+from precision_plugin.reporting.downsampling import SERIES
 from precision_plugin.reporting.folding import cause_of
-from precision_plugin.reporting.history import SERIES
-from precision_plugin.reporting.journal import FILE_NAME, FORMAT
+from precision_plugin.reporting.jsonl_writer import FILE_NAME, FORMAT
 
 SPAN_WIDTH = 3 + 3 * len(SERIES)
 
 
 @dataclass(frozen=True)
 class Start:
+    """The header of one stretch of training."""
+
     time: str
     dtype: str
     hardware: list[str]
@@ -121,6 +123,8 @@ class Run:
 
 
 class _OtherFormat(Exception):
+    """The log is from a release with another format."""
+
     pass
 
 

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 
 from precision_plugin import SafeMixedPrecision
-from tests.distributed import jobs
-from tests.entry_points import Task, loader, make_trainer
+from tests.helpers import jobs
+from tests.helpers.entry_points import Task, loader, make_trainer
 
 
 class Faulty(Task):

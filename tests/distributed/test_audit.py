@@ -4,10 +4,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.distributed import jobs
-from tests.distributed.jobs import Ending, closure, ddp, own_loop
-from tests.distributed.test_verdicts import SET_UPS, agreed
-from tests.kit import build
+from tests.helpers import jobs
+from tests.helpers.jobs import SET_UPS, Ending, agreed, closure, ddp, own_loop
+from tests.helpers.kit import build
 
 
 class Norm(jobs.Gate):

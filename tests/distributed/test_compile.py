@@ -6,11 +6,9 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from precision_plugin import Guard, protect
-from tests.distributed.engines import FP16, config_of, ending_of, feed, make_engine
-from tests.distributed.jobs import data_of, new_model
-from tests.distributed.test_deepspeed import assert_like_fp32
-from tests.distributed.test_verdicts import agreed
-from tests.kit import Compiler, sgd
+from tests.helpers.engines import FP16, assert_like_fp32, config_of, ending_of, feed, make_engine
+from tests.helpers.jobs import agreed, data_of, new_model
+from tests.helpers.kit import Compiler, sgd
 
 
 def _loud_on_rank_1():

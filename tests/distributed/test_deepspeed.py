@@ -5,7 +5,6 @@ import json
 import math
 from pathlib import Path
 
-import lightning as L
 import pytest
 import torch
 import torch.distributed as dist
@@ -14,10 +13,11 @@ from torch import nn
 import precision_plugin
 from precision_plugin import SafeMixedPrecision, nested, protect
 from tests.cases import rmsnorm_variance_overflow
-from tests.distributed.engines import (
+from tests.helpers.engines import (
     BF16,
     FP16,
     OFFLOAD,
+    assert_like_fp32,
     autocast,
     config_of,
     ending_of,
@@ -26,13 +26,11 @@ from tests.distributed.engines import (
     make_engine,
     momentum,
     poison,
+    strategy_on_cpu,
     train,
     weights_of,
 )
-from tests.distributed.jobs import data_of, loss_of, new_model, train_alone
-from tests.distributed.test_ranks import error_of
-from tests.distributed.test_verdicts import agreed
-from tests.entry_points import (
+from tests.helpers.entry_points import (
     InOrder,
     Task,
     loader,
@@ -40,6 +38,7 @@ from tests.entry_points import (
     reset_accelerate,
     training_arguments,
 )
+from tests.helpers.jobs import agreed, data_of, error_of, loss_of, new_model
 
 FP32_ACCUMULATION = BF16 | {"data_types": {"grad_accum_dtype": "fp32"}}
 SET_UPS = {
@@ -56,13 +55,6 @@ UNSCALED = {
     "fp32 2": config_of(2, {}, 3),
 }
 ALL = SET_UPS | UNSCALED
-
-
-def assert_like_fp32(ending, fault, tolerance=0.01):
-    torch.testing.assert_close(ending.weights, train_alone(fault, 3), atol=tolerance, rtol=0.01)
-    moved = ending.weights["head.weight"] - new_model().head.weight.detach().cpu()
-    expected = train_alone(fault, 3)["head.weight"] - new_model().head.weight.detach().cpu()
-    assert moved.norm() == pytest.approx(expected.norm().item(), rel=0.05)
 
 
 @pytest.mark.parametrize(
@@ -280,16 +272,8 @@ def _faulty_data():
 
 
 def _through_lightning(config):
-    import_deepspeed()
-
-    class OnCpu(L.pytorch.strategies.DeepSpeedStrategy):
-        root_device = torch.device("cpu", 0)
-
-        def setup_environment(self):
-            self.set_world_ranks()
-
     model = new_model()
-    strategy = OnCpu(config=config, logging_batch_size_per_gpu=1)
+    strategy = strategy_on_cpu(config)
     options = {"use_distributed_sampler": False, "accumulate_grad_batches": 3}
     trainer = make_trainer(devices=2, strategy=strategy, precision=SafeMixedPrecision(), **options)
     trainer.fit(Task(model, momentum(model)), loader(_faulty_data()))

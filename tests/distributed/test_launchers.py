@@ -7,10 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.distributed.jobs import Ending
-from tests.distributed.pair import environment
-from tests.distributed.test_verdicts import agreed
-from tests.kit import ROOT, run_python
+from tests.helpers.jobs import Ending, agreed
+from tests.helpers.kit import ROOT, run_python
+from tests.helpers.pair import environment
 
 SCRIPT = ROOT / "tests/distributed/launched.py"
 

@@ -12,21 +12,24 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
-from precision_plugin import Guard, PrecisionError, probe, ranks, upcast
-from precision_plugin.hardware import machine
-from precision_plugin.hardware import ranks as hardware_ranks
+from precision_plugin import Guard, probe, ranks, upcast
+from precision_plugin.hardware import exchange, machine
 from precision_plugin.hardware.facts import Facts
-from tests.distributed.jobs import Ending, data_of, ddp, fsdp, momentum, new_model, whole_weights
-from tests.distributed.test_verdicts import agreed, assert_like_fp32
-from tests.hardware.devices import A100, T4
+from tests.helpers.devices import A100, T4
+from tests.helpers.jobs import (
+    Ending,
+    agreed,
+    assert_like_fp32,
+    data_of,
+    ddp,
+    error_of,
+    fsdp,
+    momentum,
+    new_model,
+    whole_weights,
+)
 
 FP16 = {"dtype": "fp16", "init_scale": 4096}
-
-
-def error_of(job, *args):
-    with pytest.raises(PrecisionError) as caught:
-        job(*args)
-    return str(caught.value)
 
 
 def _choose():
@@ -45,7 +48,7 @@ def test_ranks_on_different_gpus_take_the_dtype_that_both_can_run(pair):
 
 
 def _probe_alone():
-    with patch.object(hardware_ranks, "WAIT", timedelta(seconds=1)):
+    with patch.object(exchange, "WAIT", timedelta(seconds=1)):
         return error_of(probe) if dist.get_rank() == 1 else None
 
 
@@ -122,7 +125,7 @@ def test_a_model_call_that_communicates_is_healed_by_both(pair):
 def _raise_inside_fsdp():
     model = fsdp(new_model())
     guard = Guard(model, momentum(model), **FP16)
-    with patch.object(ranks, "PATIENCE", timedelta(seconds=1)):
+    with patch.object(ranks, "ERROR_TIMEOUT", timedelta(seconds=1)):
         guard.step(model, data_of(0)[0] | {"raises": dist.get_rank() == 1})
 
 

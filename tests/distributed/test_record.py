@@ -4,8 +4,8 @@ import torch
 import torch.distributed as dist
 
 from precision_plugin import Guard
-from tests.distributed.jobs import FAULTY, data_of, ddp, momentum, new_model
-from tests.reporting.rows import FP16, rows
+from tests.helpers.jobs import FAULTY, data_of, ddp, momentum, new_model
+from tests.helpers.rows import FP16, rows
 
 
 def _train(folder):

@@ -15,7 +15,7 @@ from torch.distributed.fsdp import fully_shard
 from precision_plugin import Guard, nested
 from precision_plugin.parallel import local
 from precision_plugin.recovery import shards
-from tests.distributed.jobs import data_of, ddp, fsdp, new_model, whole_weights
+from tests.helpers.jobs import data_of, ddp, fsdp, new_model, whole_weights
 
 SETTINGS = {"dtype": "fp16", "init_scale": 256, "snapshot_every": 4}
 DISK = {"checkpoint_dir": "good", "checkpoint_every": 4}
@@ -47,11 +47,11 @@ def _roll_back(wrap):
     for batch in data_of(dist.get_rank()):
         history.append(own_state(model, optimizer))
         guard.step(wrapped, batch)
-    held = nested.tensors(guard._run.recourse.snapshots.good.copy.value["optimizers"])
+    held = nested.tensors(guard._runtime.rollback.snapshots.good.copy.value["optimizers"])
     size = sum(tensor.nbytes for tensor in held if not tensor.is_meta and tensor.ndim == 2)
     if dist.get_rank() == 1:
         local(optimizer.state[model.hot.weight]["exp_avg"])[0] = math.inf
-    guard._run.check_state()
+    guard._runtime.check_state()
     torch.testing.assert_close(own_state(model, optimizer), history[8], atol=0, rtol=0)
     return size
 

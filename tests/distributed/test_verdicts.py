@@ -6,22 +6,19 @@ import pytest
 import torch
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
-from tests.distributed.jobs import (
+from tests.helpers.jobs import (
+    SET_UPS,
+    agreed,
+    assert_like_fp32,
     automatic,
     closure,
     ddp,
-    fabric,
     fsdp,
     manual,
     own_loop,
     train,
-    train_alone,
 )
 
-SET_UPS = [
-    *((loop, ddp) for loop in (closure, own_loop, automatic, manual, fabric)),
-    *((loop, fsdp) for loop in (closure, own_loop, automatic, manual)),
-]
 FAULTS = {
     None: ([], []),
     "rescale": (["rescale"], []),
@@ -31,19 +28,6 @@ FAULTS = {
     "skip": (["skip"], []),
     "rollback": (["rollback"], []),
 }
-
-
-def agreed(endings):
-    first, second = endings
-    torch.testing.assert_close(first.weights, second.weights, atol=0, rtol=0)
-    assert all(weight.isfinite().all() for weight in first.weights.values())
-    assert (first.promoted, first.scale) == (second.promoted, second.scale)
-    assert first.actions == second.actions
-    return first
-
-
-def assert_like_fp32(ending, *args, **kwargs):
-    torch.testing.assert_close(ending.weights, train_alone(*args, **kwargs), atol=2e-3, rtol=2e-3)
 
 
 @pytest.mark.parametrize("accumulate", [1, 3])

@@ -11,8 +11,18 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from precision_plugin import Guard, SettingsError
 from precision_plugin.hardware.probe import examine_machine
-from tests.kit import LOUD, Net, adam, batches, build, only, run_python, sgd
-from tests.test_diagnosis import Apply, one_step
+from tests.helpers.kit import (
+    LOUD,
+    Apply,
+    Net,
+    adam,
+    batches,
+    build,
+    one_step,
+    only,
+    run_python,
+    sgd,
+)
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -34,7 +44,7 @@ def test_a_real_device_assert_saves_the_snapshot(tmp_path):
     script = f"""
 import torch, torch.nn.functional as F
 from precision_plugin import Guard
-from tests.kit import *
+from tests.helpers.kit import *
 
 def loss_fn(batch):
     p = model(batch["x"]).float().sigmoid()
@@ -123,7 +133,7 @@ def test_a_snapshot_that_overlaps_a_step_holds_the_state_from_before_it():
     for _ in range(6):
         before = copy.deepcopy([model.state_dict(), optimizer.state_dict()["state"]])
         guard.step(lambda: model(x).square().mean())
-    held = guard._run.recourse.snapshots.good.copy.value
+    held = guard._runtime.rollback.snapshots.good.copy.value
     assert all(tensor.is_pinned() for tensor in held["model"].values())
     after = [held["model"], held["optimizers"][0]["state"]]
     torch.testing.assert_close(after, before, atol=0, rtol=0, check_device=False)

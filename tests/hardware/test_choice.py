@@ -8,8 +8,8 @@ import torch
 from precision_plugin import Guard, probe
 from precision_plugin.hardware import machine
 from precision_plugin.hardware.facts import Facts
-from tests.hardware.devices import A100, BAD_H20, T4
-from tests.kit import LOUD, batches, build, sgd
+from tests.helpers.devices import A100, BAD_H20, T4
+from tests.helpers.kit import LOUD, batches, build, sgd
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import pytest
 
 from precision_plugin import probe
 from precision_plugin.cli import main
-from tests.hardware.devices import A100, BAD_H20, DTYPES, T4
+from tests.helpers.devices import A100, BAD_H20, DTYPES, T4
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from precision_plugin import SettingsError, probe
 from precision_plugin.hardware.facts import Facts
 from precision_plugin.hardware.rules import decide
 from precision_plugin.hardware.table import TABLE
-from tests.hardware.devices import A100, BAD_H20, CASES, DTYPES, T4, nvidia
+from tests.helpers.devices import A100, BAD_H20, CASES, DTYPES, T4, nvidia
 
 PASSED = [{"dtype": dtype, "outcome": "passed", "detail": ""} for dtype in ("bf16", "fp16")]
 

@@ -10,8 +10,8 @@ import torch
 from precision_plugin import probe
 from precision_plugin.hardware import launch, machine
 from precision_plugin.hardware.facts import Facts
-from tests.hardware.devices import A100
-from tests.kit import run_python
+from tests.helpers.devices import A100
+from tests.helpers.kit import run_python
 
 # A child imports this before anything else. It counts the children, and spoils one kernel.
 SITE = """

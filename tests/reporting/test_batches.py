@@ -3,8 +3,8 @@
 import torch
 
 from precision_plugin.reporting.batches import MAX_BYTES, MAX_FILES
-from tests.kit import actions, batches
-from tests.reporting.rows import trained
+from tests.helpers.kit import actions, batches
+from tests.helpers.rows import trained
 
 
 def saved(folder):

@@ -13,10 +13,10 @@ from precision_plugin import Guard, SafeMixedPrecision
 from precision_plugin.reporting.incidents import IncidentLog
 from precision_plugin.reporting.reader import read
 from precision_plugin.settings import Settings
-from tests import entry_points
-from tests.entry_points import Task, loader, make_trainer
-from tests.kit import LOUD, actions, batches, build, sgd
-from tests.reporting.rows import FP16, rows, trained
+from tests.helpers import entry_points
+from tests.helpers.entry_points import Task, loader, make_trainer
+from tests.helpers.kit import LOUD, actions, batches, build, sgd
+from tests.helpers.rows import FP16, rows, trained
 
 CHOICE = {"dtype": "fp16", "hardware": [], "reasons": [], "warnings": []}
 

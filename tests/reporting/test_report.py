@@ -17,9 +17,9 @@ from precision_plugin import SafeMixedPrecision
 from precision_plugin.cli import main
 from precision_plugin.reporting import chart
 from precision_plugin.reporting.reader import SPAN_WIDTH, read
-from tests.entry_points import Task, loader, make_trainer
-from tests.kit import LOUD, ROOT, actions, batches, build, sgd
-from tests.reporting.rows import rows, trained
+from tests.helpers.entry_points import Task, loader, make_trainer
+from tests.helpers.kit import LOUD, ROOT, actions, batches, build, sgd
+from tests.helpers.rows import rows, trained
 
 STORED = ROOT / "tests/stored/log-1"
 

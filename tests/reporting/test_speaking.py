@@ -9,8 +9,8 @@ from collections import OrderedDict
 import torch
 from torch import nn
 
-from tests.kit import LOUD, Net, actions, batches, build, run_python
-from tests.reporting.rows import rows, trained
+from tests.helpers.kit import LOUD, Net, actions, batches, build, run_python
+from tests.helpers.rows import rows, trained
 
 
 def summaries(caplog):
@@ -84,7 +84,7 @@ def test_the_root_is_not_offered_as_a_rule(caplog):
 
 def test_an_unclosed_run_is_summed_up_with_the_promotions_last_noted(caplog):
     guard = trained(batches(1), build(gain=LOUD))
-    guard._run.log.note_promoted(1, ["head"])
+    guard._runtime.log.note_promoted(1, ["head"])
     del guard
     gc.collect()
     assert summaries(caplog)[0].endswith('exclude=["head"]')
@@ -99,7 +99,7 @@ def test_closing_before_any_step(caplog, tmp_path):
 def test_a_script_that_just_exits_is_summed_up_once(tmp_path):
     result = run_python(
         "-c",
-        "import os, sys; from tests.kit import *; from tests.reporting.rows import trained\n"
+        "import os, sys; from tests.helpers.kit import *; from tests.helpers.rows import trained\n"
         "guard = trained(batches(1), build(gain=LOUD), log_dir=sys.argv[1])\n"
         "os.wait() if os.fork() else sys.exit()",
         tmp_path,

@@ -1,8 +1,8 @@
 """The methods of an `Accelerator` that protection changes."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,13 +12,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 from precision_plugin import config
 from precision_plugin.errors import SettingsError
-from precision_plugin.guard import Guard
 from precision_plugin.integrations import entry
 from precision_plugin.integrations.accelerate import compat
 from precision_plugin.integrations.accelerate.launcher import launch_block
 from precision_plugin.integrations.accelerate.scaler import Scaler
-from precision_plugin.integrations.assembly import Assembly
+from precision_plugin.integrations.model_registry import ModelRegistry
 from precision_plugin.model import unwrap
+from precision_plugin.patches import Patches
 from precision_plugin.ranks import ALONE
 from precision_plugin.reporting.incidents import logger
 
@@ -26,56 +26,81 @@ _Accelerator = Any if TYPE_CHECKING else object
 _SCALER_OPTIONS = ("init_scale", "growth_interval")
 
 
-def protect_accelerator(accelerator: Any, keywords: Mapping[str, Any], owner: Any = None) -> Guard:
+_PROTECTED = "_is_protected"
+
+
+def protect_accelerator(
+    accelerator: Any, keywords: Mapping[str, Any], owner: Any = None
+) -> ModelRegistry:
     """`owner` is the `transformers.Trainer` that made it, if one did."""
     compat.check(accelerator)
-    if hasattr(accelerator, "guard"):
+    if hasattr(accelerator, _PROTECTED):
         raise SettingsError(
             "protect() has already been called on this. Keep the guard that the first call "
             "returned, and give that call all the settings."
         )
-    if compat.is_prepared(owner.model) if owner else compat.has_prepared_any(accelerator):
-        where = (
-            "making the Trainer, before train() or evaluate()"
-            if owner
-            else ("making the Accelerator, before prepare()")
-        )
-        raise SettingsError(f"It is too late for protect(). Call it straight after {where}.")
+    if not hasattr(accelerator, "guard"):  # what a closed guard had prepared can be taken back
+        _refuse_if_prepared(accelerator, owner)
     if accelerator.distributed_type.value == "DEEPSPEED":
-        from precision_plugin.integrations.accelerate.with_deepspeed import ProtectedEngine
+        from precision_plugin.integrations.accelerate.deepspeed_plugin import protect_with_deepspeed
 
-        return _mix_in(ProtectedEngine, accelerator, keywords)
-    handler = accelerator.scaler_handler
-    defaults = {name: getattr(handler, name) for name in _SCALER_OPTIONS} if handler else {}
-    settings = config.resolve(keywords, launch_block, compat.given_dtype(accelerator), defaults)
-    return _mix_in(Protected, accelerator, Assembly(settings, accelerator.device), owner)
+        registry = protect_with_deepspeed(accelerator, keywords)
+    else:
+        handler = accelerator.scaler_handler
+        defaults = {name: getattr(handler, name) for name in _SCALER_OPTIONS} if handler else {}
+        settings = config.resolve(keywords, launch_block, compat.given_dtype(accelerator), defaults)
+        registry = ModelRegistry(settings, accelerator.device)
+        with registry.patches.undone_on_error():
+            Protected.take_over(accelerator, registry, owner)
+    registry.patches.set(accelerator, _PROTECTED, True)
+    return registry
 
 
-def _mix_in(methods: type, accelerator: Any, *arguments: Any) -> Guard:
-    methods._take_over(accelerator, *arguments)  # type: ignore[attr-defined]
-    accelerator.__class__ = type(type(accelerator).__name__, (methods, type(accelerator)), {})
-    guard: Guard = accelerator.guard
-    return guard
+def _refuse_if_prepared(accelerator: Any, owner: Any) -> None:
+    if owner is None:
+        late = bool(compat.prepared_models(accelerator) or compat.prepared_optimizers(accelerator))
+        where = "making the Accelerator, before prepare()"
+    else:
+        late, where = (
+            compat.is_prepared(owner.model),
+            "making the Trainer, before train() or evaluate()",
+        )
+    if late:
+        raise SettingsError(f"It is too late for protect(). Call it straight after {where}.")
 
 
 class Protected(_Accelerator):  # type: ignore[misc, valid-type]
     """Mixed into the class of one `Accelerator`."""
 
-    def _take_over(self, assembly: Assembly, owner: Any) -> None:
-        self._assembly, self._owner = assembly, owner
-        self.native_amp = False  # Accelerate neither wraps a forward nor unscales
-        self.scaler: Scaler | None = Scaler(assembly.guard)
-        self.guard: Guard = assembly.guard
+    _registry: ModelRegistry
+    _owner: Any
+    scaler: Scaler | None
+
+    @staticmethod
+    def take_over(accelerator: Any, registry: ModelRegistry, owner: Any) -> None:
+        patches = registry.patches
+        # First, so that it runs last: it needs Accelerate's own settings to be back.
+        patches.on_close(_hand_back, accelerator)
+        registry.model_patches = patches.child()
+        compat.mix_in(patches, accelerator, Protected)
+        patches.set(accelerator, "_registry", registry)
+        patches.set(accelerator, "_owner", owner)
+        patches.set(accelerator, "native_amp", False)  # so it neither wraps a forward nor unscales
+        patches.set(accelerator, "scaler", Scaler(registry.loop))
+        for model in compat.prepared_models(accelerator):
+            accelerator.take_in(model)
+        for optimizer in compat.prepared_optimizers(accelerator):
+            accelerator.prepare_optimizer(optimizer)
 
     @property
     def mixed_precision(self) -> str:
-        return compat.PRECISIONS[self.guard.dtype]
+        return compat.PRECISIONS[self._registry.guard.dtype]
 
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
         """FSDP2 does not go through `prepare_model`."""
         sharding = [each for each in args if isinstance(each, nn.Module) and self.is_fsdp2]
         for model in sharding:
-            self._assembly.upcast(model)
+            self._registry.upcast(model)
         results = super().prepare(*args, **kwargs)
         for each in (results if len(args) > 1 else [results]) if sharding else ():
             if isinstance(each, nn.Module):
@@ -85,40 +110,39 @@ class Protected(_Accelerator):  # type: ignore[misc, valid-type]
     def prepare_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
         evaluating = kwargs.get("evaluation_mode", len(args) > 1 and args[1])
         if not evaluating:
-            self._assembly.upcast(model)
+            self._registry.upcast(model)
         return self.take_in(super().prepare_model(model, *args, **kwargs))
 
     def take_in(self, wrapped: nn.Module) -> nn.Module:
-        self._assembly.run.regions.close()  # they are put back, in front of the entry
-        entry.attach(_entrance(wrapped), self.guard)
-        self._assembly.run.on_close.append(partial(entry.detach, _entrance(wrapped)))
-        self._assembly.add_model(wrapped)
+        self._registry.runtime.regions.close()  # they are put back, in front of the entry
+        compat.remove_stock_autocast(unwrap(wrapped))
+        entry.attach(self._registry.model_patches, _entrance(wrapped), self._registry.loop)
+        self._registry.add_model(wrapped)
         return wrapped
 
     def prepare_optimizer(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         prepared = super().prepare_optimizer(optimizer, *args, **kwargs)
-        inner = prepared
-        while hasattr(inner, "step_was_skipped"):
-            inner = inner.optimizer
-        self._assembly.add_optimizer(inner)
+        self._registry.add_optimizer(_set_scalers(prepared, self.scaler))
         return prepared
 
     def prepare_scheduler(self, scheduler: Any) -> Any:
         prepared = super().prepare_scheduler(scheduler)
-        self._assembly.run.state.schedulers = list(self._schedulers)
+        runtime = self._registry.runtime
+        runtime.bind(replace(runtime.host, schedulers=compat.prepared_schedulers(self)))
         return prepared
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
-        self.guard.backward(loss / self.gradient_accumulation_steps, **kwargs)
+        self._registry.loop.backward(loss / self.gradient_accumulation_steps, **kwargs)
 
     def clip_grad_norm_(self, *args: Any, **kwargs: Any) -> Any:
-        return self.guard._loop.clip(super().clip_grad_norm_, *args, **kwargs)
+        return self._registry.loop.clip(super().clip_grad_norm_, *args, **kwargs)
 
     @contextmanager
     def autocast(self, autocast_handler: Any = None) -> Iterator[None]:
         handler = autocast_handler or self.autocast_handler
         off = handler is not None and not handler.enabled
-        with self.guard._run.outside_autocast() if off else self.guard.autocast():
+        loop = self._registry.loop
+        with loop.runtime.precision.outside_autocast() if off else loop.autocast():
             yield
 
     def unwrap_model(
@@ -130,13 +154,12 @@ class Protected(_Accelerator):  # type: ignore[misc, valid-type]
 
     def save_state(self, *args: Any, **kwargs: Any) -> Any:
         """Damaged weights are not saved, and no older folder makes way for doubtful ones."""
-        run, project = self._assembly.run, self.project_configuration
-        with ExitStack() as stack:
-            if run.ranks.size == 1 or project.automatic_checkpoint_naming or self.is_fsdp2:
-                if not run.recourse.vet(None):
-                    stack.callback(setattr, project, "total_limit", project.total_limit)
-                    project.total_limit = None
-            elif drop := run.find_poison(ALONE):  # the other ranks may not be saving
+        runtime, project = self._registry.runtime, self.project_configuration
+        with Patches() as patches:
+            if runtime.ranks.size == 1 or project.automatic_checkpoint_naming or self.is_fsdp2:
+                if not runtime.before_save():
+                    patches.set(project, "total_limit", None)
+            elif drop := runtime.drops.find_nonfinite_state(ALONE):  # others may not save
                 logger.error("The state was not saved: %s", drop.cause, extra={"own": True})
                 return None
             return super().save_state(*args, **kwargs)
@@ -155,20 +178,37 @@ class Protected(_Accelerator):  # type: ignore[misc, valid-type]
                 return super().load_state(*args, **kwargs)
         finally:
             self.scaler = scaler
-            self._assembly.run.recourse.snapshots.clear()
+            self._registry.runtime.after_load()
 
     def free_memory(self, *objects: Any) -> Any:
         """A Trainer calls this each time that it starts, mostly to go on with the same model."""
-        assembly = self._assembly
-        if self._owner is not None and unwrap(self._owner.model) in assembly.run.tree.names:
-            assembly.set_optimizers([])
-        elif assembly.models:
-            assembly.start_afresh()
+        registry = self._registry
+        if self._owner is not None and unwrap(self._owner.model) in registry.runtime.tree.names:
+            registry.set_optimizers([])
+        elif registry.models:
+            registry.start_afresh()
         return super().free_memory(*objects)
 
     def end_training(self) -> None:
-        self._assembly.run.finish()
+        self._registry.runtime.finish()
         super().end_training()
+
+
+def _hand_back(accelerator: Any) -> None:
+    """Leave what was prepared under protection as stock Accelerate would have prepared it."""
+    for optimizer in compat.prepared_optimizers(accelerator):
+        _set_scalers(optimizer, accelerator.scaler)
+    for model in compat.prepared_models(accelerator) if not accelerator.is_fsdp2 else ():
+        compat.add_stock_autocast(accelerator, unwrap(model))
+
+
+def _set_scalers(prepared: Any, scaler: Any) -> Any:
+    """Give `scaler` to Accelerate's wrappers of an optimizer, and return the optimizer inside."""
+    while hasattr(prepared, "step_was_skipped"):
+        if prepared.scaler is not scaler:
+            compat.set_scaler(prepared, scaler)
+        prepared = prepared.optimizer
+    return prepared
 
 
 def _entrance(wrapped: nn.Module) -> nn.Module:

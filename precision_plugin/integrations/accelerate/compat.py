@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from precision_plugin.errors import SettingsError
+from precision_plugin.patches import Patches
 
 PRIVATE_NAMES = ("_models", "_optimizers", "_schedulers")
 
@@ -40,5 +41,41 @@ def is_prepared(model: Any) -> bool:
     return bool(getattr(model, "_is_accelerate_prepared", False))
 
 
-def has_prepared_any(accelerator: Any) -> bool:
-    return bool(accelerator._models or accelerator._optimizers)
+def prepared_models(accelerator: Any) -> list[Any]:
+    return list(accelerator._models)
+
+
+def prepared_optimizers(accelerator: Any) -> list[Any]:
+    return list(accelerator._optimizers)
+
+
+def prepared_schedulers(accelerator: Any) -> list[Any]:
+    return list(accelerator._schedulers)
+
+
+def mix_in(patches: Patches, accelerator: Any, methods: type) -> None:
+    """Put `methods` in front of those of this one object."""
+    stock = type(accelerator)
+    patches.set(accelerator, "__class__", type(stock.__name__, (methods, stock), {}))
+
+
+def set_scaler(optimizer: Any, scaler: Any) -> None:
+    """Give a prepared optimizer another scaler. It keeps the one that it was made with."""
+    optimizer.__setstate__(optimizer.__getstate__() | {"scaler": scaler})
+
+
+def add_stock_autocast(accelerator: Any, model: Any) -> None:
+    """Wrap a model's forward as `prepare_model` would have, had it not been protected."""
+    from accelerate.utils import convert_outputs_to_fp32, get_mixed_precision_context_manager
+
+    if accelerator.native_amp and "_original_forward" not in vars(model):
+        autocast = get_mixed_precision_context_manager(True, accelerator.autocast_handler)
+        model._original_forward = model.forward
+        model.forward = convert_outputs_to_fp32(autocast(model.forward))
+
+
+def remove_stock_autocast(model: Any) -> None:
+    if (original := vars(model).pop("_original_forward", None)) is not None:
+        del model.forward
+        if model.forward != original:
+            model.forward = original

@@ -5,7 +5,8 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from precision_plugin.guard import Guard
+from precision_plugin.drivers.user_loop.loop import UserLoop
+from precision_plugin.guard import guard_for
 from precision_plugin.integrations import scaler_state
 
 _KEY = "safe_precision"
@@ -14,13 +15,13 @@ _KEY = "safe_precision"
 class Scaler:
     """Accelerate sees that `step` left the optimizer alone, and holds the scheduler back."""
 
-    def __init__(self, guard: Guard) -> None:
-        self._guard = guard
+    def __init__(self, loop: UserLoop) -> None:
+        self._loop, self._guard = loop, guard_for(loop)
 
     def step(self, optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> None:
         if closure is not None:
             closure()
-        self._guard._loop.step(optimizer.step, optimizer=optimizer)
+        self._loop.step(optimizer.step, optimizer=optimizer)
 
     def unscale_(self, optimizer: Optimizer) -> None:
         """`backward` has done it."""
@@ -33,10 +34,10 @@ class Scaler:
 
     def state_dict(self) -> dict[str, Any]:
         """A stock scaler passes over the extra key."""
-        return scaler_state.to_stock(self._guard._run) | {_KEY: self._guard.state_dict()}
+        return scaler_state.to_stock(self._loop.runtime) | {_KEY: self._guard.state_dict()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if _KEY in state:
             self._guard.load_state_dict(state[_KEY])
         elif state:
-            scaler_state.from_stock(self._guard._run, state)
+            scaler_state.from_stock(self._loop.runtime, state)

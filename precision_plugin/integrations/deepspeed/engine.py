@@ -1,8 +1,9 @@
 """Route an engine's forward, backward and step through the user-owned loop."""
 
 import functools
-from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -10,60 +11,93 @@ from torch import Tensor
 
 from precision_plugin import nested
 from precision_plugin.config import KEY
+from precision_plugin.drivers.user_loop.loop import UserLoop
 from precision_plugin.errors import SettingsError
-from precision_plugin.guard import Guard
+from precision_plugin.guard import guard_for
 from precision_plugin.integrations import entry
-from precision_plugin.integrations.deepspeed.state import EngineState
-from precision_plugin.integrations.deepspeed.zero import layout_of, replaced
+from precision_plugin.integrations.deepspeed.engine_state import EngineState
+from precision_plugin.integrations.deepspeed.zero import Layout, layout_of, replaced
 from precision_plugin.integrations.function_call import FunctionCall
-from precision_plugin.integrations.patching import shadow
+from precision_plugin.integrations.model_registry import ModelRegistry
+from precision_plugin.patches import Patches
+from precision_plugin.recovery.guard_state import GuardState
+from precision_plugin.runtime.compiled import CALL_SLOT, call_impl
+from precision_plugin.runtime.host import Host
+from precision_plugin.runtime.runtime import Runtime
 from precision_plugin.settings import Settings
-from precision_plugin.stepping.compiled import CALL_SLOT
-from precision_plugin.stepping.supervisor import Supervisor
+
+_PROTECTED_BY = "_protected_by"
+"""An attribute of a protected engine: "user", or "runner" for `python -m precision_plugin`."""
+
+_made_by_an_adapter = ContextVar("made_by_an_adapter", default=False)
 
 
-def attach(engine: Any, settings: Settings, guard: Guard | None = None) -> Guard:
-    """`guard` is a handle that the user was given before there was an engine."""
-    if "guard" in vars(engine):
+@contextmanager
+def made_by_an_adapter() -> Iterator[None]:
+    """Mark a block in which a framework makes an engine, which our adapter will then protect."""
+    token = _made_by_an_adapter.set(True)
+    try:
+        yield
+    finally:
+        _made_by_an_adapter.reset(token)
+
+
+def is_left_to_an_adapter() -> bool:
+    return _made_by_an_adapter.get()
+
+
+def is_protected(engine: Any) -> bool:
+    return _PROTECTED_BY in vars(engine)
+
+
+def is_protected_by_runner(engine: Any) -> bool:
+    return bool(vars(engine).get(_PROTECTED_BY) == "runner")
+
+
+def mark_protected_by_runner(engine: Any) -> None:
+    setattr(engine, _PROTECTED_BY, "runner")
+
+
+def attach(engine: Any, settings: Settings, waiting: ModelRegistry | None = None) -> UserLoop:
+    """Protect an engine, and give it a `guard`: that of a `waiting` registry, or a new one."""
+    if is_protected(engine):
         raise SettingsError("This engine is already protected. Its guard is engine.guard.")
     layout = layout_of(engine)
     state = functools.partial(EngineState, layout, engine.backward)
-    run = Supervisor(engine.module, settings, make_state=state)
-    run.tree.outer = [engine]
-    if guard is None:
-        guard = Guard._over(run)
-    else:
-        guard._hand_to(run)
-    _Adapter(engine, guard)
-    _checkpoint_under_autocast()
-    engine.guard = guard
-    return guard
+    patches = waiting.patches if waiting else Patches()
+    runtime = Runtime(engine.module, settings, patches=patches, make_state=state)
+    loop = waiting.loop if waiting else UserLoop(runtime)
+    loop.switch_to(runtime)
+    with patches.undone_on_error():
+        _EngineAdapter(engine, loop, layout)
+    engine.guard = waiting.guard if waiting else guard_for(loop)
+    return loop
 
 
-class _Adapter:
-    def __init__(self, engine: Any, guard: Guard) -> None:
-        self._engine, self._guard, self._run = engine, guard, guard._run
-        assert isinstance(self._run.state, EngineState)
-        self._state, self._layout = self._run.state, self._run.state.layout
-        enter = functools.partial(FunctionCall(self._run, engine, self._forward).watched, guard)
-        self._layout.set_scale(self._run.scale.value)
+class _EngineAdapter:
+    """Stands in for the methods of one engine."""
 
-        self._run.regions.close()
-        entry.attach(engine.module, guard, widen=False)
-        vars(engine).update({CALL_SLOT: enter, "_sharding": self._layout})
-        self._run.survey()
-        patches = ExitStack()
-        patches.callback(entry.detach, engine.module)
-        patches.callback(lambda: [vars(engine).pop(k) for k in (CALL_SLOT, "_sharding")])
-        shadow(patches, engine, "backward", self._backward)
-        shadow(patches, engine, "_take_model_step", self._step)
-        shadow(patches, engine, "save_checkpoint", self._save)
-        shadow(patches, engine, "load_checkpoint", self._load)
-        self._run.on_close.append(patches.close)
+    def __init__(self, engine: Any, loop: UserLoop, layout: Layout) -> None:
+        self._engine, self._loop, self._layout = engine, loop, layout
+        self._runtime = runtime = loop.runtime
+        patches, schedulers = runtime.patches, list(filter(None, [engine.lr_scheduler]))
+        patches.set(engine, _PROTECTED_BY, "user")
+        layout.take_over_scaling(patches)
+        layout.set_scale(runtime.run.scale.value)
+        runtime.regions.close()  # the scan puts them back, in front of the entry
+        entry.attach(patches, engine.module, loop, widen=False)
+        runtime.bind(Host(wrappers=[engine], sharding={engine: layout}, schedulers=schedulers))
+        runtime.rescan_model()
+        patches.set(engine, CALL_SLOT, FunctionCall(loop, engine, self._forward).watched)
+        patches.wrap(engine, "backward", self._backward)
+        patches.wrap(engine, "_take_model_step", self._step)
+        patches.wrap(engine, "save_checkpoint", self._save)
+        patches.wrap(engine, "load_checkpoint", self._load)
+        patches.share(_checkpoint_under_autocast)
 
     def _forward(self, *args: Any, **kwargs: Any) -> Any:
         """Return views, whose gradients can be asked for without waking the engine's hooks."""
-        output = self._engine._call_impl(*args, **kwargs)
+        output = call_impl(self._engine)(*args, **kwargs)
         return nested.map_tensors(lambda t: t.view_as(t) if t.requires_grad else t, output)
 
     def _backward(
@@ -71,27 +105,22 @@ class _Adapter:
     ) -> Tensor:
         engine = self._engine
         loss = loss / engine.gradient_accumulation_steps() if scale_wrt_gas else loss
-        self._guard.backward(loss, retain_graph=retain_graph)
+        self._loop.backward(loss, retain_graph=retain_graph)
         if engine.monitor.enabled:
             engine.losses = loss.detach().float() + (0 if engine.losses is None else engine.losses)
         return loss
 
     def _step(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """The engine calls this at the end of each accumulation."""
-        run, optimizer = self._run, self._engine.optimizer
+        run, optimizer = self._runtime.run, self._engine.optimizer
 
         def apply() -> None:
-            in_view.close()
             optimizer.overflow = False
             self._layout.unscale_in_step(run.scale.value)
             original(*args, **kwargs)
 
-        with ExitStack() as in_view:
-            in_view.enter_context(
-                nullcontext() if run.recourse.calm else self._state.gradients_in_view()
-            )
-            result = self._guard._loop.step(apply)
-        if not result.applied:  # let the engine count a skipped step, and hold its scheduler back
+        if not self._loop.step(apply).applied:
+            # Let the engine count a skipped step, and hold its scheduler back.
             optimizer.overflow = True
             with (
                 replaced(optimizer, step=lambda: None),
@@ -109,25 +138,24 @@ class _Adapter:
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        self._run.recourse.vet(None)
-        client_state = {**(client_state or {}), KEY: self._guard.state_dict()}
+        self._runtime.before_save()
+        client_state = {**(client_state or {}), KEY: self._runtime.guard_state().to_dict()}
         return original(save_dir, tag, client_state, *args, **kwargs)
 
     def _load(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        run = self._run
+        runtime = self._runtime
         path, client_state = original(*args, **kwargs)
         if path is not None:
-            run.scale, run.step = run.scale.at(self._layout.get_scale()), self._engine.global_steps
+            runtime.after_load(self._engine.global_steps)
+            runtime.run.set_scale(self._layout.get_scale())
             if (saved := client_state.pop(KEY, None)) is not None:
-                self._guard.load_state_dict(saved)
-            self._layout.set_scale(run.scale.value)
-            run.state.survey()
-            run.recourse.snapshots.clear()
+                runtime.load_guard_state(GuardState.from_dict(saved))
+                self._loop.reset()
+            self._layout.set_scale(runtime.run.scale.value)
         return path, client_state
 
 
-@functools.cache
-def _checkpoint_under_autocast() -> None:
+def _checkpoint_under_autocast(patches: Patches) -> None:
     """DeepSpeed's own activation checkpointing would recompute a promoted module in half."""
     from deepspeed.runtime.activation_checkpointing.checkpointing import CheckpointFunction
 
@@ -136,4 +164,4 @@ def _checkpoint_under_autocast() -> None:
         dtype, enabled = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
         return original(torch.autocast(kind, dtype, enabled, cache_enabled=False)(function), *args)
 
-    shadow(ExitStack(), CheckpointFunction, "apply", apply)
+    patches.wrap(CheckpointFunction, "apply", apply)

@@ -8,8 +8,8 @@ import torch
 
 from precision_plugin import config
 from precision_plugin.errors import SettingsError
+from precision_plugin.hardware.exchange import from_every_rank
 from precision_plugin.hardware.probe import examine_machine
-from precision_plugin.hardware.ranks import from_every_rank
 from precision_plugin.hardware.rules import decide
 from precision_plugin.reporting.incidents import logger
 from precision_plugin.settings import DTYPE_NAMES, Settings

@@ -9,18 +9,16 @@ from torch import Tensor
 
 from precision_plugin.errors import SettingsError
 from precision_plugin.parallel import is_a
+from precision_plugin.patches import Patches
 
 
 @contextmanager
 def replaced(owner: Any, **values: Any) -> Iterator[None]:
-    own = {name: vars(owner)[name] for name in values if name in vars(owner)}
-    vars(owner).update(values)
-    try:
+    """Set some attributes for the length of the block."""
+    with Patches() as patches:
+        for name, value in values.items():
+            patches.set(owner, name, value)
         yield
-    finally:
-        for name in values:
-            del vars(owner)[name]
-        vars(owner).update(own)
 
 
 class Layout:
@@ -40,10 +38,16 @@ class Layout:
                     "protect() needs. Install DeepSpeed 0.20, or upgrade precision-plugin."
                 )
         self.inner = self.optimizer.optimizer if self.NEEDS else self.optimizer
+
+    def take_over_scaling(self, patches: Patches) -> None:
         # The policy is ours. DeepSpeed's would lower the scale for bad data, and die at the floor.
-        self.optimizer._update_scale = lambda *_, **__: None
+        if "_update_scale" in self.NEEDS:
+            patches.set(self.optimizer, "_update_scale", lambda *_, **__: None)
         # With torch_autocast its GradScaler never backs off, and clipping sees scaled gradients.
-        self.optimizer.torch_autocast_gradscaler = engine.torch_autocast_z0_gradscaler = None
+        patches.set(self.optimizer, "torch_autocast_gradscaler", None)
+        patches.set(self.engine, "torch_autocast_z0_gradscaler", None)
+        if self.engine.torch_autocast_enabled():  # it does not expect to divide by a scale there
+            patches.on_close(self.set_scale, self.get_scale())
 
     def masters(self) -> list[Tensor]:
         """Return what the inner optimizer updates."""
@@ -78,7 +82,7 @@ class Layout:
 class Unfused(Layout):
     """No ZeRO and half weights."""
 
-    NEEDS: ClassVar[tuple[str, ...]] = ("fp16_groups", "loss_scale_config")
+    NEEDS: ClassVar[tuple[str, ...]] = ("fp16_groups", "loss_scale_config", "_update_scale")
 
     def working_weights(self) -> list[Tensor]:
         return [p for group in self.optimizer.fp16_groups for p in group]
@@ -118,6 +122,8 @@ class Bf16(Layout):
 
 
 class Partitioned(Layout):
+    """What the stages of ZeRO have in common."""
+
     partitioned = True
 
     def get_scale(self) -> float:
@@ -131,7 +137,12 @@ class Partitioned(Layout):
 
 
 class Stage12(Partitioned):
-    NEEDS = ("bit16_groups_flat", "averaged_gradients", "check_grad_overflow", "has_overflow")
+    """ZeRO 1 and 2: whole half weights, and partitioned masters."""
+
+    NEEDS = (
+        *("bit16_groups_flat", "averaged_gradients", "check_grad_overflow", "has_overflow"),
+        "_update_scale",
+    )
 
     def working_weights(self) -> list[Tensor]:
         return list(self.optimizer.bit16_groups_flat)
@@ -151,9 +162,12 @@ class Stage12(Partitioned):
 
 
 class Stage3(Partitioned):
+    """ZeRO 3: the half weights are partitioned too, and each forward gathers them."""
+
     NEEDS = (
         *("fp16_partitioned_groups_flat", "fp32_partitioned_groups_flat", "averaged_gradients"),
         *("grad_partitions_flat_buffers", "_partition_all_parameters", "_pre_step"),
+        "_update_scale",
     )
     communicates = True
 

@@ -2,9 +2,12 @@
 
 from typing import Any
 
-from precision_plugin.diagnosis import symptoms
+from typing_extensions import override
+
 from precision_plugin.errors import SettingsError
 from precision_plugin.integrations.lightning import compat
+from precision_plugin.integrations.lightning.adapter import adapter_of
+from precision_plugin.runtime.runtime import Runtime
 
 
 class SafePrecisionCallback(*compat.in_every_namespace("Callback")):  # type: ignore[misc]
@@ -13,41 +16,47 @@ class SafePrecisionCallback(*compat.in_every_namespace("Callback")):  # type: ig
     A Trainer with `SafeMixedPrecision` adds one by itself, unless one is listed.
     """
 
+    @override
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        prepare = getattr(trainer.precision_plugin, "_prepare_for_fit", None)
-        if prepare is None:
+        if (adapter := adapter_of(trainer.precision_plugin)) is None:
             raise SettingsError(
                 "SafePrecisionCallback protects nothing by itself. "
                 "Pass precision=SafeMixedPrecision() to the Trainer."
             )
         if stage == "fit":
-            prepare(pl_module)
+            adapter.prepare_for_fit(pl_module)
 
+    @override
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
-        if trainer.precision_plugin.guard._run.dropped_in_a_row:
+        if (runtime := _runtime(trainer)) is None:
+            return
+        if runtime.run.dropped_in_a_row:
             compat.hold_averages(trainer)
         if not trainer.barebones and compat.is_logging_step(trainer):
-            pl_module.log_dict(_figures(trainer), on_step=True, on_epoch=False, batch_size=1)
+            pl_module.log_dict(runtime.metrics(), on_step=True, on_epoch=False, batch_size=1)
 
+    @override
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        plugin = trainer.precision_plugin
-        plugin.guard._run.recourse.vet(plugin._latest)  # no next step would notice
+        if (runtime := _runtime(trainer)) is None:
+            return
+        runtime.before_save()  # no next step would notice damage
         for logger in trainer.loggers:
-            logger.log_metrics(_figures(trainer), step=compat.logger_step(trainer))
+            logger.log_metrics(runtime.metrics(), step=compat.logger_step(trainer))
 
+    @override
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
-        if (guard := trainer.precision_plugin._guard) is not None:
-            guard._run.share_promotions()
+        if (runtime := _runtime(trainer)) is not None:
+            runtime.promotions.share()
 
     on_test_end = on_predict_end = on_validation_end
 
+    @override
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         # A device assert surfaces at the next host read, which may be in anyone's code.
-        guard = getattr(trainer.precision_plugin, "_guard", None)
-        if guard is not None and symptoms.is_fatal(exception):
-            guard._run.recourse.rescue()
+        if (runtime := _runtime(trainer)) is not None:
+            runtime.note_exception(exception)
 
 
-def _figures(trainer: Any) -> dict[str, float]:
-    figures: dict[str, float] = trainer.precision_plugin.guard._run.figures()
-    return figures
+def _runtime(trainer: Any) -> Runtime | None:
+    adapter = adapter_of(trainer.precision_plugin)
+    return adapter.runtime if adapter is not None and adapter.loop is not None else None

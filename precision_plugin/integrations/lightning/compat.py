@@ -3,7 +3,6 @@
 import functools
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import find_spec
@@ -13,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from precision_plugin.diagnosis.rewind import Undo, capture_metrics
 from precision_plugin.errors import SettingsError
-from precision_plugin.integrations.patching import shadow
+from precision_plugin.isolation.undo import Undo, capture_metrics
+from precision_plugin.patches import Patches
 
 
 @dataclass(frozen=True)
@@ -111,8 +110,14 @@ def starts_new_process(strategy: Any) -> bool:
     return getattr(strategy, "_start_method", "popen") != "popen"
 
 
-def set_fabric_plugin(fabric: Any, plugin: Any) -> None:
-    fabric.strategy.precision = fabric._precision = plugin
+def trainer_of(module: Any) -> Any:
+    """Return a LightningModule's Trainer, or None where `module.trainer` would raise."""
+    return module._trainer
+
+
+def set_fabric_plugin(patches: Patches, fabric: Any, plugin: Any) -> None:
+    patches.set(fabric.strategy, "precision", plugin)
+    patches.set(fabric, "_precision", plugin)
 
 
 def is_placeholder(optimizer: Any) -> bool:
@@ -135,14 +140,14 @@ def _averaging(trainer: Any) -> list[Any]:
     return [each for each in trainer.callbacks if hasattr(each, "_latest_update_step")]
 
 
-def wrap_closures(patches: ExitStack, trainer: Any, wrap: Callable[["Closure"], Any]) -> None:
+def wrap_closures(patches: Patches, trainer: Any, wrap: Callable[["Closure"], Any]) -> None:
     """Replace each closure that automatic optimisation makes by `wrap(closure)`."""
 
     def make(original: Any, kwargs: Any, *rest: Any) -> Any:
         made = original(kwargs, *rest)
         return wrap(Closure(made._step_fn, made._zero_grad_fn, made._backward_fn, kwargs["batch"]))
 
-    shadow(patches, trainer.fit_loop.epoch_loop.automatic_optimization, "_make_closure", make)
+    patches.wrap(trainer.fit_loop.epoch_loop.automatic_optimization, "_make_closure", make)
 
 
 @dataclass(frozen=True)

@@ -1,75 +1,77 @@
 """Fabric: a loop that the user owns, with Fabric's calls routed to it."""
 
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack
-from functools import partial
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from precision_plugin.errors import PrecisionError
+from precision_plugin.drivers.step_result import StepResult
 from precision_plugin.guard import Guard
-from precision_plugin.integrations.assembly import Assembly
 from precision_plugin.integrations.lightning import compat
-from precision_plugin.integrations.patching import shadow
+from precision_plugin.integrations.lightning.adapter import LightningAdapter
+from precision_plugin.integrations.model_registry import ModelRegistry
 from precision_plugin.numerics.masters import HALF
 from precision_plugin.numerics.wrappers import autocast, cast
+from precision_plugin.patches import Patches
 from precision_plugin.ranks import ALONE
-from precision_plugin.settings import Settings
-from precision_plugin.stepping.choice import Choice
-from precision_plugin.stepping.step import StepResult
+from precision_plugin.runtime.dtype_selection import DtypeSelection
 
 _LOG_EVERY = 50
 
 
-def attach_to_fabric(namespace: compat.Namespace, fabric: Any, settings: Settings) -> Any:
-    """Give `fabric` a precision plugin of its own namespace, and return that."""
+def attach_to_fabric(namespace: compat.Namespace, fabric: Any, adapter: LightningAdapter) -> None:
+    """Give `fabric` a precision plugin of its own namespace, until the guard is closed."""
     bases = FabricPrecision, namespace.from_fabric("plugins.Precision")
-    plugin = type("SafeMixedPrecision", bases, {})(fabric, settings)
-    compat.set_fabric_plugin(fabric, plugin)
-
-    def add(method: Callable[..., None], set_up: Callable[[Any], Any], given: Any) -> Any:
-        method(plugin.assemble(), ready := set_up(given))
-        return ready
-
-    shadow(ExitStack(), fabric.strategy, "setup_module", partial(add, Assembly.add_model))
-    shadow(ExitStack(), fabric.strategy, "setup_optimizer", partial(add, Assembly.add_optimizer))
-    shadow(ExitStack(), fabric, "clip_gradients", plugin.clip)
-    return plugin
+    type("SafeMixedPrecision", bases, {})(fabric, adapter)
 
 
 class FabricPrecision:
-    def __init__(self, fabric: Any, settings: Settings) -> None:
-        self._fabric, self._settings = fabric, settings
-        self._assembly: Assembly | None = None
+    """Mixed into Fabric's `Precision`. It acts for the `SafeMixedPrecision` that the user made."""
+
+    def __init__(self, fabric: Any, adapter: LightningAdapter) -> None:
+        self._fabric, self._adapter = fabric, adapter
+        self._started: ModelRegistry | None = None
         self._incidents_logged = 0
+        adapter.waits_for = "fabric.setup()"
+        self._patches = patches = Patches()
+        compat.set_fabric_plugin(patches, fabric, self)
+        patches.wrap(fabric.strategy, "setup_module", self._setup_module)
+        patches.wrap(fabric.strategy, "setup_optimizer", self._setup_optimizer)
+        patches.wrap(fabric, "clip_gradients", self._clip)
+        patches.wrap(fabric, "save", self._save)
+        patches.wrap(fabric, "load", self._load)
+        patches.wrap(fabric, "load_raw", self._load)
 
     @property
     def guard(self) -> Guard:
-        if self._assembly is None:
-            raise PrecisionError("There is no guard until fabric.setup() has been given a model.")
-        return self._assembly.guard
+        return self._adapter.guard
 
     @property
     def precision(self) -> str:
-        return compat.precision_name(self.guard.dtype if self._assembly else self._settings.dtype)
+        given = self._adapter.settings.dtype
+        return compat.precision_name(self.guard.dtype if self._started else given)
 
-    def assemble(self) -> Assembly:
+    @property
+    def _registry(self) -> ModelRegistry:
         """The run starts in `fabric.setup`, where the ranks have been launched."""
-        self._assembly = self._assembly or Assembly(self._settings, self._fabric.device)
-        return self._assembly
+        if self._started is None:
+            self._started = ModelRegistry(self._adapter.settings, self._fabric.device)
+            self._started.patches.on_close(self._patches.close)
+            self._adapter.follow(self._started.loop)
+        return self._started
 
     def convert_module(self, module: nn.Module) -> nn.Module:
-        self.assemble().upcast(module)
+        self._registry.upcast(module)
         return module
 
     def forward_context(self) -> AbstractContextManager[Any]:
-        if self._assembly is not None:
+        if self._started is not None:
             return self.guard.autocast()
         device = self._fabric.device
-        return autocast(device.type, Choice(self._settings, [device], ALONE).dtype)
+        return autocast(device.type, DtypeSelection(self._adapter.settings, [device], ALONE).dtype)
 
     def convert_output(self, data: Any) -> Any:
         """As stock Fabric does. Its cast of the inputs to half is left out: it only loses range."""
@@ -78,20 +80,17 @@ class FabricPrecision:
     def backward(self, tensor: Tensor, model: Any, *args: Any, **kwargs: Any) -> None:
         self.guard.backward(tensor, *args, **kwargs)
 
-    def clip(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return self.guard._loop.clip(original, *args, **kwargs)
-
     def optimizer_step(
         self, optimizer: Optimizer, closure: Any = None, **kwargs: Any
     ) -> StepResult:
         if closure is not None:
             closure()
-        run = self.guard._run
-        result = self.guard._loop.step(lambda: optimizer.step(**kwargs), optimizer=optimizer)
-        incidents = run.log.counts.total()
-        if incidents != self._incidents_logged or run.step % _LOG_EVERY == 1:
+        runtime = self._registry.runtime
+        result = self._registry.loop.step(lambda: optimizer.step(**kwargs), optimizer=optimizer)
+        incidents = runtime.log.counts.total()
+        if incidents != self._incidents_logged or runtime.run.step % _LOG_EVERY == 1:
             self._incidents_logged = incidents
-            self._fabric.log_dict(run.figures(), step=run.step - 1)
+            self._fabric.log_dict(runtime.metrics(), step=runtime.run.step - 1)
         return result
 
     def state_dict(self) -> dict[str, Any]:
@@ -99,3 +98,26 @@ class FabricPrecision:
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         self.guard.load_state_dict(state_dict)
+
+    def _setup_module(self, original: Callable[[nn.Module], nn.Module], module: nn.Module) -> Any:
+        self._registry.add_model(wrapped := original(module))
+        return wrapped
+
+    def _setup_optimizer(self, original: Callable[[Any], Optimizer], optimizer: Any) -> Any:
+        self._registry.add_optimizer(ready := original(optimizer))
+        return ready
+
+    def _clip(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return self._registry.loop.clip(original, *args, **kwargs)
+
+    def _save(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """Fabric requires every rank to call this."""
+        if self._started is not None:
+            self._started.runtime.before_save()
+        original(*args, **kwargs)
+
+    def _load(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        remainder = original(*args, **kwargs)
+        if self._started is not None:
+            self._started.runtime.after_load()
+        return remainder

@@ -10,35 +10,44 @@ from typing import Any
 
 from precision_plugin.errors import SettingsError
 from precision_plugin.integrations.lightning import compat
+from precision_plugin.integrations.lightning.adapter import LightningAdapter, adapter_of
 from precision_plugin.integrations.lightning.callback import SafePrecisionCallback
 from precision_plugin.integrations.lightning.fabric import attach_to_fabric
-from precision_plugin.integrations.lightning.spawn import Courier
+from precision_plugin.integrations.lightning.spawn import SpawnStateTransfer
 from precision_plugin.parallel import is_a
+from precision_plugin.patches import PERMANENT
 
 _SUPPORTED_STRATEGIES = ("SingleDeviceStrategy", "DDPStrategy", "ModelParallelStrategy")
+
+
+PROTECTED = "_has_safe_precision"
+"""The mark of a Trainer or Fabric that was given our plugin."""
 
 
 @functools.cache
 def accept_objects(ours: type) -> None:
     for namespace in compat.NAMESPACES:
-        _wrap_init(namespace.from_trainer("Trainer"), ours, _attach_to_trainer)
-        _wrap_init(namespace.from_fabric("Fabric"), ours, functools.partial(_attach, namespace))
+        trainer, fabric = namespace.from_trainer("Trainer"), namespace.from_fabric("Fabric")
+        to_fabric = functools.partial(_attach_to_fabric, namespace)
+        PERMANENT.wrap(trainer, "__init__", functools.partial(_init, ours, _attach_to_trainer))
+        PERMANENT.wrap(fabric, "__init__", functools.partial(_init, ours, to_fabric))
 
 
-def _wrap_init(cls: Any, ours: type, attach: Callable[[Any, Any], None]) -> None:
-    original = cls.__init__
-
-    @functools.wraps(original)
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        plugin = _take_plugin(kwargs, ours)
-        if plugin is not None:
-            self._has_safe_precision = True
-        original(self, *args, **kwargs)
-        if plugin is not None:
-            _check_strategy(self.strategy)
-            attach(self, plugin)
-
-    cls.__init__ = __init__
+def _init(
+    ours: type,
+    attach: Callable[[Any, Any, LightningAdapter], None],
+    original: Callable[..., None],
+    self: Any,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    if (plugin := _take_plugin(kwargs, ours)) is not None:
+        setattr(self, PROTECTED, True)
+    original(self, *args, **kwargs)
+    if plugin is not None and (adapter := adapter_of(plugin)) is not None:
+        _check_strategy(self.strategy)
+        attach(self, plugin, adapter)
 
 
 def _take_plugin(kwargs: dict[str, Any], ours: type) -> Any:
@@ -75,27 +84,29 @@ def _check_strategy(strategy: Any) -> None:
         )
 
 
-def _attach_to_trainer(trainer: Any, plugin: Any) -> None:
+def _attach_to_trainer(trainer: Any, plugin: Any, adapter: LightningAdapter) -> None:
     compat.check(trainer)
     if is_a(trainer.strategy, "DeepSpeedStrategy"):
-        from precision_plugin.integrations.lightning.with_deepspeed import attach_to_strategy
+        from precision_plugin.integrations.lightning.deepspeed_strategy import attach_to_strategy
 
-        attach_to_strategy(trainer, plugin)
+        attach_to_strategy(trainer, adapter)
     else:
         trainer.strategy.precision_plugin = plugin
     if compat.starts_new_process(trainer.strategy):
-        Courier(trainer.strategy.launcher, plugin)
+        SpawnStateTransfer(trainer.strategy.launcher, plugin)
     listed = [each for each in trainer.callbacks if isinstance(each, SafePrecisionCallback)]
     others = [each for each in trainer.callbacks if not isinstance(each, SafePrecisionCallback)]
     # First, so that the weights are fp32 before another callback copies them.
     trainer.callbacks = [listed[0] if listed else SafePrecisionCallback(), *others]
 
 
-def _attach(namespace: compat.Namespace, fabric: Any, plugin: Any) -> None:
+def _attach_to_fabric(
+    namespace: compat.Namespace, fabric: Any, plugin: Any, adapter: LightningAdapter
+) -> None:
     if compat.starts_new_process(fabric.strategy):
         raise SettingsError(
             'Under Fabric, ddp_spawn and ddp_fork are not supported. Use strategy="ddp".'
         )
     if is_a(fabric.strategy, "DeepSpeedStrategy"):
         raise SettingsError("Under Fabric, DeepSpeed is not supported. Use the Trainer.")
-    plugin._fabric = attach_to_fabric(namespace, fabric, plugin._settings)
+    attach_to_fabric(namespace, fabric, adapter)

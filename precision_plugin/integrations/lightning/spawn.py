@@ -2,58 +2,64 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from precision_plugin.guard import Guard
-from precision_plugin.model import ModelTree
-from precision_plugin.recovery.saved import Saved
-from precision_plugin.stepping import admission, saving
-from precision_plugin.stepping.supervisor import Supervisor
-
-if TYPE_CHECKING:
-    from precision_plugin.integrations.lightning.plugin import SafeMixedPrecision
+from precision_plugin.integrations.lightning.adapter import LightningAdapter, adapter_of
+from precision_plugin.patches import Patches
+from precision_plugin.recovery.guard_state import GuardState
+from precision_plugin.reporting.incidents import IncidentLog
 
 _KEY = "precision_plugin"
 
 
-class Courier:
-    """Stands in for three of the launcher's methods, and is pickled with it."""
+class SpawnStateTransfer:
+    """Stands in for three of the launcher's methods, and is pickled with it.
 
-    def __init__(self, launcher: Any, plugin: "SafeMixedPrecision") -> None:
+    It holds the plugin and not the adapter, since a plugin is pickled without its run.
+    """
+
+    def __init__(self, launcher: Any, plugin: Any) -> None:
         self._launcher, self._plugin = launcher, plugin
-        self._saved: Saved | None = None
-        self._log = plugin._log
-        launcher.launch = self.launch
-        launcher.get_extra_results = self.pack
-        launcher.update_main_process_results = self.unpack
+        self._saved: GuardState | None = None
+        self._log = IncidentLog()
+        patches = Patches()  # never closed: they last as long as the Trainer has our plugin
+        patches.set(launcher, "launch", self.launch)
+        patches.set(launcher, "get_extra_results", self.pack)
+        patches.set(launcher, "update_main_process_results", self.unpack)
+
+    @property
+    def _adapter(self) -> LightningAdapter:
+        adapter = adapter_of(self._plugin)
+        assert adapter is not None
+        return adapter
 
     def launch(self, function: Callable[..., Any], *args: Any, trainer: Any, **kwargs: Any) -> Any:
-        plugin = self._plugin
-        if (guard := plugin._guard) is not None:
-            same_model = trainer.lightning_module in guard._run.tree.names
-            self._saved = saving.save(guard._run) if same_model else None
-            guard.close()
-            plugin._guard = None
+        adapter, module = self._adapter, trainer.lightning_module
+        if adapter.loop is not None:
+            self._saved = adapter.runtime.guard_state() if adapter.protects(module) else None
+            adapter.runtime.close()
+            adapter.follow(None)
         if trainer.state.fn == "fit":  # or the results would come back rounded
-            admission.make_masters(ModelTree(trainer.lightning_module), plugin._settings, self._log)
+            adapter.upcast(module)
+        self._log = adapter.log
         original = type(self._launcher).launch
         return original(self._launcher, self._work, function, *args, trainer=trainer, **kwargs)
 
     def _work(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._plugin._inherited, self._plugin._log = self._saved, self._log
+        self._adapter.inherited, self._adapter.log = self._saved, self._log
         return function(*args, **kwargs)
 
     def pack(self, trainer: Any) -> dict[str, Any]:
-        guard = self._plugin.guard
+        runtime = self._adapter.runtime
         results: dict[str, Any] = type(self._launcher).get_extra_results(self._launcher, trainer)
-        return results | {_KEY: (guard.state_dict(), guard._run.log)}
+        return results | {_KEY: (runtime.guard_state().to_dict(), runtime.log)}
 
     def unpack(self, trainer: Any, results: dict[str, Any]) -> None:
         type(self._launcher).update_main_process_results(self._launcher, trainer, results)
-        plugin, (state, self._log) = self._plugin, results[_KEY]
-        saved = Saved.from_dict(state)
-        settings = replace(plugin._settings, dtype=saved.dtype)
-        run = Supervisor(trainer.lightning_module, settings, self._log)
-        run.choice.hardware = saved.hardware  # this process only holds the results
-        saving.load(run, saved)
-        plugin._guard, plugin._log = Guard._over(run), self._log
+        adapter = self._adapter
+        state, adapter.log = results[_KEY]
+        saved = GuardState.from_dict(state)
+        settings = replace(adapter.settings, dtype=saved.dtype)
+        runtime = adapter.start(trainer.lightning_module, settings)
+        runtime.precision.selection.hardware = saved.hardware  # this process only holds results
+        runtime.load_guard_state(saved)

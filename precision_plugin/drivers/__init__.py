@@ -1,0 +1,1 @@
+"""The three ways to drive a step. Each turns its work into an `Attempt`."""

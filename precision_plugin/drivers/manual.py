@@ -1,0 +1,204 @@
+"""A training step that does its own backwards and optimizer steps, in a function that we can call.
+
+When a backward fails, the function is unwound, diagnosed by running it up to that backward, and
+then run again. On the way back to where it failed, optimizer steps that were already taken are
+not taken twice.
+"""
+
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from precision_plugin.diagnosis.replay import MicroBatch, Outcome, scaled
+from precision_plugin.isolation.inputs import Inputs
+from precision_plugin.isolation.undo import Undo, chain_undo
+from precision_plugin.numerics import gradients
+from precision_plugin.recovery.dropped_step import DroppedStep
+from precision_plugin.runtime.attempt import Attempt
+from precision_plugin.runtime.runtime import Runtime
+from precision_plugin.runtime.triage import triage
+
+
+class Unwind(BaseException):
+    """Leaves the user's function. It is no Exception, so that their handlers let it pass."""
+
+
+class _Failed(Unwind):
+    """A backward was not finite."""
+
+    def __init__(self, outcome: Outcome) -> None:
+        self.outcome = outcome
+
+
+class _Diverged(Unwind):
+    """The step has been dropped, just before an update."""
+
+
+class _Reached(Unwind):
+    """A replay has come to the backward that failed."""
+
+    def __init__(self, loss: Tensor) -> None:
+        self.loss = loss
+
+
+class ManualStep:
+    """The adapter routes the function's backwards to `backward`, and its steps to `step`."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        function: Callable[[], Any],
+        values: Mapping[str, Any],
+        capture_progress: Callable[[], Undo],
+    ) -> None:
+        """`capture_progress` covers what follows an optimizer step: schedulers and counters."""
+        self.runtime, self._attempt = runtime, Attempt(runtime)
+        self._function, self._values = function, values
+        self._inputs = Inputs(values, runtime.edit_tracker)
+        self._capture_progress = capture_progress
+        self._undo_progress = capture_progress()
+        self._undo_flags = _capture_requires_grad(runtime)
+        self._undo_effects = chain_undo(self._attempt.undo_effects, self._undo_flags)
+        self._done = 0
+        """How many backwards and optimizer steps have taken effect."""
+        self._seen = 0
+        """How many the present run of the function has reached."""
+        self._held: gradients.Stash | None = None
+        """The gradients as they were when the function was unwound."""
+        self._probing = self._stepped = False
+        self._unjudged = False
+        """Whether there has been a backward since the last optimizer step."""
+        self._result: Any = None
+
+    @property
+    def live(self) -> bool:
+        """Whether what the function does now counts."""
+        return not self._probing and self._seen >= self._done
+
+    def execute(self) -> tuple[Any, bool]:
+        """Return the function's result, and whether it ran to its end."""
+        runtime = self.runtime
+        with runtime.on_error(self._undo_effects):
+            runtime.auditor.before_step(
+                self._run_to_backward, self._values, self._undo_effects, self._undo_progress
+            )
+            while True:
+                try:
+                    outcome = self._attempt.run(self._run_function)
+                except _Diverged:
+                    self._attempt.end(self._undo_flags)
+                    return None, False
+                if outcome.ok:
+                    break
+                if not self._recover(outcome):
+                    return None, False
+        self._inputs.note_edits()
+        if self._stepped:
+            self._attempt.end()
+        return self._result, True
+
+    def backward(self, loss: Tensor, backpropagate: Callable[[Tensor], object]) -> None:
+        """Add the unscaled gradients of `loss`, if they are finite."""
+        if self._probing and self._seen >= self._done:
+            raise _Reached(loss)
+        runtime = self.runtime
+        weights, scale = runtime.state.optimized(), runtime.run.scale.value
+        runtime.ranks.sync()
+        earlier = gradients.copy(weights)
+        try:
+            gradients.multiply(weights, scale)
+            with runtime.precision.outside_autocast():
+                backpropagate(scaled(loss, scale))
+            outcome = Outcome(*gradients.read(runtime.ranks, [loss.detach().sum()], weights))
+            if self.live and not outcome.ok:
+                raise _Failed(outcome)
+            gradients.multiply(weights, 1 / scale)
+        except BaseException:
+            runtime.state.discard_gradients()
+            gradients.put_back(earlier)
+            raise
+        if self.live:
+            self._attempt.note(outcome)
+            self._unjudged = True
+        self._advance()
+
+    def step(self, optimizer: Hashable, apply: Callable[[], Any]) -> Any:
+        result = None
+        if self.live:
+            if self._unjudged:
+                self._unjudged = False
+                self._attempt.check_divergence(optimizer)
+            if self._attempt.drop is not None:
+                raise _Diverged
+            result, self._stepped = self.runtime.update(apply), True
+        self._advance()
+        return result
+
+    def _run_function(self) -> Outcome:
+        self._seen = 0
+        self._resume_if_caught_up()
+        try:
+            self._result = self._function()
+        except _Failed as failure:
+            return failure.outcome
+        self.runtime.ranks.sync()
+        return Outcome(0.0, 0.0)
+
+    def _advance(self) -> None:
+        self._done += self.live
+        self._seen += 1
+        self._resume_if_caught_up()
+
+    def _resume_if_caught_up(self) -> None:
+        if self._held is not None and self.live:
+            self.runtime.state.discard_gradients()
+            gradients.put_back(self._held)
+            self._held = None
+
+    def _recover(self, outcome: Outcome) -> bool:
+        """Triage, and get ready to run the function again. Returns False if the step is lost."""
+        runtime = self.runtime
+        if self._held is None:
+            self._held = gradients.copy(runtime.state.optimized())
+        keep_progress = self._capture_progress() if self._stepped else self._undo_progress
+        rewind = chain_undo(
+            runtime.state.discard_gradients, self._undo_effects, self._undo_progress
+        )
+        batch = MicroBatch(self._run_to_failure, self._inputs, self._attempt.undo_rng)
+        verdict = triage(runtime, runtime.replay([batch], rewind), outcome)
+        if isinstance(verdict, DroppedStep):
+            self._attempt.drop = verdict
+            self._attempt.end(self._undo_flags, keep_progress)
+            return False
+        chain_undo(rewind, self._attempt.undo_rng)()
+        self._inputs.restore()
+        return True
+
+    def _run_to_failure(self) -> Tensor | None:
+        try:
+            return self._run_to_backward()
+        finally:
+            self.runtime.state.discard_gradients()
+
+    def _run_to_backward(self) -> Tensor | None:
+        """Run up to the first backward that has not taken effect, and return its loss."""
+        self._seen, self._probing = 0, True
+        try:
+            self._function()
+        except _Reached as reached:
+            return reached.loss.sum()
+        finally:
+            self._probing = False
+        return None
+
+
+def _capture_requires_grad(runtime: Runtime) -> Undo:
+    """A function unwound between toggling an optimizer and untoggling it leaves weights frozen."""
+    flags = [(weight, weight.requires_grad) for weight in runtime.state.trained.values()]
+
+    def undo() -> None:
+        for weight, flag in flags:
+            weight.requires_grad = flag
+
+    return undo

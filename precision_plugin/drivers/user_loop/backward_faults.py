@@ -1,0 +1,105 @@
+"""A bad gradient under a finite loss that cannot be computed again.
+
+The first time, nothing tells a scale overflow from a backward fault, so the scale backs off as in
+stock AMP. For the next few steps the gradient of each model output is kept, which makes the calls
+replayable. If the fault returns it is then diagnosed, and a needless back-off is undone.
+"""
+
+from collections.abc import Iterable
+from itertools import compress
+
+from torch import Tensor
+
+from precision_plugin.diagnosis.replay import InputsChanged, Outcome
+from precision_plugin.drivers.user_loop.loss_graph import SurrogateLoss
+from precision_plugin.isolation.undo import Undo, chain_undo
+from precision_plugin.numerics.finite import is_finite
+from precision_plugin.numerics.loss_scale import LossScale
+from precision_plugin.parallel import local
+from precision_plugin.recovery.dropped_step import DroppedStep
+from precision_plugin.reporting import messages
+from precision_plugin.runtime.runtime import Runtime
+from precision_plugin.runtime.triage import triage
+
+_STEPS_TRACKED = 8
+
+
+class BackwardFaultTracker:
+    """Tells a scale overflow from a fault in the backward, over a few steps."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+        self._tracks_until = 0
+        self._scale_at_start: LossScale | None = None
+        """The scale before the present run of dropped steps."""
+        self._scale_is_not_the_cause = False
+
+    @property
+    def is_tracking(self) -> bool:
+        return self.runtime.run.step < self._tracks_until
+
+    def note_applied(self) -> None:
+        self._scale_at_start, self._scale_is_not_the_cause = None, False
+
+    def diagnose(
+        self, failed: Outcome, surrogate: SurrogateLoss | None, rewind: Undo
+    ) -> DroppedStep:
+        """The step is lost in any case. Say why, and repair what can be repaired for the next."""
+        was_tracking, self._tracks_until = (
+            self.is_tracking,
+            self.runtime.run.step + 1 + _STEPS_TRACKED,
+        )
+        try:
+            verdict = None if surrogate is None else self._replay_calls(surrogate, rewind)
+        except InputsChanged:
+            verdict = None
+        if verdict is not None:
+            return verdict
+        if failed.error is not None and was_tracking:
+            raise failed.error
+        lower = self.runtime.run.scale.lower_values()
+        if lower and failed.error is None and not self._scale_is_not_the_cause:
+            before = self.runtime.run.scale
+            self.runtime.run.set_scale(lower[0])
+            self._scale_at_start = self._scale_at_start or before
+            text = messages.rescaled(before.value, lower[0], ", and the step was dropped")
+            return DroppedStep("rescale", text)
+        self._undo_back_off()
+        return DroppedStep("skip", messages.BACKWARD_FAULT)
+
+    def _replay_calls(self, surrogate: SurrogateLoss, rewind: Undo) -> DroppedStep | None:
+        """Return None if everything is finite at the lowest scale."""
+        runtime = self.runtime
+        # A call's output gradients are unsound if the fault lies further on: in a later call, or
+        # else in the user's code.
+        finite = runtime.ranks.everywhere(
+            [_all_finite(g.values()) for g in surrogate.output_grads.values()]
+        )
+        sound = list(compress(surrogate.output_grads, finite))
+        replay = runtime.replay(
+            [surrogate.micro_batch(call) for call in sound],
+            chain_undo(rewind, surrogate.leaves.clear),
+            lambda: [*runtime.state.measured(), *surrogate.leaves],
+        )
+        at_floor = replay.attempt(runtime.run.scale.floor)
+        if not at_floor.ok:
+            self._undo_back_off()
+            verdict = triage(runtime, replay, at_floor, sequel=lambda _: "")
+            if isinstance(verdict, DroppedStep):
+                return verdict
+            self.note_applied()
+            return DroppedStep("skip", messages.PROMOTED_TOO_LATE)
+        if not (all(finite) and runtime.ranks.all(_all_finite(surrogate.weight_grads))):
+            self._undo_back_off()
+            return DroppedStep("skip", messages.IN_USER_CODE.format("gradient"))
+        self._scale_is_not_the_cause = False
+        return None
+
+    def _undo_back_off(self) -> None:
+        if self._scale_at_start is not None:
+            self.runtime.run.restore_scale(self._scale_at_start)
+        self._scale_is_not_the_cause = True
+
+
+def _all_finite(tensors: Iterable[Tensor]) -> bool:
+    return all(is_finite(local(tensor)) for tensor in tensors)

@@ -1,0 +1,118 @@
+"""The run behind a `SafeMixedPrecision`, shared by the plugin, the callback and strategies."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from functools import partial
+from typing import Any, NoReturn
+
+from torch import nn
+
+from precision_plugin.drivers.user_loop.loop import UserLoop
+from precision_plugin.errors import PrecisionError, SettingsError
+from precision_plugin.guard import Guard, guard_for
+from precision_plugin.integrations.lightning import compat
+from precision_plugin.integrations.lightning.checkpoint_gate import CheckpointGate
+from precision_plugin.model import ModelTree
+from precision_plugin.parallel import is_a
+from precision_plugin.patches import Patches
+from precision_plugin.recovery.guard_state import GuardState
+from precision_plugin.reporting.incidents import IncidentLog
+from precision_plugin.runtime import master_weights
+from precision_plugin.runtime.host import Host
+from precision_plugin.runtime.runtime import Runtime
+from precision_plugin.settings import Settings
+
+
+class LightningAdapter:
+    """Holds what would otherwise be public attributes of the plugin."""
+
+    def __init__(self, settings: Settings, keywords: Mapping[str, Any]) -> None:
+        self.settings, self.keywords = settings, keywords
+        self.log = IncidentLog()
+        self.loop: UserLoop | None = None
+        self._guard: Guard | None = None
+        self.inherited: GuardState | None = None
+        """In a spawned worker, the state that the main process had."""
+        self.patches = Patches()
+        """They last for one call of `fit`, `validate`, `test` or `predict`."""
+        self.waits_for = "the Trainer"
+
+    @property
+    def guard(self) -> Guard:
+        return self._guard or self._too_early()
+
+    @property
+    def runtime(self) -> Runtime:
+        return (self.loop or self._too_early()).runtime
+
+    def follow(self, loop: UserLoop | None) -> None:
+        """Make this the run that `plugin.guard` gives."""
+        self.loop, self._guard = loop, None if loop is None else guard_for(loop)
+
+    def protects(self, module: nn.Module) -> bool:
+        if self.loop is None or self.runtime.precision.closed:
+            return False
+        return module in self.runtime.tree.roots.values()
+
+    def start(self, module: nn.Module, settings: Settings | None = None) -> Runtime:
+        """Begin a new run."""
+        if self.loop is not None and self.runtime.precision.closed:
+            self.log = IncidentLog()
+        self.follow(UserLoop(Runtime(module, settings or self.settings, log=self.log)))
+        return self.runtime
+
+    def upcast(self, module: nn.Module) -> None:
+        master_weights.prepare(ModelTree(module), self.settings, self.log)
+
+    def prepare_for_fit(self, module: Any) -> None:
+        """Upcast before an EMA copies the model, and before a checkpoint is rounded into it.
+
+        Modules made in `setup` or `configure_model` do not exist yet, hence the hook.
+        """
+        if not is_a(module.trainer.strategy, "DeepSpeedStrategy"):
+            self.upcast(module)
+            self.patches.on_close(module.register_load_state_dict_pre_hook(_upcast_first).remove)
+        elif not module.automatic_optimization:
+            raise SettingsError("Under DeepSpeed, SafeMixedPrecision needs automatic optimisation.")
+
+    def bind(self, trainer: Any, host: Host, schedulers: Sequence[Any] = ()) -> None:
+        """Add to `host` what every strategy supplies. In `fit`, also guard the checkpoints."""
+        fitting = trainer.state.fn == "fit"
+        self.runtime.bind(
+            replace(
+                host,
+                capture_logs=partial(compat.capture_logs, trainer),
+                schedulers=schedulers or host.schedulers,
+                averages=compat.averaged_models(trainer) if fitting else {},
+                log_dir=trainer.log_dir if fitting else None,
+                rescue_dir=trainer.default_root_dir,
+            )
+        )
+        self.runtime.patches.on_close(self.patches.close)
+        if fitting:
+            CheckpointGate(self.runtime, trainer.strategy, self.patches)
+
+    def watch_calls(self) -> AbstractContextManager[None]:
+        return (self.loop or self._too_early()).watcher.watching()
+
+    def teardown(self) -> None:
+        self.patches.close()
+        if self.loop is not None:
+            self.runtime.bind(replace(self.runtime.host, capture_logs=Host.capture_logs))
+            self.runtime.finish()
+
+    def _too_early(self) -> NoReturn:
+        raise PrecisionError(f"There is no guard until {self.waits_for} has been given a model.")
+
+
+def adapter_of(plugin: Any) -> LightningAdapter | None:
+    """Return the adapter of one of our precision plugins, and None for any other."""
+    adapter: LightningAdapter | None = vars(plugin).get("_adapter")
+    return adapter
+
+
+def _upcast_first(module: Any, *_: Any) -> None:
+    trainer = compat.trainer_of(module)  # a copy, such as an EMA, has none
+    if trainer is not None and (adapter := adapter_of(trainer.precision_plugin)) is not None:
+        adapter.upcast(module)

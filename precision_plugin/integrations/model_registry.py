@@ -1,0 +1,64 @@
+"""A run whose models and optimizers arrive one by one, as under Fabric and Accelerate."""
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from precision_plugin.drivers.user_loop.loop import UserLoop
+from precision_plugin.guard import guard_for
+from precision_plugin.model import ROOT, ModelTree, unwrap
+from precision_plugin.patches import Patches
+from precision_plugin.runtime import master_weights, validation
+from precision_plugin.runtime.runtime import Runtime
+from precision_plugin.settings import Settings
+
+
+class ModelRegistry:
+    """Names the models: the first has no prefix, and later ones are `model_2`, `model_3`..."""
+
+    def __init__(self, settings: Settings, device: torch.device) -> None:
+        self._settings, self._device = settings, device
+        self.models: dict[str, nn.Module] = {}
+        self.optimizers: list[Optimizer] = []
+        self.patches = Patches()
+        """Those of the framework, which last until the guard is closed."""
+        self.model_patches = self.patches.child()
+        """Those of the present models."""
+        self.loop = UserLoop(self._new_runtime())
+        self.guard = guard_for(self.loop)
+
+    @property
+    def runtime(self) -> Runtime:
+        return self.loop.runtime
+
+    def upcast(self, model: nn.Module) -> None:
+        """Call before the framework wraps it."""
+        runtime = self.runtime
+        master_weights.prepare(ModelTree(model), self._settings, runtime.log, runtime.run.step)
+
+    def add_model(self, wrapped: nn.Module) -> None:
+        known = (name for name, each in self.models.items() if unwrap(each) is unwrap(wrapped))
+        name = next(known, f"model_{len(self.models) + 1}" if self.models else ROOT)
+        self.models[name] = wrapped
+        self.set_optimizers(self.optimizers)
+        self.runtime.add_model(name, wrapped)
+
+    def add_optimizer(self, optimizer: Optimizer) -> None:
+        validation.check_optimizer(optimizer)
+        self.set_optimizers(list(dict.fromkeys([*self.optimizers, optimizer])))
+
+    def set_optimizers(self, optimizers: list[Optimizer]) -> None:
+        self.optimizers = optimizers
+        self.runtime.set_optimizers(optimizers, more_to_come=True)
+
+    def start_afresh(self) -> None:
+        """Let go of the models and optimizers. The user's handle stays the same."""
+        self.runtime.release_models()
+        self.model_patches.close()
+        self.models, self.optimizers = {}, []
+        self.loop.switch_to(self._new_runtime())
+
+    def _new_runtime(self) -> Runtime:
+        placeholder = nn.Module()
+        placeholder.register_buffer("anchor", torch.empty(0, device=self._device))
+        return Runtime(placeholder, self._settings, patches=self.patches, more_to_come=True)

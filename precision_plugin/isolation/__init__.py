@@ -1,0 +1,1 @@
+"""What a replay saves and puts back."""

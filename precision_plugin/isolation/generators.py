@@ -1,0 +1,33 @@
+"""Read and set the global random generators: torch's on each device, Python's and NumPy's."""
+
+import random
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+
+def get_states(devices: Sequence[torch.device]) -> dict[str, Any]:
+    states = {"cpu": torch.get_rng_state(), "python": random.getstate()}
+    for key, device in _accelerators(devices).items():
+        states[key] = torch.get_device_module(device).get_rng_state(device)
+    if numpy_random := sys.modules.get("numpy.random"):
+        states["numpy"] = numpy_random.get_state(legacy=False)
+    return states
+
+
+def set_states(devices: Sequence[torch.device], states: dict[str, Any]) -> None:
+    torch.set_rng_state(states["cpu"])
+    random.setstate(states["python"])
+    for key, device in _accelerators(devices).items():
+        if key in states:
+            torch.get_device_module(device).set_rng_state(states[key], device)
+    if "numpy" in states and (numpy_random := sys.modules.get("numpy.random")):
+        numpy_random.set_state(states["numpy"])
+
+
+def _accelerators(devices: Sequence[torch.device]) -> dict[str, torch.device]:
+    """Name them by position: a resumed rank may be given another index."""
+    found = (device for device in devices if device.type != "cpu")
+    return {f"{device.type} {position}": device for position, device in enumerate(found)}

@@ -1,0 +1,107 @@
+"""Capture what a forward changes besides its output, so that an attempt leaves no trace.
+
+Each function returns an `Undo`, which may be called any number of times.
+"""
+
+import copy
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from precision_plugin.isolation import generators
+
+Undo = Callable[[], None]
+
+_FOREACH_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int64)
+_LARGEST_INTEGER_BUFFER = 2**20  # larger ones are quantised weights or masks, which never change
+
+
+def chain_undo(*undos: Undo) -> Undo:
+    def undo() -> None:
+        for each in undos:
+            each()
+
+    return undo
+
+
+def capture_rng(devices: Sequence[torch.device]) -> Undo:
+    return partial(generators.set_states, devices, generators.get_states(devices))
+
+
+def capture_buffers(modules: Iterable[nn.Module]) -> Undo:
+    """Capture buffers, whether a forward edits them or replaces them.
+
+    They are copied every time: BatchNorm's kernel does not bump the version counter.
+    """
+    slots = [(module, dict(module._buffers)) for module in modules if module._buffers]
+    if not slots:
+        return chain_undo()
+    unmade: list[Any] = [
+        module
+        for module, own in slots
+        if isinstance(own.get("running_mean"), nn.UninitializedBuffer)
+    ]
+    groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+    for buffer in (b for _, buffers in slots for b in buffers.values()):
+        if buffer is not None and _may_change(buffer):
+            groups.setdefault((buffer.device, buffer.dtype), []).append(buffer)
+    saved: list[tuple[Tensor, Tensor]] = []
+    with torch.no_grad():
+        for (_, dtype), group in groups.items():
+            fast = dtype in _FOREACH_DTYPES
+            copies = torch._foreach_mul(group, 1) if fast else [b.clone() for b in group]
+            saved += zip(group, copies, strict=True)
+
+    def undo() -> None:
+        for module, buffers in slots:
+            module._buffers.update(buffers)
+        for norm in unmade:  # a lazy norm had no statistics to copy
+            if not isinstance(norm.running_mean, nn.UninitializedBuffer):
+                norm.reset_running_stats()
+        for buffer, value in saved:
+            overwrite(buffer, value)
+
+    return undo
+
+
+def _may_change(buffer: Tensor) -> bool:
+    if nn.parameter.is_lazy(buffer) or buffer.layout != torch.strided or buffer.is_quantized:
+        return False
+    wide_float = buffer.is_floating_point() and buffer.element_size() > 1
+    return wide_float or buffer.numel() <= _LARGEST_INTEGER_BUFFER
+
+
+def overwrite(tensor: Tensor, value: Tensor) -> None:
+    """Copy in place, without invalidating a graph that has saved `tensor`."""
+    with torch.inference_mode(tensor.is_inference()):
+        if tensor.shape == value.shape and 0 not in tensor.stride():
+            tensor.data.copy_(value)
+        elif tensor.shape != value.shape or not torch.equal(tensor, value.to(tensor)):
+            tensor.data = value.to(tensor, copy=True)  # resized since, or an expanded view
+
+
+def is_metric(module: nn.Module) -> bool:
+    """Recognise a torchmetrics Metric without importing it."""
+    return "_update_count" in vars(module) and "_defaults" in vars(module)
+
+
+def capture_metrics(metrics: Iterable[Any]) -> Undo:
+    """Capture the running state of torchmetrics metrics, which is not kept in buffers."""
+    saved = [
+        (metric, dict(vars(metric)), {key: _copy(getattr(metric, key)) for key in metric._defaults})
+        for metric in metrics
+    ]
+
+    def undo() -> None:
+        for metric, attributes, states in saved:
+            vars(metric).update(attributes)
+            vars(metric).update({key: _copy(state) for key, state in states.items()})
+
+    return undo
+
+
+def _copy(state: Any) -> Any:
+    return state.clone() if isinstance(state, Tensor) else copy.copy(state)

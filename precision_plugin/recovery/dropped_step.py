@@ -1,0 +1,17 @@
+"""The verdict that a step will not be applied."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from precision_plugin.diagnosis.origin import Origin
+
+
+@dataclass(frozen=True)
+class DroppedStep:
+    """What is done in place of the update, and why."""
+
+    action: Literal["skip", "rollback", "rescale"]
+    cause: str
+    origin: Origin | None = None
+    in_fp32_too: bool = False
+    """Whether a replay in fp32 failed as well."""

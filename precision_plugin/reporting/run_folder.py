@@ -1,0 +1,111 @@
+"""What a run leaves behind: the journal, the failing batches and a last message."""
+
+import logging
+import os
+import shlex
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from precision_plugin.reporting.batches import BatchStore, MicroBatches
+from precision_plugin.reporting.downsampling import Downsampler
+from precision_plugin.reporting.jsonl_writer import JsonlWriter, keywords
+from precision_plugin.reporting.summary import needed_repair, summary
+from precision_plugin.settings import Settings
+
+logger = logging.getLogger("precision_plugin")
+
+
+class RunFolder:
+    """No failure to write ends a run. It holds only plain data, so it can be pickled."""
+
+    def __init__(self, counts: Mapping[str, int]) -> None:
+        self._counts = counts
+        self._writer = JsonlWriter()
+        self._spans = Downsampler()
+        self._batches: BatchStore | None = None
+        self._exclude: list[str] = []
+        self._promoted: dict[str, None] = {}
+        self._steps = 0
+        self._has_news = False
+        self._write_failed = False
+
+    def start(
+        self, settings: Settings, default_dir: str | None, choice: dict[str, Any], rank: int
+    ) -> None:
+        folder = settings.log_dir or _local(default_dir)
+        self._writer.start(folder if rank == 0 else None, settings, choice)
+        self._batches = BatchStore(settings.log_dir, rank) if settings.log_dir else None
+        self._exclude = keywords(settings).get("exclude", [])
+        self._has_news = True
+        self._write()
+
+    def add_step(self, step: int, loss: float, scale: float, grad_norm: float) -> None:
+        self._steps = step + 1
+        if span := self._spans.add(step, loss, scale, grad_norm):
+            self._write(span)
+
+    def add_incident(self, row: dict[str, Any]) -> None:
+        self._steps, self._has_news = row["step"] + 1, True
+        if row["action"] == "promote" and row["module"] is not None:
+            self._promoted[row["module"]] = None
+        changes_model = row["action"] in ("promote", "rollback")
+        self._write(self._spans.cut() if changes_model else None, row)
+
+    def set_promoted(self, step: int, promoted: list[str]) -> None:
+        if promoted != list(self._promoted):
+            self._promoted = dict.fromkeys(promoted)
+            self._write({"type": "promoted", "step": step, "promoted": promoted})
+
+    def add_batch(self, step: int, micro_batches: MicroBatches) -> None:
+        if self._batches is not None:
+            with self._writing(self._batches.folder):
+                self._batches.keep(step, micro_batches)
+
+    def end(self, steps: int, promoted: list[str] | None) -> None:
+        """Sum up, unless nothing has happened since the last time. None is for "not known"."""
+        if not self._has_news:
+            return
+        self._steps, self._has_news = steps, False
+        if promoted is not None:
+            self._promoted = dict.fromkeys(promoted)
+        self._write(self._spans.cut(), {"type": "end", "step": steps, "promoted": promoted})
+        text = summary(steps, self._counts, self._exclude, list(self._promoted))
+        if self._batches is not None and self._batches.used:
+            text += f"\n  The first failing batches are in {self._batches.folder}"
+        if (path := self._writer.path) is not None and not self._write_failed:
+            text += f"\n  To see the run: precision-plugin report {shlex.quote(str(path.parent))}"
+        logger.log(logging.WARNING if needed_repair(self._counts) else logging.INFO, "%s", text)
+
+    def abandon(self, owner_pid: int) -> None:
+        """End a run that nobody closed. A fork's copy of it has nothing to add."""
+        if os.getpid() == owner_pid:
+            self.end(self._steps, None)
+
+    def _write(self, *rows: dict[str, Any] | None) -> None:
+        for row in filter(None, rows):
+            self._writer.add(row)
+        with self._writing(self._writer.path):
+            self._writer.flush()
+
+    @contextmanager
+    def _writing(self, path: Path | None) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, RuntimeError) as error:  # torch.save raises the latter on a full disk
+            if not self._write_failed:
+                logger.warning(
+                    "%s could not be written: %s\n  Training goes on, with gaps in its record.",
+                    *(path, str(error)),
+                )
+            self._write_failed = True
+
+
+def _local(folder: str | None) -> Path | None:
+    if folder is None:
+        return None
+    if "://" in str(folder):
+        logger.info("The run's folder is remote. Set log_dir to a local one to keep a record.")
+        return None
+    return Path(folder).expanduser().absolute()

@@ -1,0 +1,1 @@
+"""The core of a protected run: its state, one attempt at a step, and what a fault means."""

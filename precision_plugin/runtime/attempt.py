@@ -1,0 +1,90 @@
+"""One optimizer step in progress. All three drivers run their work through it."""
+
+import math
+from collections.abc import Callable, Hashable
+
+from torch import Tensor
+
+from precision_plugin.diagnosis.replay import MicroBatch, Outcome, Replay, run_checked
+from precision_plugin.isolation.undo import Undo, chain_undo
+from precision_plugin.recovery.dropped_step import DroppedStep
+from precision_plugin.recovery.snapshots import ReferenceBatch
+from precision_plugin.runtime.drops import PERSISTENT
+from precision_plugin.runtime.runtime import Runtime
+
+
+class Attempt:
+    """How to undo a step, what of it can be run again, and how it ends.
+
+    A driver calls `run` for each forward and backward, triages what fails, and calls `commit`.
+    One whose framework does other things in between calls the three parts of `commit` itself.
+    """
+
+    def __init__(self, runtime: Runtime) -> None:
+        runtime.begin_step()
+        self.runtime = runtime
+        self.undo_rng = runtime.capture_rng()
+        self.undo_effects = runtime.capture_effects()
+        self.batches: list[MicroBatch] | None = []
+        """What computes the step's loss again, or None if nothing can."""
+        self.loss = math.nan
+        self.norm = math.nan
+        """That of the unscaled gradients, before any clipping."""
+        self.drop: DroppedStep | None = None
+
+    @property
+    def replay(self) -> Replay | None:
+        return self.runtime.replay(self.batches, self.undo) if self.batches else None
+
+    def run(self, work: Callable[[], Outcome]) -> Outcome:
+        """Do `work` on all ranks. An exception that is worth a replay becomes the outcome."""
+        return run_checked(self.runtime.tree, self.runtime.ranks, work)
+
+    def note(self, outcome: Outcome) -> None:
+        """Take the loss and the norm from a run made at the present loss scale."""
+        self.loss, self.norm = outcome.loss, outcome.norm / self.runtime.run.scale.value
+
+    def undo(self) -> None:
+        """Discard the gradients, and put back what the forwards have changed."""
+        self.runtime.state.discard_gradients()
+        self.undo_effects()
+
+    def commit(
+        self, apply: Callable[[], object], factor: float | Tensor = 1.0, key: Hashable = None
+    ) -> bool:
+        """Call `apply` with the gradients multiplied by `factor`, unless the step is dropped."""
+        self.check_divergence(key)
+        if self.drop is None:
+            with self.runtime.on_error(self.runtime.state.discard_gradients):
+                self.runtime.update(apply, factor)
+        self.end()
+        return self.drop is None
+
+    def check_divergence(self, key: Hashable = None) -> None:
+        """Judge the loss before its update. `key` tells one optimizer's loss from another's."""
+        runtime = self.runtime
+        if self.drop is None:
+            with runtime.on_error(self.undo):
+                self.drop = runtime.rollback.check_divergence(
+                    runtime.run.step, self.loss, self.norm, self.replay, key
+                )
+
+    def end(self, *after_undo: Undo) -> None:
+        """Count the step as applied, or else erase its traces and act on its `drop`."""
+        runtime, run = self.runtime, self.runtime.run
+        if self.drop is None:
+            runtime.promotions.share()
+            runtime.log.note_step(run.step, self.loss, run.scale.value, self.norm)
+            reference = ReferenceBatch(self.batches, self.loss) if self.batches else None
+            runtime.rollback.note_applied(run.step, reference)
+            if self.batches and not runtime.rollback.snapshots.off:
+                runtime.latest = runtime.replay(self.batches, chain_undo())
+            run.count_applied()
+            return
+        chain_undo(self.undo, *after_undo)()
+        if self.drop.action == "rollback":
+            runtime.promotions.provisional.clear()
+        runtime.promotions.share()
+        if run.dropped_in_a_row < PERSISTENT or (self.drop.origin and self.drop.origin.field):
+            self.undo_rng()
+        runtime.drops.end_step(self.drop)

@@ -1,0 +1,96 @@
+"""The precision that each module runs in. None of this needs an optimizer."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from precision_plugin.errors import PrecisionError
+from precision_plugin.model import ModelTree
+from precision_plugin.numerics.exclusions import excluded_names
+from precision_plugin.numerics.regions import Regions
+from precision_plugin.ranks import Ranks
+from precision_plugin.runtime import compiled, validation
+from precision_plugin.runtime.dtype_selection import DtypeSelection
+from precision_plugin.settings import Settings
+
+
+class Precision:
+    """The model tree, the dtype chosen for its devices, and the modules that run in fp32."""
+
+    def __init__(
+        self,
+        tree: ModelTree,
+        settings: Settings,
+        ranks: Ranks,
+        *,
+        needs_autocast: bool = True,
+        complete: bool = True,
+    ) -> None:
+        """Until the tree is `complete`, an `exclude` rule need not match any of it."""
+        self.tree, self._settings, self._ranks = tree, settings, ranks
+        self._needs_autocast = needs_autocast
+        self.depth = 0
+        """How many of our autocast contexts are open."""
+        self.closed = False
+        excluded = self._read_model(complete)
+        self.selection = self._select_dtype()
+        self.regions = Regions(tree, self.dtype, excluded, needs_autocast)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.selection.dtype
+
+    @property
+    def has_moved(self) -> bool:
+        """Whether the model is on another device than it was at the last scan."""
+        return any(weight.device != device for weight, device in self._anchor)
+
+    def rescan(self, complete: bool = True) -> None:
+        """Read the model again, since it has moved or gained a part. Promotions are kept."""
+        excluded, plan = self._read_model(complete), self.regions.plan
+        if self.selection.devices != self._devices():
+            self.selection = self._select_dtype()
+        self.regions.close()
+        self.regions = Regions(self.tree, self.dtype, excluded, self._needs_autocast)
+        self.regions.apply(plan)
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise PrecisionError("This guard has been closed. Make a new one.")
+
+    @contextmanager
+    def autocast(self) -> Iterator[None]:
+        assumed = compiled.swap_backward_autocast("off") if self.depth == 0 else None
+        self.depth += 1
+        try:
+            with self.regions.autocast():
+                yield
+        finally:
+            self.depth -= 1
+            if assumed is not None:
+                compiled.swap_backward_autocast(assumed)
+
+    def outside_autocast(self) -> torch.autocast:
+        """For a backward, which autocast would put back in half even for a promoted module."""
+        return torch.autocast(self.tree.device.type, enabled=False)
+
+    def close(self) -> None:
+        if not self.closed:  # or it would remove the wrappers of a later guard
+            self.regions.close()
+        self.closed = True
+
+    def _read_model(self, complete: bool) -> list[str]:
+        """Check the model, and return the names of the modules that `exclude` matches."""
+        self.tree.refresh()
+        validation.check_model(self.tree, self._settings)
+        self._anchor = [(p, p.device) for p in list(self.tree.parameters.values())[:1]]
+        return excluded_names(self._settings.exclude, self.tree, strict=complete)
+
+    def _devices(self) -> list[torch.device]:
+        return [each for each in self.tree.devices if each.type != "cpu"] or [self.tree.device]
+
+    def _select_dtype(self) -> DtypeSelection:
+        selection = DtypeSelection(self._settings, self._devices(), self._ranks)
+        selection.announce()
+        return selection

@@ -1,0 +1,53 @@
+"""Record promotions, and make every rank's the same."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from precision_plugin.diagnosis.origin import Origin
+from precision_plugin.numerics.regions import merged
+from precision_plugin.ranks import Ranks
+from precision_plugin.reporting.incidents import IncidentLog
+from precision_plugin.runtime.precision import Precision
+from precision_plugin.runtime.run_state import RunState
+
+
+class Promotion(NamedTuple):
+    """The message for one promoted module, which is `origin.module`."""
+
+    text: str
+    origin: Origin
+
+
+class PromotionLog:
+    """A promotion is in force before it comes here. This tells the user and the other ranks."""
+
+    def __init__(self, precision: Precision, run: RunState, ranks: Ranks, log: IncidentLog) -> None:
+        self._precision, self._run, self._ranks, self._log = precision, run, ranks, log
+        self._unshared: list[Promotion] = []
+        self.provisional: list[Promotion] = []
+        """Those of model calls in the present step. If the weights turn out to have blown up,
+        the step ends in a rollback, and these are never announced."""
+
+    def announce(self, promotions: Iterable[Promotion], alone: bool) -> None:
+        """`alone` says that the other ranks took no part in the replay."""
+        for promotion in promotions:
+            self._log.record(self._run.step, "promote", *promotion)
+            if alone and self._ranks.size > 1:
+                self._unshared.append(promotion)
+
+    def confirm(self) -> None:
+        confirmed, self.provisional = self.provisional, []
+        self.announce(confirmed, alone=True)
+
+    def share(self) -> None:
+        """Take over what other ranks have promoted by themselves. All ranks call this together."""
+        self.confirm()
+        if self._ranks.all(not self._unshared):
+            return
+        regions = self._precision.regions
+        own = regions.plan
+        plans, news = zip(*self._ranks.gather((own, self._unshared)), strict=True)
+        self._unshared = []
+        regions.apply(merged(plans))
+        firsts = {each.origin.module: each for told in news[::-1] for each in told}
+        self.announce([each for name, each in firsts.items() if name not in own], alone=False)

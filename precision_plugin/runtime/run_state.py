@@ -1,0 +1,84 @@
+"""The counters of a run."""
+
+from precision_plugin.numerics.loss_scale import LossScale
+from precision_plugin.recovery.budgets import Budgets
+from precision_plugin.settings import Settings
+
+
+class RunState:
+    """The step, the loss scale, the learning-rate factor and the budgets.
+
+    Only its methods change it.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._step = self._dropped_in_a_row = 0
+        self._scale = LossScale()
+        self._lr_factor = 1.0
+        self._budgets = Budgets()
+
+    @property
+    def step(self) -> int:
+        """How many steps have been run, whether applied or not."""
+        return self._step
+
+    @property
+    def scale(self) -> LossScale:
+        return self._scale
+
+    @property
+    def lr_factor(self) -> float:
+        """What the scheduled learning rate is multiplied by, after repeated rollbacks."""
+        return self._lr_factor
+
+    @property
+    def budgets(self) -> Budgets:
+        """A copy of what has been spent."""
+        return self._budgets.copy()
+
+    @property
+    def dropped_in_a_row(self) -> int:
+        return self._dropped_in_a_row
+
+    def reset_scale(self, dynamic: bool) -> None:
+        """Start at `init_scale`, or at a fixed 1 for a dtype that needs no scaling."""
+        given = self._settings
+        scale = LossScale(given.init_scale, given.min_scale, given.growth_interval)
+        self._scale = scale if dynamic else LossScale()
+
+    def set_scale(self, value: float, good_steps: int = 0) -> None:
+        self._scale = self._scale.at(value, good_steps)
+
+    def restore_scale(self, earlier: LossScale) -> None:
+        self.set_scale(earlier.value, earlier.good_steps)
+
+    def count_applied(self) -> None:
+        self._budgets.note_applied(self._settings.snapshot_every)
+        self._scale = self._scale.after_good_step()
+        self._dropped_in_a_row = 0
+        self._step += 1
+
+    def count_dropped(self) -> None:
+        self._dropped_in_a_row += 1
+        self._step += 1
+
+    def spend_skip(self) -> int:
+        """Return how many recent steps were skipped, with this one."""
+        return self._budgets.spend_skip(self._step)
+
+    def spend_rollback(self) -> int:
+        """Return how many rollbacks there were since the last healthy stretch, with this one."""
+        return self._budgets.spend_rollback()
+
+    def back_off(self) -> None:
+        self._lr_factor *= self._settings.lr_backoff
+
+    def jump_to(self, step: int) -> None:
+        """Take the step from a framework's checkpoint."""
+        self._step, self._dropped_in_a_row = step, 0
+
+    def load(self, step: int, lr_factor: float, budgets: Budgets) -> None:
+        self.jump_to(step)
+        self._lr_factor = lr_factor if self._settings.lr_backoff != 1 else 1.0
+        self._budgets = budgets.copy()

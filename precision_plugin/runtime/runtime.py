@@ -1,0 +1,299 @@
+"""The core of a protected run. Adapters use only its public methods."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from precision_plugin.diagnosis import error_kinds
+from precision_plugin.diagnosis.replay import MicroBatch, Replay
+from precision_plugin.errors import RecoveryError, SettingsError
+from precision_plugin.isolation import undo
+from precision_plugin.isolation.inputs import InplaceEditTracker
+from precision_plugin.isolation.undo import Undo, chain_undo
+from precision_plugin.model import Models, ModelTree
+from precision_plugin.numerics import fused, gradients
+from precision_plugin.numerics.regions import Regions, promoted_in
+from precision_plugin.patches import Patches
+from precision_plugin.ranks import Ranks, process_rank
+from precision_plugin.recovery.backoff import backed_off
+from precision_plugin.recovery.dropped_step import DroppedStep
+from precision_plugin.recovery.guard_state import GuardState
+from precision_plugin.recovery.manager import RollbackManager
+from precision_plugin.recovery.training_state import Stateful, TrainingState
+from precision_plugin.reporting.incidents import IncidentLog, metrics, speak_for
+from precision_plugin.runtime import master_weights, validation
+from precision_plugin.runtime.auditor import Auditor
+from precision_plugin.runtime.drops import DropHandler
+from precision_plugin.runtime.host import Host
+from precision_plugin.runtime.precision import Precision
+from precision_plugin.runtime.promotions import PromotionLog
+from precision_plugin.runtime.run_state import RunState
+from precision_plugin.settings import Settings
+
+T = TypeVar("T")
+
+
+class Runtime:
+    """Holds the owners of a run's state. There is one for each run and rank."""
+
+    any_used = False
+    """Whether any run in this process has had a model to protect."""
+
+    def __init__(
+        self,
+        models: Models,
+        settings: Settings,
+        *,
+        log: IncidentLog | None = None,
+        patches: Patches | None = None,
+        more_to_come: bool = False,
+        make_state: Callable[[ModelTree, Ranks], TrainingState] = TrainingState,
+    ) -> None:
+        """With `more_to_come`, models and optimizers may be added until the next step begins."""
+        self.settings = settings
+        self.log = log or IncidentLog()
+        self.patches = patches or Patches()
+        self.host = Host()
+        self.tree = ModelTree(models)
+        self.ranks = Ranks.world()
+        speak_for(self.ranks.rank)
+        validation.check_ranks(settings, self.ranks)
+        self.run = run = RunState(settings)
+        self.state = state = make_state(self.tree, self.ranks)
+        self.rollback = RollbackManager(state, settings, self.capture_all)
+        self.precision = precision = Precision(
+            self.tree,
+            settings,
+            self.ranks,
+            needs_autocast=state.needs_autocast,
+            complete=not more_to_come,
+        )
+        self.promotions = PromotionLog(precision, run, self.ranks, self.log)
+        self.drops = DropHandler(
+            settings, run, precision, state, self.rollback, self.log, self.guard_state
+        )
+        self.auditor = Auditor(
+            settings, run, precision, self.promotions, self.rollback, self.ranks, self.capture_all
+        )
+        self.edit_tracker = InplaceEditTracker()
+        self.latest: Replay | None = None
+        """The last step that was applied, until the next begins."""
+        self._waiting_optimizers: list[Optimizer] | None = [] if more_to_come else None
+        self._after_rescan(dtype_before=None)
+
+    @property
+    def regions(self) -> Regions:
+        return self.precision.regions
+
+    # What adapters call.
+
+    def bind(self, host: Host) -> None:
+        """Say what the framework supplies, in place of anything that was said before."""
+        before, self.host = self.host, host
+        self.state.schedulers = list(host.schedulers)
+        self.state.registered.update(host.averages)
+        if (before.wrappers, before.sharding) != (host.wrappers, host.sharding):
+            self.tree.set_outer(host.wrappers, host.sharding)
+
+    def add_model(self, name: str, model: nn.Module) -> None:
+        """Add a model, or replace the one of that name. Call `set_optimizers` too."""
+        self.tree.roots[name] = model
+        self.rescan_model()
+
+    def set_optimizers(self, optimizers: Sequence[Optimizer], more_to_come: bool = False) -> None:
+        """Train with these from now on, or with `more_to_come` from the next step."""
+        self._waiting_optimizers = list(optimizers) if more_to_come else None
+        if more_to_come:
+            return
+        self.tree.refresh()
+        validation.check_optimizers(optimizers, self.tree)
+        master_weights.prepare(self.tree, self.settings, self.log, self.run.step, optimizers)
+        self.state.optimizers = list(optimizers)
+        self.rescan_model()
+        self.rollback.snapshots.clear()  # older ones do not cover these optimizers
+
+    def register(self, objects: dict[str, Stateful]) -> None:
+        self.state.registered.update(objects)
+        self.rollback.snapshots.clear()
+
+    def rescan_model(self) -> None:
+        """Read the model again, since it has moved, gained a part or been wrapped."""
+        before = self.precision.dtype
+        self.precision.rescan(complete=self._waiting_optimizers is None)
+        self._after_rescan(before)
+
+    def before_save(self) -> bool:
+        """Roll back damaged weights, on all ranks. False means that doubt remains.
+
+        The framework should then delete no older checkpoint.
+        """
+        if not self.check_state():
+            return True
+        verdict = self.rollback.check_before_save(self.run.step, self.latest)
+        if isinstance(verdict, DroppedStep):
+            self.drops.roll_back(verdict)
+        return bool(verdict)
+
+    def after_load(self, step: int | None = None) -> None:
+        """The framework has loaded weights, which no earlier snapshot may undo."""
+        if step is not None:
+            self.run.jump_to(step)
+        self.state.rescan()
+        self.rollback.reset()
+        self.latest = None
+
+    def guard_state(self) -> GuardState:
+        return GuardState(
+            step=self.run.step,
+            dtype=self.precision.dtype,
+            hardware=self.precision.selection.hardware,
+            scale=self.run.scale,
+            plan=self.regions.plan,
+            lr_factor=self.run.lr_factor,
+            budgets=self.run.budgets,
+            counts=dict(self.log.counts),
+        )
+
+    def load_guard_state(self, saved: GuardState) -> None:
+        self.refresh_if_moved()
+        saved.check_against(self.tree)
+        self.precision.selection.announce_change(saved.dtype, saved.hardware)
+        self.run.load(saved.step, saved.lr_factor, saved.budgets)
+        if saved.dtype == self.precision.dtype:
+            self.run.restore_scale(saved.scale)
+        self.regions.apply(saved.plan)
+        self.log.resume(saved.step, saved.counts, promoted_in(saved.plan), self.run.lr_factor)
+        self.rollback.reset()
+
+    def resume(self) -> int | None:
+        """Load the newest whole checkpoint in `checkpoint_dir`, and return its step."""
+        self._take_new_optimizers()
+        if (saved := self.rollback.resume()) is None:
+            return None
+        self.state.discard_gradients()
+        self.load_guard_state(saved)
+        return saved.step
+
+    def metrics(self) -> dict[str, float]:
+        return metrics(self.log, self.run.scale.value, self.run.lr_factor)
+
+    def note_exception(self, error: BaseException) -> None:
+        """If this means that the device has died, save what can still be saved."""
+        if error_kinds.is_fatal(error):
+            self.rollback.save_after_device_error(self.run.step, self.host.rescue_dir)
+
+    def finish(self) -> None:
+        """Training has ended, though it may begin again."""
+        self.promotions.confirm()
+        self.rollback.finish()
+        self.latest = None
+        self.log.close(self.run.step, promoted_in(self.regions.plan))
+
+    def release_models(self) -> None:
+        """End this run, but leave the framework patched for another."""
+        if not self.precision.closed:
+            self.finish()
+            self.precision.close()
+
+    def close(self) -> None:
+        self.release_models()
+        self.patches.close()
+
+    # What drivers call.
+
+    def refresh_if_moved(self) -> None:
+        """Call before any use: the model may have been moved to another device."""
+        Runtime.any_used = True
+        self.precision.check_open()
+        if self.precision.has_moved:
+            self.rescan_model()
+
+    def autocast(self) -> AbstractContextManager[None]:
+        self.refresh_if_moved()
+        return self.precision.autocast()
+
+    def begin_step(self) -> None:
+        self.refresh_if_moved()
+        if self.ranks.size == 1 and process_rank() is not None:
+            raise SettingsError("Make the guard after init_process_group, so that the ranks agree.")
+        self._take_new_optimizers()
+        self.latest = None
+        if not self.log.is_open:
+            selection = self.precision.selection.report()
+            self.log.open(self.settings, self.host.log_dir, selection, self.ranks.rank)
+        due = self.rollback.snapshot_is_due(self.run.step)
+        if (due or not self.state.checked) and self.check_state() and due:
+            self.rollback.take_snapshot(self.guard_state())
+
+    def check_state(self) -> bool:
+        """Between steps, roll back if anything is non-finite. Returns whether all was well."""
+        self.promotions.share()
+        if (drop := self.drops.find_nonfinite_state(self.ranks)) is not None:
+            self.drops.roll_back(drop)
+        return drop is None
+
+    def update(self, apply: Callable[[], T], factor: float | Tensor = 1.0) -> T:
+        """Call `apply`, which steps the optimizers, with the gradients multiplied by `factor`."""
+        optimizers = self.state.optimizers
+        self.rollback.snapshots.wait()
+        if not gradients.is_one(factor):
+            device = self.state.only_device
+            if device and not self.tree.wrappers.fsdp and fused.can_multiply(optimizers, factor):
+                with fused.multiplying(optimizers[0], factor, device):
+                    return self.update(apply)
+            gradients.multiply(self.state.visible(), factor)
+        if self.run.lr_factor == 1:
+            return apply()
+        with backed_off(optimizers, self.run.lr_factor):
+            return apply()
+
+    def replay(
+        self,
+        batches: Sequence[MicroBatch],
+        rewind: Undo,
+        measured: Callable[[], Sequence[gradients.HasGradient]] | None = None,
+    ) -> Replay:
+        """Return a replay that all the ranks make together."""
+        return Replay(self.tree, self.ranks, batches, rewind, measured or self.state.measured)
+
+    def capture_rng(self) -> Undo:
+        return undo.capture_rng(self.tree.devices)
+
+    def capture_records(self) -> Undo:
+        """Capture metrics and logs."""
+        return chain_undo(undo.capture_metrics(self._metrics), self.host.capture_logs())
+
+    def capture_effects(self, modules: Iterable[nn.Module] | None = None) -> Undo:
+        """Capture buffers, metrics and logs."""
+        buffers = undo.capture_buffers(self.tree.names if modules is None else modules)
+        return chain_undo(buffers, self.capture_records())
+
+    def capture_all(self, modules: Iterable[nn.Module] | None = None) -> Undo:
+        return chain_undo(self.capture_rng(), self.capture_effects(modules))
+
+    @contextmanager
+    def on_error(self, *clean_ups: Undo) -> Iterator[None]:
+        """Let an exception through unchanged, with nothing left half done."""
+        try:
+            yield
+        except BaseException as error:
+            self.note_exception(error)
+            if not (isinstance(error, RecoveryError) or error_kinds.is_fatal(error)):
+                chain_undo(*clean_ups)()
+            raise
+
+    def _take_new_optimizers(self) -> None:
+        if self._waiting_optimizers is not None:
+            self.set_optimizers(self._waiting_optimizers)
+        elif self.state.has_grown():
+            self.set_optimizers(self.state.optimizers)
+
+    def _after_rescan(self, dtype_before: torch.dtype | None) -> None:
+        self._metrics = list(filter(undo.is_metric, self.tree.names))
+        self.state.rescan()
+        if dtype_before != self.precision.dtype:
+            self.run.reset_scale(dynamic=self.precision.dtype == torch.float16)

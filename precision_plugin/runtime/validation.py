@@ -1,0 +1,78 @@
+"""Before step one, refuse what cannot be protected."""
+
+import inspect
+from collections.abc import Sequence
+
+from torch.optim import LBFGS, Optimizer
+
+from precision_plugin.errors import SettingsError
+from precision_plugin.model import ModelTree
+from precision_plugin.numerics import masters
+from precision_plugin.parallel import is_a, is_sharded
+from precision_plugin.ranks import Ranks
+from precision_plugin.settings import Settings
+
+_REFUSED = {
+    "DataParallel": "nn.DataParallel is not supported: its replicas would call the original's "
+    "forward, on the wrong GPU. Use DistributedDataParallel, and launch with "
+    "`torchrun --nproc-per-node=gpu train.py`.",
+    "FullyShardedDataParallel": "FSDP1 (FullyShardedDataParallel) is not supported: its flat "
+    "parameters have no module to promote. Use FSDP2: torch.distributed.fsdp.fully_shard.",
+    "DeepSpeedEngine": "For a DeepSpeed engine, call protect(engine).",
+}
+
+
+def check_model(tree: ModelTree, settings: Settings) -> None:
+    if settings.master_weights:
+        masters.refuse_wrapped(tree, masters.half_trainable(tree.parameters.values()))
+    under_fsdp = {p for module in tree.wrappers.fsdp for p in module.parameters()}
+    stray = any(is_sharded(p) and p not in under_fsdp for p in tree.parameters.values())
+    if stray or any(hasattr(module, "_distribute_module_applied") for module in tree.names):
+        raise SettingsError("Tensor parallelism is not supported. Use DDP or FSDP2 alone.")
+    for cls in {type(module) for module in tree.names}:
+        for kind in cls.__mro__:
+            if kind.__name__ in _REFUSED:
+                raise SettingsError(_REFUSED[kind.__name__])
+
+
+def check_ranks(settings: Settings, ranks: Ranks) -> None:
+    """Paths are left out: one folder may have another path on another node."""
+    own = vars(settings) | {"log_dir": None, "source": None}
+    own["checkpoint_dir"] = settings.checkpoint_dir and "set"
+    first, *others = ranks.gather({name: repr(value) for name, value in own.items()})
+    for rank, theirs in enumerate(others, start=1):
+        for name in first:
+            if theirs[name] != first[name]:
+                raise SettingsError(
+                    f"Every rank needs the same settings, but {name} is {first[name]} on rank 0 "
+                    f"and {theirs[name]} on rank {rank}."
+                )
+
+
+def check_optimizer(optimizer: object) -> None:
+    if not isinstance(optimizer, Optimizer):
+        raise SettingsError(f"The optimizer must be a torch Optimizer, not {optimizer!r}.")
+    if is_a(optimizer, "ZeroRedundancyOptimizer"):
+        raise SettingsError(
+            "ZeroRedundancyOptimizer is not supported: it gathers its whole state on one rank for "
+            "each snapshot. To shard the optimizer, use FSDP2."
+        )
+    name = type(optimizer).__name__
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    if isinstance(optimizer, LBFGS) or (closure and closure.default is inspect.Parameter.empty):
+        raise SettingsError(
+            f"{name} cannot be used: it computes the loss again inside its step, where the "
+            "gradients cannot be unscaled or checked. Use a first-order optimizer."
+        )
+
+
+def check_optimizers(optimizers: Sequence[Optimizer], tree: ModelTree) -> None:
+    for optimizer in optimizers:
+        check_optimizer(optimizer)
+    trainable = {p for p in tree.parameters.values() if p.requires_grad}
+    # With a frozen model the optimizer may well hold something else, such as a soft prompt.
+    if optimizers and trainable and trainable.isdisjoint(masters.weights_of(optimizers)):
+        raise SettingsError(
+            "The optimizer holds none of the model's trainable parameters. Was it built for "
+            "another copy? If the model is not meant to train, call model.requires_grad_(False)."
+        )

@@ -1,0 +1,92 @@
+"""Each known failure ends as well as a healthy fp32 run, with the right module blamed."""
+
+import functools
+import math
+import pkgutil
+import re
+from importlib import import_module
+
+import pytest
+import torch
+
+from tests import cases
+from tests.helpers import entry_points
+from tests.helpers.kit import DEVICE, to_device, train_stock
+
+CASES = [import_module(f"tests.cases.{each.name}") for each in pkgutil.iter_modules(cases.__path__)]
+DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+STOCK_ERRORS = "without overflow|Attempting to unscale FP16|should be between 0 and 1"
+
+each_case = pytest.mark.parametrize("case", CASES, ids=lambda c: c.__name__.rpartition(".")[2])
+
+
+def trainable(model):
+    return [p for p in model.parameters() if p.requires_grad]
+
+
+def set_up(case):
+    model = case.build().to(DEVICE)
+    return model, case.optimizer(trainable(model))
+
+
+def score(case, trained):
+    """Score the weights in a new model, as whoever loads the checkpoint would."""
+    model = case.build().float()
+    model.load_state_dict(trained.state_dict())
+    return case.score(model)
+
+
+@functools.cache
+def pass_mark(case):
+    """The healthy fp32 score, and a margin that is at most half of what that run learned."""
+    model = getattr(case, "healthy_build", case.build)().float().to(DEVICE)
+    optimizer = getattr(case, "healthy_optimizer", case.optimizer)(trainable(model))
+    train_stock(model, optimizer, to_device(getattr(case, "clean_batches", case.batches)()))
+    healthy = case.score(model.cpu())
+    learned = case.score(case.build()) - healthy
+    return healthy + min(max(healthy, learned / 20), learned / 2)
+
+
+def shows_here(case):
+    return DEVICE == "cpu" or case.FAILS_UNDER_CUDA_AUTOCAST
+
+
+def inside(name, parent):
+    return parent == "" or f"{name}.".startswith(f"{parent}.")
+
+
+@each_case
+@pytest.mark.parametrize("train", entry_points.ALL)
+def test_recovers(case, train):
+    model, optimizer = set_up(case)
+    linears = {m: name for name, m in model.named_modules() if isinstance(m, torch.nn.Linear)}
+    ran_in = {name: set() for name in linears.values()}
+    for linear in linears:
+        linear.register_forward_hook(lambda m, _, out: ran_in[linears[m]].add(out.dtype))
+
+    guard = train(model, optimizer, to_device(case.batches()), dtype=case.DTYPE)
+
+    promoted = entry_points.promoted(guard)
+    assert score(case, model) <= pass_mark(case)
+    if case.KIND in ("bad_batch", "divergence", "model_bug"):
+        assert promoted == []
+    elif case.CULPRIT is not None and shows_here(case):
+        assert any(inside(name, case.CULPRIT) for name in promoted)
+        assert "" not in promoted or case.CULPRIT == ""
+    for name, dtypes in ran_in.items():
+        assert DTYPES[case.DTYPE] in dtypes or any(inside(name, each) for each in promoted)
+
+
+@each_case
+def test_stock_amp_does_not(case):
+    if not shows_here(case):
+        pytest.skip("CUDA's autocast runs the op at fault in fp32")
+    model, optimizer = set_up(case)
+    try:
+        train_stock(model, optimizer, to_device(case.batches()), DTYPES[case.DTYPE], 2.0**16)
+        result = score(case, model)
+    except (RuntimeError, ValueError) as error:
+        if not re.search(STOCK_ERRORS, str(error)):
+            raise
+        result = math.nan
+    assert not result <= pass_mark(case)

@@ -1,0 +1,70 @@
+import os
+import re
+
+import pytest
+
+from tests.helpers.kit import run_python
+from tests.helpers.pair import environment
+
+
+def test_the_plain_loop_heals_skips_and_learns():
+    result = run_python("examples/plain_loop.py")
+    final = re.search(
+        r"final loss (\S+); promoted \['attention', 'attention\.qkv'\]", result.stdout
+    )
+    assert float(final[1]) < 0.1
+    assert "step 3: batch['signal'] holds NaN" in result.stderr
+
+
+def test_without_the_hub_the_demo_names_another_example(tmp_path):
+    offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
+    result = run_python("examples/flan_t5.py", env=os.environ | offline)
+    assert result.returncode == 1
+    assert re.search(r"(?s)could not be reached.*examples/plain_loop\.py", result.stderr)
+    assert "Traceback" not in result.stderr
+
+
+def loss_fell(output):
+    first, last = map(float, re.search(r"loss ([\d.]+) -> ([\d.]+)", output).groups())
+    return last < 0.9 * first
+
+
+def test_the_accelerate_loop_with_its_launch_config():
+    launch = ["-m", "accelerate.commands.launch", "--config_file", "examples/accelerate.yaml"]
+    result = run_python(*launch, "examples/accelerate_loop.py")
+    assert "promoted: ['0']" in result.stdout, result.stderr
+    assert "torch.float16" in result.stdout
+    assert loss_fell(result.stdout)
+
+
+def test_lora_through_the_trainer():
+    result = run_python("examples/trainer_lora.py")
+    assert "It counts: [3, 4, 5, 6, 7, 8]" in result.stdout, result.stderr
+
+
+@pytest.mark.parametrize("way", ["accelerate", "plain"])
+def test_the_controlnet(way):
+    pytest.importorskip("diffusers")
+    result = run_python("examples/controlnet.py", way)
+    assert "EMA is finite: True" in result.stdout, result.stderr
+    assert loss_fell(result.stdout)
+
+
+@pytest.mark.parametrize("unmodified", [False, True])
+def test_the_diffusion_decoder_trains_under_deepspeed(unmodified, tmp_path):
+    pytest.importorskip("deepspeed")
+    variables, command = environment(), ["examples/diffusion_decoder.py"]
+    if unmodified:
+        here = ["--hostfile", tmp_path / "none", "--include=localhost:0", "--master_addr=127.0.0.1"]
+        launcher = ["-m", "deepspeed.launcher.runner", f"--master_port={variables['MASTER_PORT']}"]
+        command = [*launcher, *here, "--module", "precision_plugin", *command, "stock"]
+    result = run_python(*command, env=os.environ | variables)
+    assert "with 0 steps skipped" in result.stdout, result.stderr
+    assert 'exclude=["likelihood"]' in result.stderr
+    assert loss_fell(result.stdout)
+
+
+def test_it_does_not_under_the_stock_engine():
+    pytest.importorskip("deepspeed")
+    result = run_python("examples/diffusion_decoder.py", "stock")
+    assert "loss scale already at minimum" in result.stderr
