@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import torch
 from torch import nn
@@ -35,8 +35,8 @@ class Settings:
 
     dtype: torch.dtype | None = None
     """What autocast computes in. None asks the hardware."""
-    master_weights: bool = True
-    """Whether half trainable weights are upcast to fp32."""
+    master_weights: bool | Literal["compensated"] = True
+    """Whether half trainable weights are upcast to fp32, or keep extra bits beside them."""
     exclude: tuple[Rule, ...] = ()
     """Modules kept in fp32 with their subtrees: globs, classes or class names."""
     heal: bool = True
@@ -55,6 +55,10 @@ class Settings:
     """Where good snapshots are written, and the last good state if the run has to stop."""
     checkpoint_every: int = 1000
     """Steps between checkpoints."""
+    keep_checkpoints: int = 2
+    """How many recent checkpoints are kept, beside one that is held because of a warning."""
+    divergence: Literal["rollback", "eager", "warn"] = "rollback"
+    """How much evidence of damaged weights it takes to roll back."""
     max_skips: int = 100
     """Skips allowed in the last 1,000 steps."""
     max_rollbacks: int = 5
@@ -63,6 +67,8 @@ class Settings:
     """The factor on the learning rate each time that a run diverges again soon."""
     log_dir: Path | None = None
     """Where `incidents.jsonl` and the first failing batches go."""
+    log_metrics: bool = True
+    """Whether the `precision/` figures are sent to the framework's logger."""
 
     preferred: torch.dtype | None = None
     """Not a setting: what "auto" takes, unless it is known to break here."""
@@ -118,6 +124,26 @@ def _flag(value: Any) -> bool:
     if spelling not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
         raise ValueError("it must be true or false.")
     return spelling in ("true", "yes", "on", "1")
+
+
+def _master_weights(value: Any) -> bool | str:
+    if str(value).strip().lower() == "compensated":
+        return "compensated"
+    try:
+        return _flag(value)
+    except ValueError:
+        near = did_you_mean(str(value), ["compensated"])
+        raise ValueError(f"it must be true or false, or 'compensated'.{near}") from None
+
+
+def _one_of(*choices: str) -> Callable[[Any], str]:
+    def read(value: Any) -> str:
+        if (spelling := str(value).strip().lower()) not in choices:
+            near = did_you_mean(spelling, choices)
+            raise ValueError(f"it must be one of {', '.join(map(repr, choices))}.{near}")
+        return spelling
+
+    return read
 
 
 def _number(value: Any) -> float:
@@ -177,7 +203,7 @@ def _rules(value: Any) -> tuple[Rule, ...]:
 
 _READERS: dict[str, Callable[[Any], Any]] = {
     "dtype": _dtype,
-    "master_weights": _flag,
+    "master_weights": _master_weights,
     "exclude": _rules,
     "heal": _flag,
     "audit": _flag,
@@ -187,9 +213,12 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "snapshot_every": _optional(_count(1)),
     "checkpoint_dir": _optional(_folder),
     "checkpoint_every": _count(1),
+    "keep_checkpoints": _count(1),
+    "divergence": _one_of("rollback", "eager", "warn"),
     "max_skips": _count(0),
     "max_rollbacks": _count(0),
     "lr_backoff": _fraction,
     "log_dir": _optional(_folder),
+    "log_metrics": _flag,
 }
 NAMES = frozenset(_READERS)

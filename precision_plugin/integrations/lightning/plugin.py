@@ -50,7 +50,7 @@ class SafeMixedPrecision(*compat.in_every_namespace("plugins.Precision")):  # ty
         self,
         dtype: Any = "auto",
         *,
-        master_weights: bool = Settings.master_weights,
+        master_weights: bool | str = Settings.master_weights,
         exclude: Any = Settings.exclude,
         heal: bool = Settings.heal,
         audit: bool = Settings.audit,
@@ -60,10 +60,13 @@ class SafeMixedPrecision(*compat.in_every_namespace("plugins.Precision")):  # ty
         snapshot_every: int | None = Settings.snapshot_every,
         checkpoint_dir: str | Path | None = Settings.checkpoint_dir,
         checkpoint_every: int = Settings.checkpoint_every,
+        keep_checkpoints: int = Settings.keep_checkpoints,
+        divergence: str = Settings.divergence,
         max_skips: int = Settings.max_skips,
         max_rollbacks: int = Settings.max_rollbacks,
         lr_backoff: float = Settings.lr_backoff,
         log_dir: str | Path | None = Settings.log_dir,
+        log_metrics: bool = Settings.log_metrics,
         **others: Any,
     ) -> None:
         # The keywords are spelt out because LightningCLI accepts only those in the signature.
