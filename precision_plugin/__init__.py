@@ -10,6 +10,7 @@ from precision_plugin.errors import PrecisionError, RecoveryError, SettingsError
 from precision_plugin.guard import Guard
 from precision_plugin.hardware.probe import probe
 from precision_plugin.integrations.protect import protect
+from precision_plugin.isolation.replaying import is_replaying
 from precision_plugin.numerics.masters import upcast
 from precision_plugin.preflight import audit
 
@@ -28,6 +29,7 @@ __all__ = [
     "RecoveryError",
     "SettingsError",
     "audit",
+    "is_replaying",
     "probe",
     "protect",
     "upcast",

@@ -22,6 +22,7 @@ from precision_plugin.numerics.regions import promoted_in
 from precision_plugin.recovery.guard_state import GuardState
 from precision_plugin.recovery.training_state import Stateful
 from precision_plugin.reporting.incidents import Incident
+from precision_plugin.runtime import validation
 from precision_plugin.runtime.host import Host
 from precision_plugin.runtime.runtime import Runtime
 
@@ -65,7 +66,11 @@ class Guard:
         self._loop = UserLoop(runtime := Runtime(model, parsed))
         try:
             runtime.bind(Host(schedulers=self._schedulers))
-            runtime.set_optimizers(_listed(optimizer) or [optimizer])
+            optimizers = _listed(optimizer) or [optimizer]
+            for each in optimizers:
+                validation.check_optimizer(each)
+                validation.check_needs_no_closure(each)
+            runtime.set_optimizers(optimizers)
         except BaseException:
             self.close()
             raise
@@ -79,7 +84,7 @@ class Guard:
 
         With `loss_fn`, call it under autocast on each micro-batch (or once with no argument) and
         train on the mean. It returns a loss, `(loss, anything)` or a mapping with a "loss", and is
-        called again in an audit or when something goes wrong. Without it, use the gradients from
+        called again when something goes wrong. Without it, use the gradients from
         `backward`.
         """
         if loss_fn is None:

@@ -52,7 +52,14 @@ class ModelTree:
                 f"such as {{'unet': unet, 'vae': vae}}. Got {type(models).__name__}."
             )
         self.roots = dict(named)
+        self.companions: dict[str, nn.Module] = {}
+        """Models that are used but not trained, such as a reference. Their modules can be promoted,
+        but their weights and buffers are no part of the run's state."""
         self.set_outer((), {})
+
+    @property
+    def tops(self) -> dict[str, nn.Module]:
+        return self.roots | self.companions
 
     def set_outer(
         self, wrappers: Sequence[nn.Module], sharding: Mapping[nn.Module, Sharding]
@@ -63,10 +70,10 @@ class ModelTree:
 
     def refresh(self) -> None:
         """Read the tree again. Walking a large model is too slow to do on every step."""
-        tops = (*self._outer, *self.roots.values())
+        tops = (*self._outer, *self.tops.values())
         self.wrappers = Wrappers((m for top in tops for m in top.modules()), self._sharding)
         self.wrappers.reshard()
-        self.aliases = dict(pair for root in self.roots.items() for pair in _walk(*root))
+        self.aliases = dict(pair for root in self.tops.items() for pair in _walk(*root))
         """Every module under every name that it has."""
         self.names: dict[nn.Module, str] = {}
         """The first name of each module, which is the one that we report and save."""
@@ -102,6 +109,8 @@ class ModelTree:
     def _named(self, kind: str) -> Iterator[tuple[str, Tensor]]:
         seen = set()
         for name, module in self.modules.items():
+            if name.partition(".")[0] in self.companions:
+                continue
             for key, tensor in getattr(module, kind).items():
                 if tensor is not None and id(tensor) not in seen:
                     seen.add(id(tensor))

@@ -115,8 +115,16 @@ class Wrappers:
     @property
     def forward_may_communicate(self) -> bool:
         training = any(norm.training for norm in self._norms)
-        gathers = self.fsdp or any(each.communicates for each in self._zero)
-        return bool(gathers or training or (self.ddp and torch.is_grad_enabled()))
+        return bool(self.shards_weights or training or (self.ddp and torch.is_grad_enabled()))
+
+    @property
+    def shards_weights(self) -> bool:
+        return bool(self.fsdp) or any(each.communicates for each in self._zero)
+
+    @property
+    def is_joining(self) -> bool:
+        """Whether we are inside `ddp.join()`, where the ranks may take unequal numbers of steps."""
+        return any(wrapper._join_config.enable for wrapper in self.ddp)
 
     @contextmanager
     def accumulating(self) -> Iterator[None]:

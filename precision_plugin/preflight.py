@@ -21,6 +21,7 @@ from precision_plugin.diagnosis.untouched import untouched
 from precision_plugin.errors import PrecisionError, SettingsError
 from precision_plugin.isolation import undo
 from precision_plugin.isolation.inputs import InplaceEditTracker, Inputs
+from precision_plugin.isolation.save_point import Isolation
 from precision_plugin.model import Models, ModelTree, lineage
 from precision_plugin.numerics import gradients
 from precision_plugin.numerics.regions import Regions, promoted_in
@@ -95,7 +96,7 @@ def _repair_what_is_not_finite(rehearsal: Rehearsal, leaves: list[Tensor]) -> No
     """Put in force the plan that healing would reach on this batch."""
     regions, inputs = rehearsal.regions, Inputs(rehearsal.values, InplaceEditTracker())
     batch = MicroBatch(rehearsal.forward, inputs, rehearsal.rewind)
-    replay = Replay(regions.tree, ALONE, [batch], rehearsal.rewind, lambda: leaves)
+    replay = Replay(Isolation(regions.tree), ALONE, [batch], rehearsal.rewind, lambda: leaves)
     with ExitStack() as stack:
         stack.callback(rehearsal.rewind)
         stack.enter_context(QuickProducts())

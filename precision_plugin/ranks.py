@@ -20,15 +20,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from precision_plugin.errors import PrecisionError
+from precision_plugin.error_sites import ErrorSite
 
 T = TypeVar("T")
 
-ERROR_TIMEOUT = timedelta(minutes=5)
+ERROR_TIMEOUT = timedelta(seconds=20)
 """How long a rank that has raised waits for the others, which may be stuck waiting for it."""
 
 _WIDTH = 3
-_ERRORS = (torch.OutOfMemoryError, MemoryError, ValueError, RuntimeError, Exception)
+_ERRORS = (
+    *(torch.OutOfMemoryError, MemoryError, AssertionError, TypeError, KeyError, IndexError),
+    *(ValueError, RuntimeError, Exception),
+)
 
 
 class Ranks:
@@ -101,10 +104,12 @@ class Ranks:
             try:
                 self._sum(torch.eye(_WIDTH, dtype=torch.float64, device="cpu")[0], ERROR_TIMEOUT)
             except RuntimeError:
-                raise PrecisionError(
-                    f"Rank {self.rank} raised {error!r}, and the others did not come to replay "
-                    "it. They are probably waiting for it in a collective inside the model."
-                ) from error
+                error.add_note(
+                    f"Rank {self.rank} raised this, and the others did not come to replay it. They "
+                    "are probably waiting for it in a collective inside the model."
+                )
+                error._ranks_disagree = True  # type: ignore[attr-defined]
+                raise error from error.__cause__
             self._raise_first(error)
 
     def raised_elsewhere(self, error: Exception) -> bool:
@@ -117,15 +122,32 @@ class Ranks:
         return values
 
     def _raise_first(self, own: Exception | None) -> NoReturn:
-        """Raise the lowest rank's error. Its kind and text are all that a verdict rests on."""
-        told = own and (next(kind for kind in _ERRORS if isinstance(own, kind)), str(own))
-        rank, (kind, text) = next((i, each) for i, each in enumerate(self.gather(told)) if each)
+        """Raise the lowest rank's error, with the site that every rank's verdict will rest on."""
+        told = None
+        if own is not None:
+            told = (
+                next(kind for kind in _ERRORS if isinstance(own, kind)),
+                str(own),
+                ErrorSite.of(own),
+            )
+        everyone = self.gather(told)
+        rank, (kind, text, site) = next((i, each) for i, each in enumerate(everyone) if each)
         error: Any = own
-        if told != (kind, text):
+        if told is None or told[0] is not kind:
             error = kind(text)
             error.add_note(f"It was raised on rank {rank}.")
-        error._on_rank = self.rank if error is own else rank
+        error._on_rank, error._site = self.rank if error is own else rank, site
         raise error
+
+
+def site_of(error: Exception) -> ErrorSite:
+    """Return where an error was raised, on whichever rank that was."""
+    return getattr(error, "_site", None) or ErrorSite.of(error)
+
+
+def could_not_be_shared(error: BaseException) -> bool:
+    """Whether the other ranks were out of reach when this was raised, so that none can replay."""
+    return hasattr(error, "_ranks_disagree")
 
 
 ALONE = Ranks()

@@ -1,23 +1,21 @@
-"""Tell apart the exceptions that precision can cause from the user's own."""
+"""Which exceptions are worth a replay."""
 
 import re
+import traceback
 
 import torch
+import torch.distributed as dist
 
-_HALF_RAISES = re.compile(
-    r"cannot be converted to type \S+ without overflow"
-    r"|not implemented for '(Complex)?(Half|BFloat16)'"
-    r"|[Uu]nsupported (dtype|ScalarType) (Half|BFloat16)"
-    r"|mixed dtype \(CPU\)"
-    r"|(?=.*\b(Half|BFloat16|HalfTensor)\b)(?=.*\b([Ff]loat|FloatTensor)\b)(?=.*type\b)"
-)
-_NAN_RAISES = re.compile(
-    r"all elements of input should be between 0 and 1"  # binary_cross_entropy on CPU
-    r"|probability tensor contains either `inf`, `nan`"  # multinomial
-    r"|to satisfy the constraint .* but found invalid values",  # torch.distributions
-    re.DOTALL,
-)
+from precision_plugin.errors import PrecisionError
+from precision_plugin.ranks import could_not_be_shared
+
 _CUDA_FAILS = re.compile(r"CUDA (driver )?error|CUBLAS_STATUS|CUDNN_STATUS|cuDNN error")
+_NO_MEMORY = re.compile(
+    r"can't allocate memory|CUDA error: out of memory|_STATUS_\w*ALLOC\w*_FAILED"
+)
+_STEERS_THE_LOOP = re.compile(r"Stop|Exit|Prune|Interrupt|Cancel|Misconfiguration")
+"""In the name of a class, such as StopIteration, Optuna's TrialPruned or Lightning's tuner exit."""
+_COLLECTIVE_FAILS = re.compile(r"[/\\]gloo[/\\]|NCCL (error|communicator)")
 
 
 def is_fatal(error: BaseException) -> bool:
@@ -38,19 +36,24 @@ def is_fatal(error: BaseException) -> bool:
 def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return True
-    return isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
-
-
-def rejects_nan(error: BaseException) -> bool:
-    """Whether this is how one of torch's argument checks answers a NaN."""
-    return isinstance(error, RuntimeError | ValueError) and bool(_NAN_RAISES.search(str(error)))
+    return isinstance(error, RuntimeError) and bool(_NO_MEMORY.search(str(error)))
 
 
 def may_be_precision(error: BaseException) -> bool:
     """Whether a replay is worth trying. If it does not help, the error is raised unchanged."""
-    if is_fatal(error):
+    if not isinstance(error, Exception) or isinstance(error, OSError | PrecisionError):
         return False
-    first_line = str(error).partition("\n")[0][:500]
-    return rejects_nan(error) or (
-        isinstance(error, RuntimeError) and bool(_HALF_RAISES.search(first_line))
+    if any(_STEERS_THE_LOOP.search(cls.__name__) for cls in type(error).__mro__):
+        return False
+    return not (is_fatal(error) or is_out_of_memory(error) or _is_distributed(error))
+
+
+def _is_distributed(error: Exception) -> bool:
+    """gloo raises a plain RuntimeError."""
+    if dist.is_available() and isinstance(error, dist.DistError):
+        return True
+    modules = (
+        frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)
     )
+    in_collective = could_not_be_shared(error) or "torch.distributed.distributed_c10d" in modules
+    return in_collective or bool(_COLLECTIVE_FAILS.search(str(error)))

@@ -44,5 +44,9 @@ class Origin:
     """For an overflow, the largest result in fp32."""
     message: str | None = None
     """For an exception, what it said."""
+    rows: tuple[int, ...] = dataclasses.field(default=(), compare=False)
+    """The first few rows of a batch field that are not finite."""
+    refused_by_torch: bool = dataclasses.field(default=False, compare=False)
+    """Whether the value then made one of torch's own argument checks raise."""
     rank: int | None = dataclasses.field(default=None, compare=False)
     """Where it was seen, in a run of several processes."""

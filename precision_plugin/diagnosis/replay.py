@@ -13,12 +13,15 @@ from precision_plugin.diagnosis import error_kinds
 from precision_plugin.diagnosis.origin import Kind, Origin
 from precision_plugin.diagnosis.rng_replay import RngReplay
 from precision_plugin.diagnosis.trace import Trace
+from precision_plugin.error_sites import ErrorSite
 from precision_plugin.errors import PrecisionError
 from precision_plugin.isolation.inputs import Inputs
-from precision_plugin.isolation.undo import Undo
+from precision_plugin.isolation.replaying import replaying
+from precision_plugin.isolation.save_point import Isolation, SavePoint
+from precision_plugin.isolation.undo import Undo, chain_undo
 from precision_plugin.model import ModelTree
 from precision_plugin.numerics import gradients
-from precision_plugin.ranks import ALONE, Ranks, process_rank
+from precision_plugin.ranks import ALONE, Ranks, could_not_be_shared, process_rank, site_of
 
 
 class InputsChanged(PrecisionError):
@@ -32,12 +35,18 @@ class MicroBatch:
     forward: Callable[[], Tensor | None]
     """Computes the loss, under autocast. None means that there is nothing to learn from."""
     inputs: Inputs
-    prepare: Undo
-    """Restores what must be as it was when this micro-batch began, such as the generators."""
+    restore_rng: Undo
+    """Puts the generators as they were when this micro-batch began."""
     backward: Callable[[Tensor], object] = Tensor.backward
     """Backpropagates a scaled loss, with whatever hooks the framework runs around that."""
     bare_backward: Callable[[Tensor], object] = Tensor.backward
     """Does so for an experiment, with none that can be left out."""
+    restore_state: Undo = field(default_factory=chain_undo)
+    """Puts the model back likewise, unless it just follows on from the micro-batch before."""
+
+    def from_any_state(self) -> "MicroBatch":
+        """Return one that leaves the model as it finds it, to be kept after its step has ended."""
+        return replace(self, restore_state=chain_undo())
 
     def run(self, ranks: Ranks, scale: float | None) -> Tensor | None:
         """Return the loss, after backpropagating it unless `scale` is None."""
@@ -78,6 +87,12 @@ class Outcome:
     error: Exception | None = None
     origins: list[Origin] = field(default_factory=list)
     """After a traced run that failed, the likeliest cause first."""
+    site: ErrorSite | None = None
+    """Where `error` was raised."""
+
+    def repeats(self, first: "Outcome") -> bool:
+        """Whether this replay raised the same type at the same line as the `first` run did."""
+        return bool(first.site and self.site and first.site.is_repeated_by(self.site))
 
     @property
     def forward_ok(self) -> bool:
@@ -101,14 +116,14 @@ def run_checked(
     except Exception as error:
         if not replayable(error):
             raise
-        return Outcome(error=error)
+        return Outcome(error=error, site=site_of(error))
 
 
 @dataclass
 class Replay:
     """Some micro-batches, and how to get back to the state before them."""
 
-    tree: ModelTree
+    isolation: Isolation
     ranks: Ranks
     """Those that replay together. They all see the same outcomes."""
     batches: Sequence[MicroBatch]
@@ -121,17 +136,40 @@ class Replay:
     outside_autocast: set[str] = field(default_factory=set)
     """Modules that traced runs saw the user call with autocast off."""
     _rng: RngReplay = field(default_factory=RngReplay)
+    _start: SavePoint | None = field(default=None, init=False)
+
+    @property
+    def tree(self) -> ModelTree:
+        return self.isolation.tree
+
+    def reset(self) -> SavePoint:
+        """Go back to the state before the batches. The first call undoes the failed attempt."""
+        if self._start is None:
+            self.rewind()
+            for batch in self.batches[:1]:
+                batch.restore_state()
+            self._start = self.isolation.capture_everything()
+        else:
+            self.rewind()
+            self._start.restore()
+        return self._start
 
     def attempt(self, scale: float | None, *, same_draws: bool = False) -> Outcome:
-        """Run as training does. If this one is good, its gradients are the step's.
+        """Run as training does. If this one is good, its gradients and effects are the step's.
 
         Pass `same_draws` once a promotion has changed the dtypes that dropout sees.
         """
+
+        def run(batch: MicroBatch) -> Tensor | None:
+            return batch.run(self.ranks, scale)
+
         pinned = self._rng.reused() if same_draws else nullcontext()
-        self.rewind()
+        start = self.reset()
         gradients.put_back(self.carried, scale or 1)
         with pinned, torch.compiler.set_stance("force_eager") if same_draws else nullcontext():
-            return self._run(lambda batch: batch.run(self.ranks, scale), measure=scale is not None)
+            outcome = self._run(run, measure=scale is not None)
+        start.learn_writes()
+        return outcome
 
     def probe(self, scale: float | None, *, traced: bool = False) -> Outcome:
         """Run as an experiment, with no framework hooks, and no backward if `scale` is None."""
@@ -139,10 +177,7 @@ class Replay:
         losses = []
 
         def run(batch: MicroBatch) -> Tensor | None:
-            with (
-                self._rng.reused(),
-                trace.watching(batch.inputs.fields) if trace else nullcontext(),
-            ):
+            with trace.watching(batch.inputs.fields) if trace else nullcontext():
                 loss = batch.forward()
                 with _disable_current_modes():
                     self.ranks.sync()
@@ -155,14 +190,31 @@ class Replay:
             losses.append(loss.detach())
             return losses[-1]
 
-        self.rewind()
-        with torch.compiler.set_stance("force_eager"):
-            outcome = self._run(run, measure=scale is not None, catching=True)
+        outcome = self.experiment(run, backward=scale is not None)
         if trace is not None:
             outcome.origins = self._origins(trace, outcome, losses)
         if outcome.error is not None:
             outcome.error.__traceback__ = None  # its frames hold the activations
         return outcome
+
+    def experiment(
+        self, run: Callable[[MicroBatch], Tensor | None], backward: bool, same_draws: bool = True
+    ) -> Outcome:
+        """Call `run` on each batch, eagerly, and undo all that it did but for a `backward`."""
+        start = self.reset()
+
+        def isolated(batch: MicroBatch) -> Tensor | None:
+            with start.copy_on_write(), self._rng.reused() if same_draws else nullcontext():
+                return run(batch)
+
+        # A forward may hold a backward of its own, as adversarial training does.
+        weights = () if backward else self.tree.parameters.values()
+        try:
+            with torch.compiler.set_stance("force_eager"), gradients.set_aside(weights):
+                return self._run(isolated, measure=backward, catching=True)
+        finally:
+            start.learn_writes()
+            start.restore()
 
     def _origins(self, trace: Trace, outcome: Outcome, losses: list[Tensor]) -> list[Origin]:
         """Pool what the ranks' traces have found."""
@@ -185,12 +237,13 @@ class Replay:
         def is_result(error: Exception) -> bool:
             expected = error_kinds.may_be_precision(error) or error_kinds.is_out_of_memory(error)
             final = error_kinds.is_fatal(error) or isinstance(error, PrecisionError)
-            return (catching or expected) and not final
+            return (catching or expected) and not (final or could_not_be_shared(error))
 
         def work() -> Outcome:
             losses = []
             for batch in self.batches:
-                batch.prepare()
+                batch.restore_state()
+                batch.restore_rng()
                 if not self.ranks.all(batch.inputs.restore()):
                     raise InputsChanged
                 if (loss := run(batch)) is not None:
@@ -198,4 +251,5 @@ class Replay:
                 self.ranks.sync()
             return Outcome(*gradients.read(self.ranks, losses, self.measured() if measure else ()))
 
-        return run_checked(self.tree, self.ranks, work, is_result)
+        with replaying():
+            return run_checked(self.tree, self.ranks, work, is_result)

@@ -15,6 +15,7 @@ from precision_plugin.diagnosis import error_kinds
 from precision_plugin.diagnosis.origin import Kind, Origin
 from precision_plugin.diagnosis.replay import Outcome, Replay
 from precision_plugin.model import ROOT, lineage, parent_of
+from precision_plugin.numerics.masters import HALF
 from precision_plugin.numerics.regions import Plan, Regions, Scope, promoted_in
 from precision_plugin.numerics.tf32 import tf32_off
 
@@ -37,6 +38,7 @@ class Why(Enum):
     NOT_REPRODUCED = auto()
     OUT_OF_MEMORY = auto()
     FAILS_IN_FP32 = auto()
+    FAILS_AROUND_HALF_ONLY = auto()
     HALF_ONLY = auto()
     TF32 = auto()
 
@@ -49,11 +51,16 @@ class NoRepair:
     origin: Origin | None = None
 
 
-def find_repair(replay: Replay, regions: Regions, scale: float | None) -> Repair | NoRepair:
-    """Search from the plan in force, which is left in force. No `scale` means no backward."""
+def find_repair(
+    replay: Replay, regions: Regions, scale: float | None, failed: Outcome | None = None
+) -> Repair | NoRepair:
+    """Search from the plan in force, which is left in force. No `scale` means no backward.
+
+    If the run that `failed` raised, a replay under that plan must raise likewise.
+    """
     search = _Search(replay, regions, scale)
     try:
-        return search.run()
+        return search.run(failed)
     except _OutOfMemory:
         return NoRepair(Why.OUT_OF_MEMORY, search.first_origin)
 
@@ -86,10 +93,10 @@ class _Search:
         """The loss of each plan that was tried, or None where it failed."""
         self.reference = 0.0
 
-    def run(self) -> Repair | NoRepair:
+    def run(self, failed: Outcome | None) -> Repair | NoRepair:
         plan = self.base
         outcome = self.probe(plan, traced=True)
-        if outcome.ok:
+        if outcome.ok or (failed and failed.error and not outcome.repeats(failed)):
             return NoRepair(Why.NOT_REPRODUCED)
         self.first_origin = _cause(outcome)
         while not outcome.ok:
@@ -100,6 +107,8 @@ class _Search:
             name, scope = wider
             plan, self.blamed[name] = {**plan, name: scope}, self.inherited_blame(origin)
             outcome = self.probe(plan, traced=True)
+            if scope is Scope.HALF and (outcome.error is None or _cause(outcome).module != name):
+                self.regions.half_only_classes.add(type(self.regions.tree.modules[name]))
         self.reference = outcome.loss
         plan = self.drop(plan, [name for name in plan if plan[name] is not self.base.get(name)])
         for name in self.added(plan):
@@ -116,22 +125,31 @@ class _Search:
             ladder = [(name, Scope.OWN), *((each, Scope.TREE) for each in lineage(name))]
             if self.is_side_effect(origin):
                 # An earlier promotion handed it fp32. Either it follows, or we go round it.
-                if not self.regions.covers(plan, name, Scope.OWN):
-                    return name, Scope.OWN
+                for scope in (Scope.OWN, Scope.TREE) if name != ROOT else (Scope.OWN,):
+                    if not self.regions.covers(plan, name, scope):
+                        return name, scope
                 if name != ROOT and plan.get(name) is not Scope.HALF:
                     return name, Scope.HALF
+            elif origin.kind is Kind.RAISED or origin.dtype in HALF:
+                # If it is still in half when all is in fp32, the module casts for itself.
+                ladder += [(each, Scope.FORCED) for each in lineage(name)]
         return next((rung for rung in ladder if not self.regions.covers(plan, *rung)), None)
 
     def is_side_effect(self, origin: Origin) -> bool:
         assert self.first_origin is not None
+        first = self.first_origin
+        same_line = first.kind is Kind.RAISED and origin.location == first.location
         overflows = "without overflow" in (origin.message or "")
-        return origin.kind is Kind.RAISED and not overflows and origin != self.first_origin
+        return origin.kind is Kind.RAISED and not (
+            overflows or (same_line and origin.op == first.op)
+        )
 
     def inherited_blame(self, origin: Origin) -> Origin:
         return next(reversed(self.blamed.values())) if self.is_side_effect(origin) else origin
 
     def explain(self, plan: Plan, origin: Origin) -> NoRepair:
         """Say why nothing helps."""
+        plan = self.completed(plan)
         if origin.module is not None:
             pinned = any(plan.get(name) is Scope.HALF for name in lineage(origin.module))
             if self.is_side_effect(origin):
@@ -141,7 +159,8 @@ class _Search:
             with tf32_off():
                 if self.probe(plan).ok:
                     return NoRepair(Why.TF32, origin)
-        return NoRepair(Why.FAILS_IN_FP32, origin)
+        wholly = Scope.HALF not in plan.values()
+        return NoRepair(Why.FAILS_IN_FP32 if wholly else Why.FAILS_AROUND_HALF_ONLY, origin)
 
     def drop(self, plan: Plan, names: list[str]) -> Plan:
         """Undo as many of the changes to `names` as possible, trying them in halves."""
@@ -187,6 +206,7 @@ class _Search:
         return outcome
 
     def completed(self, plan: Plan) -> Plan:
+        plan = self.regions.around_half_only(plan)
         return keeping_out_of_half(plan, self.replay.outside_autocast)
 
     def added(self, plan: Plan) -> list[str]:

@@ -5,11 +5,13 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from traceback import walk_tb
 from types import FrameType, TracebackType
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.autograd.function import BackwardCFunction
 
 from precision_plugin.model import ROOT, ModelTree
 from precision_plugin.numerics.wrappers import in_mixed_precision
@@ -83,6 +85,14 @@ class Sites:
         self._next_node = made
         return site
 
+    def of_error(self, error: BaseException) -> Site:
+        """Like `site_of_error`, but it also knows whose hand-written backward raised."""
+        site = site_of_error(self.tree, error.__traceback__)
+        for frame, _ in walk_tb(error.__traceback__):
+            if isinstance(node := frame.f_locals.get("self"), BackwardCFunction):
+                return self.of_node(node)._replace(location=site.location)
+        return site
+
     def of_node(self, node: Any) -> Site:
         maker = self._makers.get(node._sequence_nr(), Site(ROOT, None))
         return maker._replace(node=node.name().rpartition("::")[2])
@@ -113,6 +123,12 @@ def site_of_error(tree: ModelTree, traceback: TracebackType | None) -> Site:
             location = f"{Path(frame.f_code.co_filename).name}:{traceback.tb_lineno}"
         traceback = traceback.tb_next
     return Site(module, location)
+
+
+def raised_inside_torch(error: BaseException) -> bool:
+    """Under a dispatch mode an op raises from torch's frames, and an `assert` from the user's."""
+    frames = [frame for frame, _ in walk_tb(error.__traceback__)]
+    return bool(frames) and frames[-1].f_code.co_filename.startswith(_NOT_USER_CODE)
 
 
 def _user_line(frame: FrameType | None) -> str | None:

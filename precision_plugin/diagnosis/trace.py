@@ -8,6 +8,7 @@ reach the loss or a gradient are reported.
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,18 +17,20 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.utils.weak import WeakIdKeyDictionary
 
-from precision_plugin.diagnosis import error_kinds
 from precision_plugin.diagnosis.modes import OpMode
 from precision_plugin.diagnosis.origin import Kind, Origin
-from precision_plugin.diagnosis.sites import Site, Sites, site_of_error
+from precision_plugin.diagnosis.sites import Site, Sites, raised_inside_torch
 from precision_plugin.model import ModelTree
 from precision_plugin.nested import tensors
-from precision_plugin.numerics.finite import can_overflow, is_finite
+from precision_plugin.numerics.finite import can_overflow, is_finite, is_plain
 from precision_plugin.numerics.masters import HALF
 from precision_plugin.numerics.wrappers import cast
 from precision_plugin.parallel import local
 
 _MAX_ORIGINS = 8
+_MAX_ROWS = 8
+_LONGEST_CHECK = 12
+"""An exception within this many ops of a use of a non-finite value is taken to be about it."""
 _UNINITIALISED = ("empty", "new_empty", "resize")
 _RECEIVED = Origin(Kind.RECEIVED)
 
@@ -41,7 +44,9 @@ class Trace(OpMode):
         self.overflows: list[Origin] = []
         """Every half op that overflowed, harmful or not."""
         self._origins = WeakIdKeyDictionary()  # by storage, so that views share them
-        self._latest: list[Origin] = []
+        self._last_used: list[Origin] = []
+        """The origins of the latest non-finite value that an op was given."""
+        self._ops_since = 0
         self._raised: tuple[BaseException, Site, str] | None = None
         self._looking = False
         self._weights = {
@@ -56,7 +61,7 @@ class Trace(OpMode):
         for field, tensor in fields:
             if _is_bad(tensor := _values(tensor)):
                 kind = Kind.MASK if _only_minus_inf(tensor) else Kind.INPUT
-                self._mark(tensor, [Origin(kind, field=field)])
+                self._mark(tensor, [Origin(kind, field=field, rows=_bad_rows(tensor))])
         # On CUDA the backward would run on another thread, and number its nodes apart.
         with torch.autograd.set_multithreading_enabled(False), self.sites.following(), self:
             yield
@@ -77,9 +82,12 @@ class Trace(OpMode):
         return _ranked(o for t in bad for o in self._known(t))
 
     def origins_of_error(self, error: BaseException) -> list[Origin]:
-        if error_kinds.rejects_nan(error) and self._latest:
-            return _ranked(self._latest)
-        site, op = site_of_error(self.sites.tree, error.__traceback__), None
+        """Where an assert or a solver refuses a NaN, the NaN's origin is to blame."""
+        is_a_check = isinstance(error, AssertionError | ArithmeticError | RuntimeError | ValueError)
+        if is_a_check and self._last_used and self._ops_since <= _LONGEST_CHECK:
+            by_torch = raised_inside_torch(error)
+            return [replace(each, refused_by_torch=by_torch) for each in self._last_used]
+        site, op = self.sites.of_error(error), None
         if self._raised is not None and self._raised[0] is error:
             _, site, op = self._raised
         message = f"{type(error).__name__}: {error}".partition("\n")[0]
@@ -99,6 +107,7 @@ class Trace(OpMode):
             return func(*args, **kwargs)  # gloo delivers a result from a buffer of its own
         written = [_values(tensor) for tensor in tensors(kwargs.get("out"))]
         inputs = inputs if not written else [t for t in inputs if all(t is not w for w in written)]
+        self._note_use(inputs)
         inherited = self._inherit(inputs, site) if in_place else None
         try:
             result = func(*args, **kwargs)
@@ -134,6 +143,13 @@ class Trace(OpMode):
             self._origins[tensor.untyped_storage()] = origins
         return result
 
+    def _note_use(self, inputs: Sequence[Tensor]) -> None:
+        marked = (t for t in inputs if is_plain(t) and self._known(t) and _is_bad(t))
+        origins = _ranked(origin for tensor in marked for origin in self._known(tensor))
+        self._ops_since += 1
+        if origins and origins[0].kind < Kind.MASK:
+            self._last_used, self._ops_since = origins, 0
+
     def _known(self, tensor: Tensor) -> list[Origin]:
         origins: list[Origin] = self._origins.get(tensor.untyped_storage(), [])
         return origins
@@ -167,7 +183,7 @@ class Trace(OpMode):
         self._check_boundary(grad_inputs, site)
 
     def _mark(self, tensor: Tensor, origins: list[Origin]) -> None:
-        self._latest = self._origins[tensor.untyped_storage()] = _ranked(origins)
+        self._origins[tensor.untyped_storage()] = _ranked(origins)
 
 
 def _born(func: Any, args: Any, kwargs: Any, result: Tensor, site: Site) -> Origin:
@@ -210,3 +226,10 @@ def _is_bad(tensor: Tensor) -> bool:
 
 def _only_minus_inf(tensor: Tensor) -> bool:
     return not tensor.is_complex() and bool(tensor.max() < math.inf)
+
+
+def _bad_rows(tensor: Tensor) -> tuple[int, ...]:
+    if not tensor.ndim:
+        return ()
+    finite = tensor.isfinite().reshape(len(tensor), -1).all(1)
+    return tuple((~finite).nonzero().flatten()[:_MAX_ROWS].tolist())

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from precision_plugin.diagnosis.replay import MicroBatch, Outcome
 from precision_plugin.isolation.inputs import Inputs
+from precision_plugin.isolation.save_point import SavePoint
 from precision_plugin.isolation.undo import chain_undo
 from precision_plugin.numerics import gradients
 from precision_plugin.recovery.dropped_step import DroppedStep
@@ -28,7 +29,11 @@ class ClosureStep:
         self._batches: list[MicroBatch] = []
         self.attempt.batches = self._batches
         self._losses: list[Tensor] = []
-        self._published = False
+        self._points: list[SavePoint] = []
+        self._follows_on = False
+        """Whether the next micro-batch comes straight after the last, with no user code between."""
+        self.carried: gradients.Stash = []
+        """Unscaled gradients from before the first micro-batch, which a redo must add to."""
 
     @property
     def has_loss(self) -> bool:
@@ -50,20 +55,36 @@ class ClosureStep:
         with runtime.on_error(attempt.undo):
             if not self._batches and runtime.auditor.before_step(forward, values):
                 runtime.state.discard_gradients()  # an adapter may do so on its first call only
-            prepare = runtime.capture_rng() if self._batches else attempt.undo_rng
-            if self._published:  # what earlier micro-batches logged stands, and is not logged twice
-                prepare = chain_undo(prepare, runtime.capture_records())
-            batch = MicroBatch(forward, Inputs(values, runtime.edit_tracker), prepare, backward)
+            batch = MicroBatch(
+                forward, Inputs(values, runtime.edit_tracker), chain_undo(), backward
+            )
+            self._save_state(batch)
             self._batches.append(batch)
-            self._published = check == "loss"
+            self._follows_on = check == "nothing"
             outcome = attempt.run(partial(self._run, batch, check))
             batch.inputs.note_edits()
-            if attempt.drop is None and (check != "nothing" or outcome.error):
-                attempt.note(outcome if outcome.ok else self._triage(outcome))
+            if not self._follows_on or outcome.error:
+                self._points[-1].seal()
+                if attempt.drop is None:
+                    attempt.note(outcome if outcome.ok else self._triage(outcome))
+                else:
+                    self._points[-1].restore()  # the step is lost already, and this may be why
 
     def factor(self, max_norm: float | None = None) -> float:
         """Return the one number that both unscales and clips the gradients."""
         return gradients.clip_factor(self.attempt.norm, max_norm) / self.runtime.run.scale.value
+
+    def _save_state(self, batch: MicroBatch) -> None:
+        """A replay of a later micro-batch keeps what the user's code did just before it."""
+        runtime, attempt = self.runtime, self.attempt
+        if not self._batches:
+            self._points.append(attempt.begin())
+            batch.restore_state, batch.restore_rng = self._points[0].restore, attempt.undo_rng
+            return
+        batch.restore_rng = runtime.capture_rng()
+        if not self._follows_on:
+            self._points.append(runtime.isolation.capture())
+            batch.restore_state, attempt.undo_rng = self._points[-1].restore, chain_undo()
 
     def _run(self, batch: MicroBatch, check: Check) -> Outcome:
         runtime = self.runtime
@@ -77,11 +98,12 @@ class ClosureStep:
         return Outcome(*gradients.read(runtime.ranks, self._losses, measured))
 
     def _triage(self, failed: Outcome) -> Outcome:
-        verdict = triage(
-            self.runtime, self.runtime.replay(self._batches, self.attempt.undo), failed
-        )
+        replay = self.runtime.replay(self._batches, self.attempt.undo)
+        replay.carried = self.carried
+        verdict = triage(self.runtime, replay, failed)
         if isinstance(verdict, DroppedStep):
             self.attempt.drop = verdict
+            self._points[-1].restore()
             self.attempt.undo()
             return Outcome(failed.loss, math.nan)
         self._losses = [torch.tensor(verdict.loss)]

@@ -5,17 +5,22 @@ then run again. On the way back to where it failed, optimizer steps that were al
 not taken twice.
 """
 
+import itertools
 from collections.abc import Callable, Hashable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 from torch import Tensor
 
 from precision_plugin.diagnosis.replay import MicroBatch, Outcome, scaled
 from precision_plugin.isolation.inputs import Inputs
+from precision_plugin.isolation.replaying import replaying
 from precision_plugin.isolation.undo import Undo, chain_undo
 from precision_plugin.numerics import gradients
 from precision_plugin.recovery.dropped_step import DroppedStep
+from precision_plugin.reporting import messages
 from precision_plugin.runtime.attempt import Attempt
+from precision_plugin.runtime.closure_update import ClosureUpdate
 from precision_plugin.runtime.runtime import Runtime
 from precision_plugin.runtime.triage import triage
 
@@ -31,8 +36,8 @@ class _Failed(Unwind):
         self.outcome = outcome
 
 
-class _Diverged(Unwind):
-    """The step has been dropped, just before an update."""
+class _Dropped(Unwind):
+    """The step has been dropped, in or just before an update."""
 
 
 class _Reached(Unwind):
@@ -58,8 +63,9 @@ class ManualStep:
         self._inputs = Inputs(values, runtime.edit_tracker)
         self._capture_progress = capture_progress
         self._undo_progress = capture_progress()
+        self._point = self._attempt.begin(stepped=runtime.state.optimized())
         self._undo_flags = _capture_requires_grad(runtime)
-        self._undo_effects = chain_undo(self._attempt.undo_effects, self._undo_flags)
+        self._undo_effects = chain_undo(self._point.restore, self._undo_flags)
         self._done = 0
         """How many backwards and optimizer steps have taken effect."""
         self._seen = 0
@@ -69,6 +75,8 @@ class ManualStep:
         self._probing = self._stepped = False
         self._unjudged = False
         """Whether there has been a backward since the last optimizer step."""
+        self._evaluating_again = False
+        """Whether an optimizer has called its closure once already, in the present update."""
         self._result: Any = None
 
     @property
@@ -79,16 +87,19 @@ class ManualStep:
     def execute(self) -> tuple[Any, bool]:
         """Return the function's result, and whether it ran to its end."""
         runtime = self.runtime
-        with runtime.on_error(self._undo_effects):
+        with runtime.on_error(self._attempt.undo_effects, self._undo_flags):
             runtime.auditor.before_step(
                 self._run_to_backward, self._values, self._undo_effects, self._undo_progress
             )
-            while True:
+            for earlier_runs in itertools.count():
                 try:
-                    outcome = self._attempt.run(self._run_function)
-                except _Diverged:
-                    self._attempt.end(self._undo_flags)
+                    with replaying() if earlier_runs else nullcontext():
+                        outcome = self._attempt.run(self._run_function)
+                except _Dropped:
+                    self._attempt.end(self._undo_effects)
                     return None, False
+                finally:
+                    self._point.seal()
                 if outcome.ok:
                     break
                 if not self._recover(outcome):
@@ -103,7 +114,7 @@ class ManualStep:
         if self._probing and self._seen >= self._done:
             raise _Reached(loss)
         runtime = self.runtime
-        weights, scale = runtime.state.optimized(), runtime.run.scale.value
+        weights, scale = runtime.unscaled_weights(), runtime.run.scale.value
         runtime.ranks.sync()
         earlier = gradients.copy(weights)
         try:
@@ -118,22 +129,61 @@ class ManualStep:
             runtime.state.discard_gradients()
             gradients.put_back(earlier)
             raise
+        if self._evaluating_again:
+            return
         if self.live:
             self._attempt.note(outcome)
             self._unjudged = True
         self._advance()
 
-    def step(self, optimizer: Hashable, apply: Callable[[], Any]) -> Any:
-        result = None
-        if self.live:
-            if self._unjudged:
-                self._unjudged = False
-                self._attempt.check_divergence(optimizer)
-            if self._attempt.drop is not None:
-                raise _Diverged
-            result, self._stepped = self.runtime.update(apply), True
+    def step(
+        self,
+        optimizer: Hashable,
+        closure: Callable[[], Any],
+        before_update: Callable[[], None],
+        update: Callable[[Callable[[], Any]], Any],
+    ) -> Any:
+        """Have `update` step `optimizer`. It must call the function that it is given.
+
+        That function runs `closure`, which may hold backwards, and then `before_update`.
+        """
+        first = [] if self.live else [closure()]  # it may hold the backward that failed
+        if not self.live:
+            self._advance()
+            return first[0]
+        under_way = ClosureUpdate(self.runtime)
+
+        def evaluate() -> Any:
+            try:
+                result = first.pop() if first else closure()
+            except _Failed:
+                if not (self._evaluating_again or under_way.has_begun):
+                    raise
+                # No replay can get back to the middle of an update.
+                under_way.abandon(DroppedStep("skip", messages.LATER_EVALUATION))
+            self._judge(optimizer, under_way)
+            self._evaluating_again = True
+            before_update()
+            under_way.proceed()
+            return result
+
+        try:
+            result = under_way.run(lambda: update(evaluate))
+        finally:
+            self._evaluating_again = False
+        if under_way.drop is not None:
+            self._attempt.drop = under_way.drop
+            raise _Dropped
+        self._stepped = True
         self._advance()
         return result
+
+    def _judge(self, optimizer: Hashable, under_way: ClosureUpdate) -> None:
+        if self._unjudged:
+            self._unjudged = False
+            self._attempt.check_divergence(optimizer)
+        if self._attempt.drop is not None:
+            under_way.abandon(self._attempt.drop)
 
     def _run_function(self) -> Outcome:
         self._seen = 0
@@ -160,7 +210,7 @@ class ManualStep:
         """Triage, and get ready to run the function again. Returns False if the step is lost."""
         runtime = self.runtime
         if self._held is None:
-            self._held = gradients.copy(runtime.state.optimized())
+            self._held = gradients.copy(runtime.unscaled_weights())
         keep_progress = self._capture_progress() if self._stepped else self._undo_progress
         rewind = chain_undo(
             runtime.state.discard_gradients, self._undo_effects, self._undo_progress
@@ -169,7 +219,7 @@ class ManualStep:
         verdict = triage(runtime, runtime.replay([batch], rewind), outcome)
         if isinstance(verdict, DroppedStep):
             self._attempt.drop = verdict
-            self._attempt.end(self._undo_flags, keep_progress)
+            self._attempt.end(self._undo_effects, keep_progress)
             return False
         chain_undo(rewind, self._attempt.undo_rng)()
         self._inputs.restore()

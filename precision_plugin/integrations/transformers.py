@@ -10,15 +10,17 @@ from transformers import TrainerCallback
 from typing_extensions import override
 
 from precision_plugin.drivers.step_result import StepResult
-from precision_plugin.drivers.user_loop.loop import UserLoop
 from precision_plugin.errors import SettingsError
 from precision_plugin.guard import Guard
 from precision_plugin.integrations.accelerate.adapter import protect_accelerator
+from precision_plugin.integrations.companions import take_in_companions
 from precision_plugin.integrations.function_call import FunctionCall
+from precision_plugin.integrations.model_registry import ModelRegistry
 from precision_plugin.patches import Patches
 from precision_plugin.recovery.training_state import Stateful
+from precision_plugin.runtime import validation
 
-PRIVATE_NAMES = ("_save_checkpoint",)
+PRIVATE_NAMES = ("_save_checkpoint", "_inner_training_loop")
 
 
 def protect_trainer(trainer: Any, keywords: Mapping[str, Any]) -> Guard:
@@ -42,7 +44,8 @@ def protect_trainer(trainer: Any, keywords: Mapping[str, Any]) -> Guard:
             # Now, since a checkpoint would be rounded into half weights before they are prepared.
             registry.upcast(trainer.model)
             accelerator.take_in(trainer.model)
-        _TrainerAdapter(trainer, registry.loop)
+            take_in_companions(trainer, registry.loop, registry.model_patches)
+        _TrainerAdapter(trainer, registry)
     except BaseException:
         registry.guard.close()
         raise
@@ -50,14 +53,34 @@ def protect_trainer(trainer: Any, keywords: Mapping[str, Any]) -> Guard:
     return registry.guard
 
 
-class _TrainerAdapter(TrainerCallback):
-    """A callback of the Trainer, which also stands in for three of its methods."""
+class _LossTally:
+    """The mean loss of the steps that were applied."""
 
-    def __init__(self, trainer: Any, loop: UserLoop) -> None:
-        self._trainer, self._loop = trainer, loop
+    def __init__(self) -> None:
+        self._sum, self._applied = 0.0, 0
+        self.dropped = self.last_was_dropped = False
+
+    def add(self, result: StepResult) -> None:
+        self.last_was_dropped = not result.applied
+        self.dropped |= self.last_was_dropped
+        if result.applied:
+            self._sum, self._applied = self._sum + result.loss, self._applied + 1
+
+    @property
+    def mean(self) -> float:
+        return self._sum / self._applied if self._applied else math.nan
+
+
+class _TrainerAdapter(TrainerCallback):
+    """A callback of the Trainer, which also stands in for four of its methods."""
+
+    def __init__(self, trainer: Any, registry: ModelRegistry) -> None:
+        self._trainer, self._registry, self._loop = trainer, registry, registry.loop
         self._losses: dict[nn.Module, FunctionCall] = {}
-        self._since_log: list[StepResult] = []
-        patches = loop.runtime.patches
+        self._since_log = _LossTally()
+        self._tally = _LossTally()
+        patches = registry.patches
+        patches.wrap(trainer, "_inner_training_loop", self._train)
         patches.wrap(trainer, "compute_loss", self._compute_loss)
         patches.wrap(trainer, "log", self._log)
         patches.wrap(trainer, "_save_checkpoint", self._save_checkpoint)
@@ -68,7 +91,14 @@ class _TrainerAdapter(TrainerCallback):
     def on_train_begin(self, args: Any, *_: Any, **__: Any) -> None:
         runtime, scheduler = self._loop.runtime, self._trainer.lr_scheduler
         schedulers = [scheduler] if isinstance(scheduler, Stateful) else []
-        runtime.bind(replace(runtime.host, schedulers=schedulers, log_dir=args.output_dir))
+        owners = [self._trainer]
+        runtime.bind(
+            replace(runtime.host, owners=owners, schedulers=schedulers, log_dir=args.output_dir)
+        )
+        for optimizer in self._registry.optimizers:
+            validation.check_needs_no_closure(optimizer)
+        take_in_companions(self._trainer, self._loop, self._registry.model_patches)
+        self._tally = _LossTally()
 
     @override
     def on_train_end(self, *_: Any, **__: Any) -> None:
@@ -92,21 +122,29 @@ class _TrainerAdapter(TrainerCallback):
 
     @override
     def on_step_end(self, args: Any, *_: Any, **__: Any) -> None:
-        if args.logging_strategy != "no" and (result := self._loop.last_result) is not None:
-            self._since_log.append(result)
+        if (result := self._loop.last_result) is not None:
+            self._tally.add(result)
+            self._since_log.add(result)
+
+    def _train(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        output = original(*args, **kwargs)
+        if not self._tally.dropped:
+            return output
+        return type(output)(output.global_step, self._tally.mean, output.metrics)
 
     def _log(
         self, original: Callable[..., Any], logs: dict[str, Any], *args: Any, **kwargs: Any
     ) -> Any:
         """The stock log shows a skipped step as a loss of 0.0, or as the mean so far."""
-        if "loss" in logs or "train_loss" in logs:
+        if "train_loss" in logs and self._tally.dropped:
+            logs["train_loss"] = self._tally.mean  # in place: `train` returns this dict
+        if ("loss" in logs or "train_loss" in logs) and self._loop.runtime.settings.log_metrics:
             logs = logs | self._loop.runtime.metrics()
         if "loss" in logs:
-            steps, self._since_log = self._since_log, []
-            losses = [step.loss for step in steps if step.applied]
-            if len(losses) < len(steps):
-                logs["loss"] = sum(losses) / len(losses) if losses else math.nan
-            if steps and not steps[-1].applied:
+            steps, self._since_log = self._since_log, _LossTally()
+            if steps.dropped:
+                logs["loss"] = steps.mean
+            if steps.last_was_dropped:
                 logs["grad_norm"] = math.nan
         return original(logs, *args, **kwargs)
 

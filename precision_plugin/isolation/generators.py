@@ -27,6 +27,15 @@ def set_states(devices: Sequence[torch.device], states: dict[str, Any]) -> None:
         numpy_random.set_state(states["numpy"])
 
 
+def same(first: Any, second: Any) -> bool:
+    """Compare two states of generators, which may hold arrays."""
+    if isinstance(first, dict):
+        return all(key in second and same(first[key], second[key]) for key in first)
+    if isinstance(first, tuple):
+        return all(map(same, first, second))
+    return bool((first == second).all() if hasattr(first, "shape") else first == second)
+
+
 def _accelerators(devices: Sequence[torch.device]) -> dict[str, torch.device]:
     """Name them by position: a resumed rank may be given another index."""
     found = (device for device in devices if device.type != "cpu")

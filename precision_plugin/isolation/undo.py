@@ -16,7 +16,8 @@ from precision_plugin.isolation import generators
 Undo = Callable[[], None]
 
 _FOREACH_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int64)
-_LARGEST_INTEGER_BUFFER = 2**20  # larger ones are quantised weights or masks, which never change
+LARGEST_SAVED = 2**20
+"""A larger buffer is most likely a constant table. It is saved only once seen to be written."""
 
 
 def chain_undo(*undos: Undo) -> Undo:
@@ -31,10 +32,19 @@ def capture_rng(devices: Sequence[torch.device]) -> Undo:
     return partial(generators.set_states, devices, generators.get_states(devices))
 
 
+def unless_drawn_from(undo_rng: Undo, devices: Sequence[torch.device]) -> Undo:
+    """Return `undo_rng`, but to do nothing if any generator moves between now and then.
+
+    Whoever moved it may have been drawing data, and would be given the same samples again.
+    """
+    states = generators.get_states(devices)
+    return lambda: undo_rng() if generators.same(states, generators.get_states(devices)) else None
+
+
 def capture_buffers(modules: Iterable[nn.Module]) -> Undo:
     """Capture buffers, whether a forward edits them or replaces them.
 
-    They are copied every time: BatchNorm's kernel does not bump the version counter.
+    Small ones are copied every time: BatchNorm's kernel does not bump the version counter.
     """
     slots = [(module, dict(module._buffers)) for module in modules if module._buffers]
     if not slots:
@@ -46,7 +56,7 @@ def capture_buffers(modules: Iterable[nn.Module]) -> Undo:
     ]
     groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
     for buffer in (b for _, buffers in slots for b in buffers.values()):
-        if buffer is not None and _may_change(buffer):
+        if buffer is not None and is_always_saved(buffer):
             groups.setdefault((buffer.device, buffer.dtype), []).append(buffer)
     saved: list[tuple[Tensor, Tensor]] = []
     with torch.no_grad():
@@ -67,11 +77,10 @@ def capture_buffers(modules: Iterable[nn.Module]) -> Undo:
     return undo
 
 
-def _may_change(buffer: Tensor) -> bool:
+def is_always_saved(buffer: Tensor) -> bool:
     if nn.parameter.is_lazy(buffer) or buffer.layout != torch.strided or buffer.is_quantized:
         return False
-    wide_float = buffer.is_floating_point() and buffer.element_size() > 1
-    return wide_float or buffer.numel() <= _LARGEST_INTEGER_BUFFER
+    return buffer.numel() <= LARGEST_SAVED and not buffer.is_meta
 
 
 def overwrite(tensor: Tensor, value: Tensor) -> None:

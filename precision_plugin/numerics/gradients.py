@@ -2,7 +2,8 @@
 
 import math
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import islice
 from typing import NamedTuple
 
@@ -138,6 +139,18 @@ def fingerprint(parameters: Iterable[Tensor]) -> Fingerprint:
 def discard(parameters: Iterable[Tensor]) -> None:
     for parameter in parameters:
         parameter.grad = None
+
+
+@contextmanager
+def set_aside(parameters: Iterable[Tensor]) -> Iterator[None]:
+    """Hide the gradients for the length of the block, and drop any that it makes."""
+    held = [(parameter, parameter.grad) for parameter in parameters if parameter.requires_grad]
+    discard(parameter for parameter, _ in held)
+    try:
+        yield
+    finally:
+        for parameter, grad in held:
+            parameter.grad = grad
 
 
 @torch.no_grad()

@@ -3,20 +3,27 @@
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from enum import StrEnum
+from functools import partial
 
 import torch
 from torch import nn
 
-from precision_plugin.model import ROOT, ModelTree, lineage, unwrap
+from precision_plugin.model import ROOT, ModelTree, lineage, parent_of, unwrap
+from precision_plugin.numerics import quantised, scripting
+from precision_plugin.numerics.masters import HALF
+from precision_plugin.numerics.twins import find_twins
 from precision_plugin.numerics.wrappers import (
     ALL_HALF,
     BackToHalf,
+    Dequantised,
+    ForcedFp32,
     Fp32,
     HalfOnly,
     Wrapper,
     autocast,
     wrapper_behind,
 )
+from precision_plugin.parallel import is_sharded
 
 
 class Scope(StrEnum):
@@ -26,6 +33,8 @@ class Scope(StrEnum):
     """Its own ops run in fp32, and the modules that it calls stay in half."""
     TREE = "tree"
     """It runs in fp32 with all its descendants."""
+    FORCED = "forced"
+    """Like TREE, and its own casts to half and inner autocasts are overridden too."""
     KEPT = "kept"
     """Like TREE, for a module that the user runs with autocast off below an OWN module."""
     HALF = "half"
@@ -34,17 +43,24 @@ class Scope(StrEnum):
 
 Plan = Mapping[str, Scope]
 
+_BY_REACH = (Scope.OWN, Scope.TREE, Scope.FORCED)
+"""The promotions, each of which includes the one before."""
+
 
 def promoted_in(plan: Plan) -> list[str]:
-    return [name for name, scope in plan.items() if scope in (Scope.OWN, Scope.TREE)]
+    return [name for name, scope in plan.items() if scope in _BY_REACH]
 
 
 def merged(plans: Iterable[Plan]) -> Plan:
     """Return a plan that promotes all that any of `plans` does."""
     result: dict[str, Scope] = {}
     for plan in plans:
-        result |= {name: s for name, s in plan.items() if result.get(name) in (None, Scope.OWN)}
+        result |= {name: s for name, s in plan.items() if _gives_way(result.get(name), s)}
     return result
+
+
+def _gives_way(earlier: Scope | None, later: Scope) -> bool:
+    return earlier in (None, Scope.OWN) or (earlier, later) == (Scope.TREE, Scope.FORCED)
 
 
 class Regions:
@@ -58,6 +74,9 @@ class Regions:
         self.dtype = dtype
         self.excluded = [ROOT] if dtype == torch.float32 else excluded
         self.plan: Plan = {}
+        self.half_only_classes: set[type] = set()
+        """Classes that were seen to have no fp32 kernel."""
+        self._twins = find_twins(tree.modules, tree.tops)
         self._wrappers: list[Wrapper] = []
         self.apply({})
 
@@ -70,30 +89,49 @@ class Regions:
             self.apply(self.plan)  # another guard has used the model since
         if not (self._needs_autocast or self.plan or self.excluded):
             return autocast(self.tree.device.type, ALL_HALF)
-        promoted = ROOT in self.plan or ROOT in self.excluded
+        promoted = ROOT in self._in_force
         return autocast(self.tree.device.type, torch.float32 if promoted else self.dtype)
 
     def covers(self, plan: Plan, name: str, scope: Scope) -> bool:
         """Whether promoting `name` with `scope` would change nothing, or is known not to work."""
         scopes = self._scopes(plan)
+        if scope is Scope.FORCED:
+            return any(scopes.get(each) in (Scope.FORCED, Scope.HALF) for each in lineage(name))
         if scopes.get(name) is Scope.OWN and (scope is Scope.OWN or not self.tree.children(name)):
             return True
         for ancestor in lineage(name):
             if scopes.get(ancestor) is Scope.HALF:
                 return ancestor == name
-            if scopes.get(ancestor) in (Scope.TREE, Scope.KEPT):
+            if scopes.get(ancestor) in (Scope.TREE, Scope.FORCED, Scope.KEPT):
                 return True
         return False
+
+    def around_half_only(self, plan: Plan) -> Plan:
+        """Keep in half each module in a region whose class is known to have no fp32 kernel."""
+        if not self.half_only_classes:
+            return plan
+        pinned = [
+            name
+            for name, module in self.tree.modules.items()
+            if type(module) in self.half_only_classes and name != ROOT
+            if plan.get(parent_of(name)) is Scope.OWN or self.covers(plan, name, Scope.OWN)
+        ]
+        return {**dict.fromkeys(pinned, Scope.HALF), **plan}
 
     def apply(self, plan: Plan) -> None:
         """Put `plan` in force, in place of anything that any guard attached before."""
         self.close()
         self.plan = dict(plan)
-        scopes = self._scopes(plan)
+        scopes = self._in_force = self._scopes(plan)
         wrappers: dict[nn.Module, Wrapper] = {}
-        for root in self.tree.roots.values():
+        for root in self.tree.tops.values():
             self._assign(root, scopes, scopes.get(ROOT), wrappers)
         self._wrappers = [wrapper.attach() for wrapper in wrappers.values()]
+        for name in {each for module in wrappers for each in lineage(self.tree.names[module])}:
+            if (module := self.tree.modules.get(name)) is not None and not hasattr(
+                type(module), scripting.HOOK
+            ):
+                vars(module)[scripting.HOOK] = partial(scripting.scriptable_copy, module)
 
     @contextmanager
     def trying(self, plan: Plan) -> Iterator[None]:
@@ -108,12 +146,18 @@ class Regions:
         found = [wrapper_behind(vars(module).get("forward")) for module in self.tree.names]
         for wrapper in [*self._wrappers, *filter(None, found)]:
             wrapper.detach()
+        for module in self.tree.names:
+            if getattr(vars(module).get(scripting.HOOK), "func", None) is scripting.scriptable_copy:
+                del vars(module)[scripting.HOOK]
         self._wrappers = []
 
     def _scopes(self, plan: Plan) -> Plan:
         if self.dtype == torch.float32:
             plan = {}
-        return {**plan, **dict.fromkeys(self.excluded, Scope.TREE)}
+        excluded = (name for name in self.excluded if plan.get(name) is not Scope.FORCED)
+        own = {**plan, **dict.fromkeys(excluded, Scope.TREE)}
+        shared = ({twin: s} for name, s in own.items() for twin in self._twins.get(name, ()))
+        return merged([own, *shared])
 
     def _assign(
         self, module: nn.Module, scopes: Plan, above: Scope | None, out: dict[nn.Module, Wrapper]
@@ -124,14 +168,15 @@ class Regions:
         scope = scopes.get(self.tree.names[module])
         if scope is Scope.HALF:
             out[module], above = HalfOnly(module, device, self.dtype), None
-        elif Scope.TREE in (scope, above) or scope is Scope.KEPT:
+        elif {scope, above} & {Scope.TREE, Scope.FORCED} or scope is Scope.KEPT:
+            above = Scope.FORCED if Scope.FORCED in (scope, above) else Scope.TREE
             # A parent may read a child's weight without calling it, so shadow those too.
-            wrapper, above = Fp32(module, device, self._owners(module, scopes)), Scope.TREE
-            already_inside = scopes.get(ROOT) is Scope.TREE and self.tree.names[module] != ROOT
-            if wrapper.half_slots or scope is not None or not already_inside:
-                out[module] = wrapper
+            owners = self._owners(module, scopes)
+            already_inside = scopes.get(ROOT) is Scope.TREE and above is Scope.TREE
+            if scope is not None or not already_inside or any(map(_may_be_narrow, owners)):
+                out[module] = _fp32_wrapper(module, above)(module, device, owners)
         elif scope is Scope.OWN:
-            out[module], above = Fp32(module, device, [module]), Scope.OWN
+            out[module], above = _fp32_wrapper(module, scope)(module, device, [module]), Scope.OWN
         elif above is Scope.OWN:
             out.setdefault(module, BackToHalf(module, device, self.dtype))
         for child in module.children():
@@ -141,3 +186,16 @@ class Regions:
         if module in self.tree.names and scopes.get(self.tree.names[module]) is Scope.HALF:
             return []
         return [module, *(m for child in module.children() for m in self._owners(child, scopes))]
+
+
+def _fp32_wrapper(module: nn.Module, scope: Scope) -> type[Fp32]:
+    if quantised.bits_of(module):
+        return Dequantised
+    return ForcedFp32 if scope is Scope.FORCED else Fp32
+
+
+def _may_be_narrow(module: nn.Module) -> bool:
+    """FSDP may gather an fp32 weight as half."""
+    own = (*module._parameters.values(), *module._buffers.values())
+    half = any(t is not None and (t.dtype in HALF or is_sharded(t)) for t in own)
+    return half or quantised.bits_of(module) is not None

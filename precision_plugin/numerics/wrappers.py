@@ -23,13 +23,14 @@ from torch import Tensor, nn
 
 from precision_plugin.errors import PrecisionError
 from precision_plugin.nested import map_tensors
+from precision_plugin.numerics import quantised
+from precision_plugin.numerics.fixed_casts import NoHalfCasts
 from precision_plugin.numerics.masters import HALF
-from precision_plugin.parallel import is_sharded
 
 ALL_HALF = torch.float64
 """The mark, with autocast off, of a model that computes in half because its weights are half."""
 
-_HOOK_ID = -1
+HOOK_ID = -1
 """torch counts its own up from 0."""
 
 _MAKERS: "weakref.WeakValueDictionary[int, Wrapper]" = weakref.WeakValueDictionary()
@@ -156,14 +157,18 @@ class Fp32(Wrapper):
 
     def __init__(self, module: nn.Module, device_type: str, owners: list[nn.Module]) -> None:
         super().__init__(module, device_type, torch.float32)
+        # The model may be cast to half later, so every float is listed, whatever it is now.
         self.half_slots = [
             (owner, kind, key)
             for owner in owners
             for kind in ("_parameters", "_buffers")
             for key, tensor in getattr(owner, kind).items()
-            # FSDP may gather an fp32 weight as half.
-            if tensor is not None and (tensor.dtype in HALF or is_sharded(tensor))
+            if tensor is not None and tensor.is_floating_point() and not quantised.is_packed(tensor)
         ]
+
+    def compute(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run the module, once its inputs and weights are fp32."""
+        return self.forward(args, kwargs)
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         args, kwargs = cast((args, kwargs), HALF, torch.float32)
@@ -179,12 +184,29 @@ class Fp32(Wrapper):
                     shadowed.append((holder, key, holder.get(key), original, owner, kind))
                     _put_briefly(holder, key, original.float())
             with autocast(self.device_type, torch.float32):
-                return self.forward(args, kwargs)
+                return self.compute(args, kwargs)
         finally:
             for holder, key, before, original, owner, kind in shadowed:
                 if kind == "_buffers" and owner.training and holder.get(key) is not None:
                     original.data.copy_(holder[key])  # running statistics
                 _put_briefly(holder, key, before)
+
+
+class ForcedFp32(Fp32):
+    """Also overrides the module's own casts to half, and an autocast that it opens itself."""
+
+    def compute(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with NoHalfCasts(self.device_type):
+            return self.forward(args, kwargs)
+
+
+class Dequantised(Fp32):
+    """Runs a 4-bit or 8-bit layer of bitsandbytes in fp32. Its weights stay quantised."""
+
+    def compute(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if quantised.bits_of(self.module) == 4:
+            return quantised.run_4bit(self.module, self.forward, args, kwargs)
+        return quantised.run_8bit(self.module, *args, **kwargs)
 
 
 def _put(holder: dict[str, Any], key: str, value: Tensor | None) -> None:
@@ -207,12 +229,12 @@ class BackToHalf(Wrapper):
 
     def attach(self) -> Self:
         # A hook, so that the user's earlier hooks see the output as the module made it.
-        self.module._forward_hooks[_HOOK_ID] = partial(_upcast_output, self.device_type)
+        self.module._forward_hooks[HOOK_ID] = partial(_upcast_output, self.device_type)
         return super().attach()
 
     def detach(self) -> None:
         if self.live:
-            self.module._forward_hooks.pop(_HOOK_ID, None)
+            self.module._forward_hooks.pop(HOOK_ID, None)
         super().detach()
 
     def applies(self) -> bool:

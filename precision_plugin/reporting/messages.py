@@ -2,7 +2,8 @@
 
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import torch
 from torch.optim import Optimizer
@@ -12,11 +13,12 @@ from precision_plugin.diagnosis.origin import Kind, Origin
 from precision_plugin.diagnosis.search import NoRepair, Repair, Why
 from precision_plugin.diagnosis.silent import Finding
 from precision_plugin.model import ROOT
+from precision_plugin.numerics.regions import Scope
 from precision_plugin.settings import DTYPE_NAMES
 
 NOT_REPRODUCED = (
     "the fault did not come back when the batch was replayed, so nothing can be proven.\n"
-    "  Look for state that a forward changes, a generator of your own, or a hardware fault."
+    "  Look for state outside the model, such as a global or an iterator, or a hardware fault."
 )
 INPUTS_CHANGED = (
     "the result is not finite, and an input was changed in place, so a replay would prove "
@@ -32,6 +34,13 @@ NO_CALL_SEEN = (
     "  A compiled function hides the calls in it: compile the model in its place. Or call the\n"
     "  model under the guard's autocast, or pass the function to guard.step(loss_fn, batch)."
 )
+BAD_INPUT = "It was already non-finite when the model got it. Look at the data, or at what made it."
+UNFIT_FOR_OTHER_RANKS = (
+    "a model call was healed on one rank, but its output does not fit in the half dtype that the "
+    "other ranks expect. All ranks have the promotion from the next step on."
+)
+LATER_EVALUATION = "the loss or a gradient was not finite when the optimizer called its closure."
+MID_UPDATE = "{}\n  The optimizer was in the middle of its update."
 BACKWARD_FAULT = "the loss is finite but a gradient is not. The next steps look for the cause."
 PROMOTED_TOO_LATE = "its gradients were computed before the promotion."
 EDITED_GRADIENTS = "a gradient became non-finite between the backward and the step."
@@ -47,7 +56,8 @@ def describe(origin: Origin) -> str:
     """Say what happened where."""
     rank = f" on rank {origin.rank}" if origin.rank is not None else ""
     if origin.field is not None:
-        return f"{origin.field} holds NaN or infinity{rank}"
+        rows = f" (rows: {','.join(map(str, origin.rows))})" if origin.rows else ""
+        return f"{origin.field} holds NaN or infinity{rank}{rows}"
     dtype = DTYPE_NAMES.get(origin.dtype, str(origin.dtype)) if origin.dtype else ""
     op = origin.op or "an op"
     what = {
@@ -64,8 +74,25 @@ def describe(origin: Origin) -> str:
     return f"{_label(origin.module)} {what}{size}{location}{rank}"
 
 
-def promoted(name: str, origin: Origin, sequel: str) -> str:
-    return f"{describe(origin)}\n  {_now_in_fp32(name, origin, sequel)}"
+def promoted(name: str, origin: Origin, sequel: str, scope: Scope = Scope.OWN) -> str:
+    cause = describe(origin)
+    if name != ROOT and origin.module == ROOT and origin.field is None:
+        what = cause.removeprefix(_label(ROOT))
+        cause = f"{_label(name)} is not sound in half precision: the code that uses it{what}"
+        origin = replace(origin, module=name)
+    if scope is Scope.FORCED:
+        return (
+            f"{cause}\n  {_subject(name, origin)} now runs in fp32, with its own casts to half "
+            f"overridden{sequel}.\n  To start that way, remove them: `exclude` does not."
+        )
+    return f"{cause}\n  {_now_in_fp32(name, origin, sequel)}"
+
+
+def not_put_back(names: Sequence[str]) -> str:
+    return (
+        f"\n  The failed attempt also wrote {', '.join(names[:3])}, which could not be put back, "
+        "so the replays began from that state. It is saved from now on."
+    )
 
 
 def inexact_promoted(name: str, finding: Finding) -> str:
@@ -133,11 +160,17 @@ def not_healed(repair: Repair) -> str:
     return f"{cause}\n  Healing is off. This makes it finite: {_exclude(repair.blamed)}{whole}"
 
 
-def no_repair(finding: NoRepair) -> str:
+def no_repair(finding: NoRepair, missed: Sequence[str] = ()) -> str:
+    """`missed` names what the failed attempt wrote, and a replay could not put back."""
     if finding.origin is None and finding.why is not Why.OUT_OF_MEMORY:
-        return NOT_REPRODUCED
+        return NOT_REPRODUCED + (not_put_back(missed) if missed else "")
     cause = describe(finding.origin) if finding.origin else "the result is not finite"
+    if finding.origin and finding.origin.kind is Kind.INPUT:
+        return f"{cause}\n  {BAD_INPUT}"
+    if missed:
+        return f"{cause}\n  No promotion helped.{not_put_back(missed)}"
     reason = {
+        Why.FAILS_AROUND_HALF_ONLY: "It also fails with all in fp32 that has an fp32 kernel.",
         Why.OUT_OF_MEMORY: "A replay ran out of memory, so no repair was proven. Try `exclude`.",
         Why.FAILS_IN_FP32: "It fails in fp32 too, so the cause is the data or the model.",
         Why.HALF_ONLY: "It cannot be promoted: some of it stays in half, or has no fp32 kernel.",
@@ -154,9 +187,12 @@ def _inexact(finding: Finding) -> str:
 
 
 def _now_in_fp32(name: str, origin: Origin, sequel: str) -> str:
-    subject = "It" if name == origin.module else _label(name)
     advice = f"\n  To start that way: {_exclude([name])}" if name != ROOT else ""
-    return f"{subject} now runs in fp32{sequel}.{advice}"
+    return f"{_subject(name, origin)} now runs in fp32{sequel}.{advice}"
+
+
+def _subject(name: str, origin: Origin) -> str:
+    return "It" if name == origin.module else _label(name)
 
 
 def _label(name: str | None) -> str:

@@ -1,15 +1,15 @@
 """One optimizer step in progress. All three drivers run their work through it."""
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 
 from torch import Tensor
 
 from precision_plugin.diagnosis.replay import MicroBatch, Outcome, Replay, run_checked
+from precision_plugin.isolation.save_point import SavePoint
 from precision_plugin.isolation.undo import Undo, chain_undo
 from precision_plugin.recovery.dropped_step import DroppedStep
 from precision_plugin.recovery.snapshots import ReferenceBatch
-from precision_plugin.runtime.drops import PERSISTENT
 from precision_plugin.runtime.runtime import Runtime
 
 
@@ -23,8 +23,10 @@ class Attempt:
     def __init__(self, runtime: Runtime) -> None:
         runtime.begin_step()
         self.runtime = runtime
-        self.undo_rng = runtime.capture_rng()
-        self.undo_effects = runtime.capture_effects()
+        self.undo_effects = chain_undo()
+        """Takes the step out of the running statistics, the metrics and the logs."""
+        self.undo_rng = chain_undo()
+        """Rewinds the generators, unless the user's code between the runs may have drawn data."""
         self.batches: list[MicroBatch] | None = []
         """What computes the step's loss again, or None if nothing can."""
         self.loss = math.nan
@@ -32,9 +34,12 @@ class Attempt:
         """That of the unscaled gradients, before any clipping."""
         self.drop: DroppedStep | None = None
 
-    @property
-    def replay(self) -> Replay | None:
-        return self.runtime.replay(self.batches, self.undo) if self.batches else None
+    def begin(self, stepped: Collection[Tensor] = ()) -> SavePoint:
+        """Save the state before the first run. `stepped` are weights that the run may update."""
+        runtime = self.runtime
+        point = runtime.isolation.capture(study=runtime.auditor.is_due(), stepped=stepped)
+        self.undo_effects, self.undo_rng = point.restore_statistics, runtime.capture_rng()
+        return point
 
     def run(self, work: Callable[[], Outcome]) -> Outcome:
         """Do `work` on all ranks. An exception that is worth a replay becomes the outcome."""
@@ -66,7 +71,7 @@ class Attempt:
         if self.drop is None:
             with runtime.on_error(self.undo):
                 self.drop = runtime.rollback.check_divergence(
-                    runtime.run.step, self.loss, self.norm, self.replay, key
+                    runtime.run.step, self.loss, self.norm, self._evidence(), key
                 )
 
     def end(self, *after_undo: Undo) -> None:
@@ -75,16 +80,23 @@ class Attempt:
         if self.drop is None:
             runtime.promotions.share()
             runtime.log.note_step(run.step, self.loss, run.scale.value, self.norm)
-            reference = ReferenceBatch(self.batches, self.loss) if self.batches else None
+            replay = self._evidence()
+            reference = ReferenceBatch(replay.batches, self.loss) if replay else None
             runtime.rollback.note_applied(run.step, reference)
-            if self.batches and not runtime.rollback.snapshots.off:
-                runtime.latest = runtime.replay(self.batches, chain_undo())
+            runtime.latest = None if runtime.rollback.snapshots.off else replay
             run.count_applied()
             return
         chain_undo(self.undo, *after_undo)()
         if self.drop.action == "rollback":
             runtime.promotions.provisional.clear()
         runtime.promotions.share()
-        if run.dropped_in_a_row < PERSISTENT or (self.drop.origin and self.drop.origin.field):
+        # With any other cause, the same random numbers might bring the same fault.
+        if self.drop.action == "rollback" or (self.drop.origin and self.drop.origin.field):
             self.undo_rng()
         runtime.drops.end_step(self.drop)
+
+    def _evidence(self) -> Replay | None:
+        """Return what computes the step's loss under whichever weights the model then has."""
+        if not self.batches:
+            return None
+        return self.runtime.replay([each.from_any_state() for each in self.batches], chain_undo())

@@ -21,6 +21,8 @@ class Host:
     """For a wrapper that shards weights in a way of its own, how to deal with that."""
     roots_are_replayable: bool = True
     """False where a model's own `forward` is a one-shot redirection, as under Lightning's DDP."""
+    owners: Sequence[Any] = ()
+    """Objects outside the model whose attributes a step may write, such as a Trainer."""
     capture_logs: Callable[[], Undo] = chain_undo
     """Captures what a forward can log to the framework."""
     schedulers: Sequence[Any] = ()

@@ -51,8 +51,9 @@ class Precision:
         excluded, plan = self._read_model(complete), self.regions.plan
         if self.selection.devices != self._devices():
             self.selection = self._select_dtype()
-        self.regions.close()
+        (before := self.regions).close()
         self.regions = Regions(self.tree, self.dtype, excluded, self._needs_autocast)
+        self.regions.half_only_classes = before.half_only_classes
         self.regions.apply(plan)
 
     def check_open(self) -> None:

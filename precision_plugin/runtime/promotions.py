@@ -28,6 +28,11 @@ class PromotionLog:
         """Those of model calls in the present step. If the weights turn out to have blown up,
         the step ends in a rollback, and these are never announced."""
 
+    @property
+    def has_unshared(self) -> bool:
+        """Whether this rank has a promotion that the others lack."""
+        return bool(self._unshared or self.provisional)
+
     def announce(self, promotions: Iterable[Promotion], alone: bool) -> None:
         """`alone` says that the other ranks took no part in the replay."""
         for promotion in promotions:

@@ -1,7 +1,7 @@
 """The core of a protected run. Adapters use only its public methods."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TypeVar
 
 import torch
@@ -13,6 +13,7 @@ from precision_plugin.diagnosis.replay import MicroBatch, Replay
 from precision_plugin.errors import RecoveryError, SettingsError
 from precision_plugin.isolation import undo
 from precision_plugin.isolation.inputs import InplaceEditTracker
+from precision_plugin.isolation.save_point import Isolation
 from precision_plugin.isolation.undo import Undo, chain_undo
 from precision_plugin.model import Models, ModelTree
 from precision_plugin.numerics import fused, gradients
@@ -64,6 +65,7 @@ class Runtime:
         validation.check_ranks(settings, self.ranks)
         self.run = run = RunState(settings)
         self.state = state = make_state(self.tree, self.ranks)
+        self.isolation = Isolation(self.tree)
         self.rollback = RollbackManager(state, settings, self.capture_all)
         self.precision = precision = Precision(
             self.tree,
@@ -96,12 +98,21 @@ class Runtime:
         before, self.host = self.host, host
         self.state.schedulers = list(host.schedulers)
         self.state.registered.update(host.averages)
+        self.isolation.owners, self.isolation.capture_logs = host.owners, host.capture_logs
+        self.isolation.rescan()
         if (before.wrappers, before.sharding) != (host.wrappers, host.sharding):
             self.tree.set_outer(host.wrappers, host.sharding)
 
     def add_model(self, name: str, model: nn.Module) -> None:
         """Add a model, or replace the one of that name. Call `set_optimizers` too."""
         self.tree.roots[name] = model
+        self.rescan_model()
+
+    def add_companion(self, name: str, model: nn.Module) -> None:
+        """Add a model that is used but not trained. It is never upcast, saved or rolled back."""
+        while name in self.tree.modules:
+            name += "_"
+        self.tree.companions[name] = model
         self.rescan_model()
 
     def set_optimizers(self, optimizers: Sequence[Optimizer], more_to_come: bool = False) -> None:
@@ -220,6 +231,7 @@ class Runtime:
         self.refresh_if_moved()
         if self.ranks.size == 1 and process_rank() is not None:
             raise SettingsError("Make the guard after init_process_group, so that the ranks agree.")
+        validation.check_even_inputs(self.tree)
         self._take_new_optimizers()
         self.latest = None
         if not self.log.is_open:
@@ -238,18 +250,32 @@ class Runtime:
 
     def update(self, apply: Callable[[], T], factor: float | Tensor = 1.0) -> T:
         """Call `apply`, which steps the optimizers, with the gradients multiplied by `factor`."""
-        optimizers = self.state.optimizers
+        with self.gradients_multiplied(factor), self.learning_rate_backed_off():
+            return apply()
+
+    def gradients_multiplied(self, factor: float | Tensor) -> AbstractContextManager[None]:
+        """Get ready for an update, which must be made inside the result."""
         self.rollback.snapshots.wait()
         if not gradients.is_one(factor):
-            device = self.state.only_device
-            if device and not self.tree.wrappers.fsdp and fused.can_multiply(optimizers, factor):
-                with fused.multiplying(optimizers[0], factor, device):
-                    return self.update(apply)
-            gradients.multiply(self.state.visible(), factor)
-        if self.run.lr_factor == 1:
-            return apply()
-        with backed_off(optimizers, self.run.lr_factor):
-            return apply()
+            optimizers, device = self.state.optimizers, self.state.only_device
+            plain = not self.tree.wrappers.fsdp and self.run.lr_factor == 1
+            if device and plain and fused.can_multiply(optimizers, factor):
+                return fused.multiplying(optimizers[0], factor, device)
+            gradients.multiply(self.state.optimized(), factor)
+        return nullcontext()
+
+    def learning_rate_backed_off(self) -> AbstractContextManager[None]:
+        factor = self.run.lr_factor
+        return nullcontext() if factor == 1 else backed_off(self.state.optimizers, factor)
+
+    def unscaled_weights(self) -> list[Tensor]:
+        """Return the weights whose gradients the user can see, and so must find unscaled."""
+        visible = self.state.visible()
+        return [*visible, *self.outside_optimizers()] if visible else visible
+
+    def outside_optimizers(self) -> list[Tensor]:
+        """Return the trainable weights that no optimizer holds, if their gradients get scaled."""
+        return [] if self.run.scale.growth_interval is None else self._outsiders
 
     def replay(
         self,
@@ -258,22 +284,14 @@ class Runtime:
         measured: Callable[[], Sequence[gradients.HasGradient]] | None = None,
     ) -> Replay:
         """Return a replay that all the ranks make together."""
-        return Replay(self.tree, self.ranks, batches, rewind, measured or self.state.measured)
+        return Replay(self.isolation, self.ranks, batches, rewind, measured or self.state.measured)
 
     def capture_rng(self) -> Undo:
         return undo.capture_rng(self.tree.devices)
 
-    def capture_records(self) -> Undo:
-        """Capture metrics and logs."""
-        return chain_undo(undo.capture_metrics(self._metrics), self.host.capture_logs())
-
-    def capture_effects(self, modules: Iterable[nn.Module] | None = None) -> Undo:
-        """Capture buffers, metrics and logs."""
-        buffers = undo.capture_buffers(self.tree.names if modules is None else modules)
-        return chain_undo(buffers, self.capture_records())
-
     def capture_all(self, modules: Iterable[nn.Module] | None = None) -> Undo:
-        return chain_undo(self.capture_rng(), self.capture_effects(modules))
+        """Capture the generators, small buffers, metrics and logs."""
+        return chain_undo(self.capture_rng(), self.isolation.capture_statistics())
 
     @contextmanager
     def on_error(self, *clean_ups: Undo) -> Iterator[None]:
@@ -293,7 +311,9 @@ class Runtime:
             self.set_optimizers(self.state.optimizers)
 
     def _after_rescan(self, dtype_before: torch.dtype | None) -> None:
-        self._metrics = list(filter(undo.is_metric, self.tree.names))
+        self.isolation.rescan()
         self.state.rescan()
+        held = set(self.state.optimized())
+        self._outsiders = [p for p in self.state.trained.values() if p not in held]
         if dtype_before != self.precision.dtype:
             self.run.reset_scale(dynamic=self.precision.dtype == torch.float16)

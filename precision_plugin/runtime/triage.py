@@ -4,6 +4,7 @@
     only gradients are, and a lower scale is finite   rescale, and redo the batch
     a snapshot does far better, on two batches        roll back
     it is finite with some modules in fp32            promote them, and redo the batch
+    it raised, and does so in fp32 too                raise the user's own exception
     nothing helps                                     skip, naming the cause
 
 A new scale or promotion is kept only once the redo has come out finite.
@@ -13,7 +14,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from precision_plugin.diagnosis import error_kinds
-from precision_plugin.diagnosis.origin import Kind, Origin
+from precision_plugin.diagnosis.origin import Origin
 from precision_plugin.diagnosis.replay import InputsChanged, Outcome, Replay
 from precision_plugin.diagnosis.search import NoRepair, Repair, Why, find_repair
 from precision_plugin.model import ROOT
@@ -42,7 +43,8 @@ def triage(
     An exception that no promotion cures is the user's own, and is raised again. A
     `provisional` promotion is announced later, by a caller that will check the weights first.
     """
-    replay.rewind()  # the attempt itself may have put a NaN in a running statistic
+    as_it_raised = runtime.isolation.capture_everything() if failed.error else None
+    replay.reset()  # the attempt itself may have put a NaN in a running statistic
     if (damage := runtime.drops.find_nonfinite_state(replay.ranks)) is not None:
         return damage
     alone = replay.ranks.size < runtime.ranks.size
@@ -52,6 +54,8 @@ def triage(
     blamed: dict[str, Origin] = {}
     verdict = None
     try:
+        if failed.error is not None and _is_the_users_own(runtime, replay, failed, backward):
+            raise failed.error
         verdict = _redo(runtime, replay, failed, backward, blamed)
     except InputsChanged:
         verdict = DroppedStep("skip", messages.INPUTS_CHANGED)
@@ -59,12 +63,19 @@ def triage(
         if not isinstance(verdict, Outcome):
             runtime.run.restore_scale(scale)
             runtime.regions.apply(plan)
+        if isinstance(verdict, DroppedStep):
+            replay.reset()
+        elif verdict is None and as_it_raised is not None:
+            as_it_raised.restore()
     if blamed or isinstance(verdict, DroppedStep):
         runtime.log.keep_batch(runtime.run.step, [batch.inputs.fields for batch in replay.batches])
     if isinstance(verdict, Outcome):
+        scopes, ending = runtime.regions.plan, sequel(verdict)
+        note = messages.not_put_back(runtime.isolation.missed) if runtime.isolation.missed else ""
         promotions = [
             Promotion(
-                messages.promoted(name, origin, sequel(verdict)), replace(origin, module=name)
+                messages.promoted(name, origin, ending, scopes[name]) + note,
+                replace(origin, module=name),
             )
             for name, origin in blamed.items()
         ]
@@ -76,6 +87,15 @@ def triage(
             text = messages.rescaled(scale.value, runtime.run.scale.value, sequel(verdict))
             runtime.log.record(runtime.run.step, "rescale", text)
     return verdict
+
+
+def _is_the_users_own(runtime: Runtime, replay: Replay, failed: Outcome, backward: bool) -> bool:
+    """Whether a replay in fp32 raises the same, and not because torch refused a NaN."""
+    regions = runtime.regions
+    traced = isinstance(failed.error, RuntimeError | ValueError)
+    with regions.trying(regions.around_half_only({**regions.plan, ROOT: Scope.FORCED})):
+        outcome = replay.probe(runtime.run.scale.floor if backward else None, traced=traced)
+    return outcome.repeats(failed) and not any(o.refused_by_torch for o in outcome.origins)
 
 
 def _redo(
@@ -94,19 +114,21 @@ def _redo(
             return lower[1]
         if outcome.error is not None and error_kinds.is_out_of_memory(outcome.error):
             origin = next(iter(blamed.values()), None)
-            return _skip(NoRepair(Why.OUT_OF_MEMORY, origin))
+            return _skip(runtime, NoRepair(Why.OUT_OF_MEMORY, origin))
         # A forward fault is searched without the backward, which is quicker and smaller.
         needs_backward = backward and (outcome.forward_ok or outcome.error is not None)
         finding = find_repair(
-            replay, runtime.regions, runtime.run.scale.floor if needs_backward else None
+            replay, runtime.regions, runtime.run.scale.floor if needs_backward else None, outcome
         )
         suspect_weights = backward and not blamed and _may_be_weights(finding)
         if suspect_weights and (blow_up := check_weights(runtime, replay)):
             return blow_up
         if isinstance(finding, NoRepair):
-            if outcome.error is not None and not _was_only_a_nan(outcome.error, finding):
+            if outcome.error is not None and not (
+                finding.origin and finding.origin.refused_by_torch
+            ):
                 raise outcome.error
-            return _skip(finding)
+            return _skip(runtime, finding)
         if not runtime.settings.heal:
             name, origin = next(iter(finding.blamed.items()))
             return DroppedStep("skip", messages.not_healed(finding), replace(origin, module=name))
@@ -144,7 +166,8 @@ def check_weights(runtime: Runtime, replay: Replay | None) -> DroppedStep | None
     if runtime.rollback.snapshots.good is None:
         return None
     if replay is not None:
-        replay.rewind()
+        replay.reset()
+        replay = replace(replay, batches=[each.from_any_state() for each in replay.batches])
     with runtime.regions.trying({**runtime.regions.plan, ROOT: Scope.TREE}):
         return runtime.rollback.check_overflow(replay)
 
@@ -155,11 +178,7 @@ def _may_be_weights(finding: Repair | NoRepair) -> bool:
     return finding.origin is not None and finding.origin.field is None
 
 
-def _was_only_a_nan(error: Exception, finding: NoRepair) -> bool:
-    traced = finding.origin is not None and finding.origin.kind is not Kind.RAISED
-    return traced and error_kinds.rejects_nan(error)
-
-
-def _skip(finding: NoRepair) -> DroppedStep:
-    in_fp32_too = finding.why is Why.FAILS_IN_FP32
-    return DroppedStep("skip", messages.no_repair(finding), finding.origin, in_fp32_too)
+def _skip(runtime: Runtime, finding: NoRepair) -> DroppedStep:
+    in_fp32_too = finding.why in (Why.FAILS_IN_FP32, Why.FAILS_AROUND_HALF_ONLY)
+    cause = messages.no_repair(finding, runtime.isolation.missed)
+    return DroppedStep("skip", cause, finding.origin, in_fp32_too)

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Sequence
 
-from torch.optim import LBFGS, Optimizer
+from torch.optim import Optimizer
 
 from precision_plugin.errors import SettingsError
 from precision_plugin.model import ModelTree
@@ -57,12 +57,29 @@ def check_optimizer(optimizer: object) -> None:
             "ZeroRedundancyOptimizer is not supported: it gathers its whole state on one rank for "
             "each snapshot. To shard the optimizer, use FSDP2."
         )
-    name = type(optimizer).__name__
+
+
+def needs_closure(optimizer: Optimizer) -> bool:
+    """Whether its `step` must be given the means to compute the loss, as that of LBFGS must."""
     closure = inspect.signature(type(optimizer).step).parameters.get("closure")
-    if isinstance(optimizer, LBFGS) or (closure and closure.default is inspect.Parameter.empty):
+    return closure is not None and closure.default is inspect.Parameter.empty
+
+
+def check_needs_no_closure(optimizer: Optimizer) -> None:
+    """For a loop that has no closure to give."""
+    if needs_closure(optimizer):
         raise SettingsError(
-            f"{name} cannot be used: it computes the loss again inside its step, where the "
-            "gradients cannot be unscaled or checked. Use a first-order optimizer."
+            f"{type(optimizer).__name__} cannot be used here: its step needs a closure. Use it "
+            "through Lightning, Fabric or Accelerate, which pass one."
+        )
+
+
+def check_even_inputs(tree: ModelTree) -> None:
+    if tree.wrappers.is_joining:
+        raise SettingsError(
+            "Uneven inputs, with DistributedDataParallel.join() or join_uneven_inputs(), are not "
+            "supported: every rank must take part in the verdict on each step. Give the ranks the "
+            "same number of batches, as DistributedSampler does."
         )
 
 

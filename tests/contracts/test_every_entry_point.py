@@ -1,5 +1,6 @@
 """What holds whichever way a run is started."""
 
+import itertools
 import math
 
 import pytest
@@ -167,11 +168,11 @@ def test_a_spent_budget_stops_with_the_cause_and_saves(train, tmp_path):
 class Raises(nn.Module):
     def __init__(self, error, on_call):
         super().__init__()
-        self.error, self.calls_left = error, on_call
+        self.error, self.on_call = error, on_call
+        self.calls = itertools.count(1)  # no replay can rewind an iterator
 
     def forward(self, x):
-        self.calls_left -= 1
-        if self.calls_left <= 0:
+        if next(self.calls) >= self.on_call:
             raise self.error
         return x
 
@@ -201,7 +202,6 @@ def test_the_users_exception_passes_through_and_nothing_is_left(train, error, ga
         ({"init_scael": 2}, sgd, "Did you mean 'init_scale'"),
         ({"dtype": "fp61"}, sgd, "dtype='fp61'"),
         ({"exclude": ["hott"]}, sgd, "'hott' matches no module. Did you mean 'hot'"),
-        ({}, lambda m: torch.optim.LBFGS(m.parameters()), "LBFGS cannot be used"),
         ({}, lambda _: sgd(build(Net)), "holds none of the model's"),
     ],
 )

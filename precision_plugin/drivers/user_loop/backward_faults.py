@@ -5,17 +5,12 @@ stock AMP. For the next few steps the gradient of each model output is kept, whi
 replayable. If the fault returns it is then diagnosed, and a needless back-off is undone.
 """
 
-from collections.abc import Iterable
 from itertools import compress
 
-from torch import Tensor
-
 from precision_plugin.diagnosis.replay import InputsChanged, Outcome
-from precision_plugin.drivers.user_loop.loss_graph import SurrogateLoss
+from precision_plugin.drivers.user_loop.surrogate import SurrogateLoss
 from precision_plugin.isolation.undo import Undo, chain_undo
-from precision_plugin.numerics.finite import is_finite
 from precision_plugin.numerics.loss_scale import LossScale
-from precision_plugin.parallel import local
 from precision_plugin.recovery.dropped_step import DroppedStep
 from precision_plugin.reporting import messages
 from precision_plugin.runtime.runtime import Runtime
@@ -50,7 +45,7 @@ class BackwardFaultTracker:
             self.runtime.run.step + 1 + _STEPS_TRACKED,
         )
         try:
-            verdict = None if surrogate is None else self._replay_calls(surrogate, rewind)
+            verdict = None if surrogate is None else self._replay_calls(surrogate, rewind, failed)
         except InputsChanged:
             verdict = None
         if verdict is not None:
@@ -67,21 +62,21 @@ class BackwardFaultTracker:
         self._undo_back_off()
         return DroppedStep("skip", messages.BACKWARD_FAULT)
 
-    def _replay_calls(self, surrogate: SurrogateLoss, rewind: Undo) -> DroppedStep | None:
+    def _replay_calls(
+        self, surrogate: SurrogateLoss, rewind: Undo, failed: Outcome
+    ) -> DroppedStep | None:
         """Return None if everything is finite at the lowest scale."""
         runtime = self.runtime
         # A call's output gradients are unsound if the fault lies further on: in a later call, or
         # else in the user's code.
-        finite = runtime.ranks.everywhere(
-            [_all_finite(g.values()) for g in surrogate.output_grads.values()]
-        )
-        sound = list(compress(surrogate.output_grads, finite))
+        usable = runtime.ranks.everywhere(list(map(surrogate.is_usable, surrogate.calls)))
+        sound = list(compress(surrogate.calls, usable))
         replay = runtime.replay(
             [surrogate.micro_batch(call) for call in sound],
             chain_undo(rewind, surrogate.leaves.clear),
             lambda: [*runtime.state.measured(), *surrogate.leaves],
         )
-        at_floor = replay.attempt(runtime.run.scale.floor)
+        at_floor = failed if failed.error else replay.attempt(runtime.run.scale.floor)
         if not at_floor.ok:
             self._undo_back_off()
             verdict = triage(runtime, replay, at_floor, sequel=lambda _: "")
@@ -89,7 +84,7 @@ class BackwardFaultTracker:
                 return verdict
             self.note_applied()
             return DroppedStep("skip", messages.PROMOTED_TOO_LATE)
-        if not (all(finite) and runtime.ranks.all(_all_finite(surrogate.weight_grads))):
+        if not runtime.ranks.all(not surrogate.fails_in_users_code):
             self._undo_back_off()
             return DroppedStep("skip", messages.IN_USER_CODE.format("gradient"))
         self._scale_is_not_the_cause = False
@@ -99,7 +94,3 @@ class BackwardFaultTracker:
         if self._scale_at_start is not None:
             self.runtime.run.restore_scale(self._scale_at_start)
         self._scale_is_not_the_cause = True
-
-
-def _all_finite(tensors: Iterable[Tensor]) -> bool:
-    return all(is_finite(local(tensor)) for tensor in tensors)

@@ -1,11 +1,5 @@
-"""Connect a loss that the user computed to the model calls that it came from.
+"""Connect a loss that the user computed to the model calls that it came from."""
 
-The user's code cannot be run again, but the calls can. Given the gradient of the loss for each
-output, sum(output * gradient) has the same backward through the model as the loss has.
-"""
-
-from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
@@ -14,22 +8,18 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from precision_plugin import nested
-from precision_plugin.diagnosis import error_kinds
-from precision_plugin.diagnosis.replay import MicroBatch
-from precision_plugin.drivers.user_loop.calls import Call
-from precision_plugin.parallel import awaits_first_backward
+from precision_plugin.drivers.user_loop.call_healer import Call
 
 _TAG = "precision_plugin.outputs"
 
-Autocast = Callable[[], AbstractContextManager[Any]]
 
-
-class _Output(NamedTuple):
+class Output(NamedTuple):
     """One tensor that a model call returned."""
 
     call: Call
     position: int
     is_scalar: bool
+    is_half: bool
 
 
 def tag(call: Call, output: Any) -> bool:
@@ -39,7 +29,9 @@ def tag(call: Call, output: Any) -> bool:
         node: Any = tensor.grad_fn
         if node is not None and node._sequence_nr() >= call.first_node:
             outputs = node.metadata.setdefault(_TAG, {})
-            outputs[tensor.output_nr] = _Output(call, position, tensor.numel() == 1)
+            outputs[tensor.output_nr] = Output(
+                call, position, tensor.numel() == 1, tensor.element_size() < 4
+            )
             tagged = True
     return tagged
 
@@ -48,8 +40,10 @@ def tag(call: Call, output: Any) -> bool:
 class LossGraph:
     """The ends of the user's part of a graph: model outputs, and weights that it uses itself."""
 
-    outputs: dict[GradientEdge, _Output] = field(default_factory=dict)
+    outputs: dict[GradientEdge, Output] = field(default_factory=dict)
     weights: list[Tensor] = field(default_factory=list)
+    nodes: set[Any] = field(default_factory=set)
+    """The autograd nodes in between."""
     chained: bool = False
     """Whether a call's input needs a gradient too."""
 
@@ -70,6 +64,7 @@ class LossGraph:
             elif hasattr(node, "variable"):
                 graph.weights.append(node.variable)
             else:
+                graph.nodes.add(node)
                 pending += node.next_functions
         return graph
 
@@ -88,71 +83,55 @@ class LossGraph:
         scalars = all(output.is_scalar for output in self.outputs.values())
         return one_each and scalars and not self.weights and not self.chained
 
+    def differentiate(self, loss: Tensor) -> tuple[dict[Output, Tensor], list[Tensor]] | None:
+        """Return the gradients of `loss` for the outputs and the weights, or None if unknown.
+
+        Only torch's own derivatives are evaluated, directly, so no hook fires and nothing is freed.
+        A hand-written backward may edit what it saved, and so must never run twice.
+        """
+        if self.chained or not all(map(_is_torchs_own, self.nodes)):
+            return None
+        flowing = {(loss.grad_fn, loss.output_nr): torch.ones_like(loss)}
+        for node in sorted(self.nodes, key=lambda node: -node._sequence_nr()):
+            given = [
+                flowing.pop((node, number), None) for number in range(len(node._input_metadata))
+            ]
+            with torch.no_grad():
+                made = node(*given)
+            results = made if isinstance(made, tuple) else (made,)
+            for edge, gradient in zip(node.next_functions, results, strict=True):
+                if edge[0] is not None and gradient is not None:
+                    like = edge[0]._input_metadata[edge[1]]
+                    gradient = gradient.sum_to_size(like.shape).to(like.dtype)
+                    flowing[edge] = flowing[edge] + gradient if edge in flowing else gradient
+        ends = {output: flowing.pop(edge[:2], None) for edge, output in self.outputs.items()}
+        return {output: g for output, g in ends.items() if g is not None}, list(flowing.values())
+
     def release(self) -> None:
         """Let go of the batches, even if the user keeps the loss."""
         for edge in self.outputs:
             edge.node.metadata.pop(_TAG, None)  # type: ignore[attr-defined]
 
 
-@dataclass
-class SurrogateLoss:
-    """Makes micro-batches that replay the calls behind a loss."""
+def _is_torchs_own(node: Any) -> bool:
+    """A saved tensor with an unpack hook, as under a checkpoint, would run the user's code too."""
+    if getattr(torch._C._functions, type(node).__name__, None) is not type(node):
+        return False
+    saved = (getattr(node, key) for key in dir(node) if key.startswith("_raw_saved_"))
+    return type(node).__name__ != "CopySlices" and all(
+        getattr(each, "unpack_hook", None) is None for each in saved
+    )
 
-    autocast: Autocast
-    backward: Callable[[Tensor], object]
-    output_grads: dict[Call, dict[int, Tensor]]
-    """For each call, the gradient of the loss for the outputs that it uses, by position."""
-    weight_grads: list[Tensor]
-    leaves: list[Tensor] = field(default_factory=list)
-    """Inputs that stand for the outputs of earlier calls, in the latest replay."""
 
-    @classmethod
-    def build(
-        cls,
-        loss: Tensor,
-        graph: LossGraph,
-        autocast: Autocast,
-        backward: Callable[[Tensor], object],
-    ) -> Self | None:
-        """Call before the backward frees the graph."""
-        if not graph.outputs or any(awaits_first_backward(call.ddp) for call in graph.calls):
-            return None
-        own = graph.outputs.get(GradientEdge(loss.grad_fn, loss.output_nr))  # type: ignore[arg-type]
-        if own is not None and graph.complete:
-            return cls(autocast, backward, {own.call: {own.position: torch.ones_like(loss)}}, [])
-        ends: list[Any] = [*graph.outputs, *graph.weights]
-        try:
-            grads = torch.autograd.grad(loss, ends, retain_graph=True, allow_unused=True)
-        except RuntimeError as error:  # a reentrant checkpoint or a compiled graph may refuse
-            if error_kinds.is_fatal(error):
-                raise
-            return None
-        by_call: dict[Call, dict[int, Tensor]] = {call: {} for call in graph.calls}
-        for output, grad in zip(graph.outputs.values(), grads, strict=False):
-            if grad is not None:
-                by_call[output.call][output.position] = grad
-        return cls(
-            autocast, backward, by_call, [g for g in grads[len(graph.outputs) :] if g is not None]
-        )
+def with_graph(output: Any) -> Any:
+    """Give an autograd node to a new leaf that a call returns, so that it can be tagged.
 
-    def micro_batch(self, call: Call, for_real: bool = False) -> MicroBatch:
-        """The gradients of one that is not `for_real` stay on their rank."""
-        module = call.ddp if for_real and call.ddp is not None else call.module
+    With gradient caching the loss is such a leaf, whose hook runs the model's real backward.
+    """
 
-        def forward() -> Tensor | None:
-            args, kwargs = nested.map_tensors(self._cut, (call.args, call.kwargs))
-            with self.autocast():
-                outputs = list(nested.tensors(module(*args, **kwargs)))
-            terms = [
-                (torch.where(grad != 0, outputs[position], 0).float() * grad).sum()
-                for position, grad in self.output_grads[call].items()
-            ]
-            return sum(terms[1:], terms[0]) if terms else None
+    def linked(tensor: Tensor) -> Tensor:
+        is_new_leaf = tensor.requires_grad and tensor.is_leaf and type(tensor) is Tensor
+        is_a_loss = is_new_leaf and tensor.numel() == 1 and tensor._backward_hooks
+        return tensor.view_as(tensor) if is_a_loss else tensor
 
-        return MicroBatch(forward, call.inputs, call.restore_rng, self.backward, self.backward)
-
-    def _cut(self, tensor: Tensor) -> Tensor:
-        if tensor.grad_fn is None:
-            return tensor
-        self.leaves.append(tensor.detach().requires_grad_())
-        return self.leaves[-1].clone()  # the call may edit its input in place
+    return nested.map_tensors(linked, output)

@@ -86,8 +86,8 @@ class Protected(_Accelerator):  # type: ignore[misc, valid-type]
         patches.set(accelerator, "_registry", registry)
         patches.set(accelerator, "_owner", owner)
         patches.set(accelerator, "native_amp", False)  # so it neither wraps a forward nor unscales
-        patches.set(accelerator, "scaler", Scaler(registry.loop))
-        for model in compat.prepared_models(accelerator):
+        patches.set(accelerator, "scaler", Scaler(registry.loop, accelerator))
+        for model in compat.prepared_models(accelerator) if owner is None else ():
             accelerator.take_in(model)
         for optimizer in compat.prepared_optimizers(accelerator):
             accelerator.prepare_optimizer(optimizer)
@@ -117,7 +117,10 @@ class Protected(_Accelerator):  # type: ignore[misc, valid-type]
         self._registry.runtime.regions.close()  # they are put back, in front of the entry
         compat.remove_stock_autocast(unwrap(wrapped))
         entry.attach(self._registry.model_patches, _entrance(wrapped), self._registry.loop)
-        self._registry.add_model(wrapped)
+        if unwrap(wrapped) not in self._registry.runtime.tree.companions.values():
+            self._registry.add_model(wrapped)
+        else:
+            self._registry.runtime.rescan_model()
         return wrapped
 
     def prepare_optimizer(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:

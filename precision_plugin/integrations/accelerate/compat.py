@@ -64,11 +64,22 @@ def set_scaler(optimizer: Any, scaler: Any) -> None:
     optimizer.__setstate__(optimizer.__getstate__() | {"scaler": scaler})
 
 
+def note_skipped(accelerator: Any, optimizer: Any) -> None:
+    """Accelerate takes a step for applied once `optimizer.step` has been entered."""
+    for prepared in accelerator._optimizers:
+        if prepared.optimizer is optimizer:
+            prepared._accelerate_step_called = False
+
+
+def has_stock_autocast(model: Any) -> bool:
+    return "_original_forward" in vars(model)
+
+
 def add_stock_autocast(accelerator: Any, model: Any) -> None:
     """Wrap a model's forward as `prepare_model` would have, had it not been protected."""
     from accelerate.utils import convert_outputs_to_fp32, get_mixed_precision_context_manager
 
-    if accelerator.native_amp and "_original_forward" not in vars(model):
+    if accelerator.native_amp and not has_stock_autocast(model):
         autocast = get_mixed_precision_context_manager(True, accelerator.autocast_handler)
         model._original_forward = model.forward
         model.forward = convert_outputs_to_fp32(autocast(model.forward))

@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 from precision_plugin.drivers.user_loop.loop import UserLoop
 from precision_plugin.guard import guard_for
 from precision_plugin.integrations import scaler_state
+from precision_plugin.integrations.accelerate import compat
 
 _KEY = "safe_precision"
 
@@ -15,13 +16,15 @@ _KEY = "safe_precision"
 class Scaler:
     """Accelerate sees that `step` left the optimizer alone, and holds the scheduler back."""
 
-    def __init__(self, loop: UserLoop) -> None:
+    def __init__(self, loop: UserLoop, accelerator: Any) -> None:
+        self._accelerator = accelerator
         self._loop, self._guard = loop, guard_for(loop)
 
     def step(self, optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> None:
-        if closure is not None:
-            closure()
-        self._loop.step(optimizer.step, optimizer=optimizer)
+        if closure is None:
+            self._loop.step(optimizer.step, optimizer=optimizer)
+        elif not self._loop.step_with_closure(optimizer.step, closure, optimizer).applied:
+            compat.note_skipped(self._accelerator, optimizer)
 
     def unscale_(self, optimizer: Optimizer) -> None:
         """`backward` has done it."""

@@ -4,15 +4,24 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from precision_plugin.drivers.closure import ClosureStep
-from precision_plugin.errors import PrecisionError
 from precision_plugin.integrations.lightning import compat
+from precision_plugin.integrations.lightning.optimizer_step import step_as_stock
 from precision_plugin.numerics import gradients
 from precision_plugin.patches import Patches
+from precision_plugin.runtime.closure_update import ClosureUpdate
 from precision_plugin.runtime.runtime import Runtime
+
+_SAFELY_BELOW = 0.99
+"""Our norm and torch's differ in the last bits. Near the limit, torch's decides on clipping."""
+
+
+class _NothingToLearn(BaseException):
+    """Leaves an fp16 update when `training_step` returned None, as stock Lightning does."""
 
 
 class AutomaticOptimization:
@@ -23,96 +32,144 @@ class AutomaticOptimization:
     def __init__(self, runtime: Runtime, trainer: Any, patches: Patches) -> None:
         self.runtime, self.trainer = runtime, trainer
         self._step: ClosureStep | None = None
+        """The window whose update is to come."""
+        self._complete = False
+        """Whether its last micro-batch has run."""
+        self._latest: ClosureStep | None = None
+        """That window, or a later evaluation of its last batch by SAM or LBFGS."""
         self._dropped = False
-        self._unwatched = False
-        """Whether the gradients can stay scaled until the update, since no hook will see them."""
-        compat.wrap_closures(patches, trainer, lambda closure: _GuardedClosure(self, closure))
-        patches.wrap(trainer.fit_loop.epoch_loop, "update_lr_schedulers", self._schedule)
-
-    def run_batch(self, closure: compat.Closure) -> Any:
-        """Run the forward and backward of one batch, and return Lightning's result for it."""
-        if self._step is None or closure.zero_grad is not None:
-            self._step, self._dropped = ClosureStep(self.runtime), False
-        step, last = self._step, not compat.is_accumulating(self.trainer)
-        results: dict[str, Any] = {}
-        first_run = True
-
-        def forward() -> Tensor | None:
-            nonlocal first_run
-            was_first, first_run = first_run, False
-            result = results["latest"] = closure.step()
-            if was_first:
-                results["first"] = result
-                if closure.zero_grad is not None:
-                    closure.zero_grad()
-            loss: Tensor | None = result.closure_loss
-            result.closure_loss = None  # or a replay would hold this graph beside its own
-            return loss
-
-        step.add(
-            forward, {"batch": closure.batch}, "gradients" if last else "loss", closure.backward
-        )
-        first, latest = results.pop("first", None), results.pop("latest", None)
-        if last:
-            step.attempt.check_divergence()
-        if step.attempt.drop is not None:
-            step.attempt.undo()
-            compat.forget_step_logs(self.trainer)
-            return first or compat.failed_result(self.trainer)
-        if last and not self._unwatched:
-            gradients.multiply(self.runtime.state.optimized(), step.factor())
-        return latest
+        self._stays_scaled = False
+        """Whether the gradients can stay scaled after the closure, since no hook will see them."""
+        loop = trainer.fit_loop.epoch_loop
+        compat.wrap_closures(patches, trainer, self._run_closure)
+        patches.wrap(loop.automatic_optimization, "run", self._run_batch)
+        patches.wrap(loop, "update_lr_schedulers", self._schedule)
 
     def backward(self, loss: Tensor, backpropagate: Callable[[Tensor], object]) -> None:
         backpropagate(loss)  # the step has scaled it
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], kwargs: Any) -> Any:
-        own = isinstance(closure, _GuardedClosure)
-        self._unwatched = unwatched = own and compat.has_stock_step_hooks(self.trainer)
-        try:
-            loss = closure()
-        finally:
-            self._unwatched = False
-        step, self._step = self._step, None
-        if step is None:
-            raise PrecisionError(
-                "optimizer_step must run Lightning's closure once before it steps."
-            )
-        self._dropped = step.attempt.drop is not None
-        if not self._dropped:
-            if not step.has_loss:
-                return loss
-            if not unwatched:
+        runtime = self.runtime
+        runtime.begin_step()  # a snapshot or a rollback must not happen inside the update
+        update = ClosureUpdate(runtime)
+        unwatched = compat.is_lightnings_closure(self.trainer, closure)
+        unwatched = unwatched and compat.has_stock_step_hooks(self.trainer)
+
+        def evaluate() -> Any:
+            self._stays_scaled = unwatched
+            try:
+                loss = closure()
+            finally:
+                self._stays_scaled = False
+            step = self._latest
+            if step is not None and step.attempt.drop is not None:
+                update.abandon(step.attempt.drop)
+            if step is not None and unwatched and not self._must_clip(step):
+                update.proceed(step.factor())
+            else:
+                if step is not None and unwatched:
+                    gradients.multiply(runtime.state.optimized(), step.factor())
                 compat.run_step_hooks(self.trainer, optimizer)
-            factor = step.factor(compat.max_norm(self.trainer)) if unwatched else 1
-            self.runtime.update(partial(optimizer.step, **kwargs), factor)
-        step.attempt.end()
+                update.proceed()
+            if step is not None and not step.has_loss and runtime.precision.dtype == torch.float16:
+                raise _NothingToLearn
+            return loss
+
+        try:
+            result = update.run(partial(step_as_stock, runtime, optimizer, kwargs, evaluate))
+        except _NothingToLearn:
+            return None
+        if self._step is not None and update.drop is not None:
+            self._step.attempt.drop = update.drop
+        self._end_step()
+        return result
+
+    def _run_batch(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        try:
+            result = original(*args, **kwargs)
+        except BaseException:
+            self._step = self._latest = None
+            raise
+        self._end_step()  # an `optimizer_step` hook may have gone past us to the bare optimizer
+        return result
+
+    def _end_step(self) -> None:
+        if self._step is None or not self._complete:
+            return
+        step, self._step, self._latest = self._step, None, None
+        self._dropped = step.attempt.drop is not None
+        if self._dropped or step.has_loss:
+            step.attempt.end()
         if self._dropped:
             compat.forget_step_logs(self.trainer)
-        return loss
+
+    def _run_closure(self, closure: compat.Closure) -> Any:
+        """Run the forward and backward of one batch, and return Lightning's result for it."""
+        if closure.backward is None:
+            return closure.step()
+        step, last = self._step_for(closure), not compat.is_accumulating(self.trainer)
+        forward = _Forward(self.runtime, closure)
+        check = "gradients" if last else "loss"
+        step.add(forward, {"batch": closure.batch}, check, closure.backward)  # type: ignore[arg-type]
+        first, latest = forward.take_results()
+        if last and step is self._step and step.has_loss:
+            step.attempt.check_divergence()
+        self._complete = last
+        if step.attempt.drop is not None:
+            step.attempt.undo()
+            compat.forget_step_logs(self.trainer)
+            latest = first or compat.failed_result(self.trainer)
+        elif last:
+            gradients.multiply(self.runtime.outside_optimizers(), step.factor())
+            if not self._stays_scaled:
+                gradients.multiply(self.runtime.state.optimized(), step.factor())
+        latest.closure_loss = latest.loss  # or Lightning would warn that there was none
+        return latest
+
+    def _step_for(self, closure: compat.Closure) -> ClosureStep:
+        again = self._step is not None and self._complete
+        if self._step is not None and not again and closure.zero_grad is None:
+            return self._step
+        runtime = self.runtime
+        step = self._latest = ClosureStep(runtime)
+        if not again:
+            self._step, self._dropped = step, False
+        # Gradients that will not be zeroed are added to, so they must be on the same scale.
+        kept = runtime.outside_optimizers() if closure.zero_grad else runtime.unscaled_weights()
+        step.carried = gradients.copy(kept) if again else []
+        gradients.multiply(kept, runtime.run.scale.value)
+        return step
+
+    def _must_clip(self, step: ClosureStep) -> bool:
+        limit = compat.max_norm(self.trainer)
+        return limit is not None and not step.attempt.norm < _SAFELY_BELOW * limit
 
     def _schedule(self, original: Callable[..., None], interval: str, **kwargs: Any) -> None:
         if not (self._dropped and interval == "step"):
             original(interval, **kwargs)
 
 
-class _GuardedClosure:
-    """What Lightning's loop gets in place of its own closure."""
+class _Forward:
+    """Runs `training_step`, and then clears the gradients if Lightning would."""
 
-    def __init__(self, driver: AutomaticOptimization, closure: compat.Closure) -> None:
-        self._driver, self._closure = driver, closure
-        self._result: Any = None
+    def __init__(self, runtime: Runtime, closure: compat.Closure) -> None:
+        self._runtime, self._closure = runtime, closure
+        self._has_run = False
+        self._first = self._latest = None
 
-    def __call__(self) -> Any:
-        if self._result is not None:
-            raise PrecisionError(
-                "The optimizer closure was run twice for one batch, which SafeMixedPrecision "
-                "cannot protect. Use manual optimisation for methods such as SAM."
-            )
-        self._result = self._driver.run_batch(self._closure)
-        return self._result.loss
+    def __call__(self) -> Tensor | None:
+        is_first, self._has_run = not self._has_run, True
+        result = self._latest = self._closure.step()
+        if is_first:
+            self._first = result
+        if (zero_grad := self._closure.zero_grad) is not None:
+            # `training_step` may have made some, by a backward of its own. Hooks run only once.
+            zero_grad() if is_first else gradients.discard(self._runtime.state.optimized())
+        loss: Tensor | None = result.closure_loss
+        result.closure_loss = None  # or a replay would hold this graph beside its own
+        return loss
 
-    def consume_result(self) -> Any:
-        if self._result is None:
-            raise PrecisionError("optimizer_step must run the closure that Lightning gives it.")
-        return self._result
+    def take_results(self) -> tuple[Any, Any]:
+        """Return those of the first run and the latest, and let go of them."""
+        results, self._first, self._latest = (self._first, self._latest), None, None
+        return results

@@ -32,7 +32,11 @@ class SafePrecisionCallback(*compat.in_every_namespace("Callback")):  # type: ig
             return
         if runtime.run.dropped_in_a_row:
             compat.hold_averages(trainer)
-        if not trainer.barebones and compat.is_logging_step(trainer):
+        if (
+            runtime.settings.log_metrics
+            and not trainer.barebones
+            and compat.is_logging_step(trainer)
+        ):
             pl_module.log_dict(runtime.metrics(), on_step=True, on_epoch=False, batch_size=1)
 
     @override
@@ -40,7 +44,7 @@ class SafePrecisionCallback(*compat.in_every_namespace("Callback")):  # type: ig
         if (runtime := _runtime(trainer)) is None:
             return
         runtime.before_save()  # no next step would notice damage
-        for logger in trainer.loggers:
+        for logger in trainer.loggers if runtime.settings.log_metrics else ():
             logger.log_metrics(runtime.metrics(), step=compat.logger_step(trainer))
 
     @override

@@ -3,6 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import find_spec
@@ -140,14 +141,31 @@ def _averaging(trainer: Any) -> list[Any]:
     return [each for each in trainer.callbacks if hasattr(each, "_latest_update_step")]
 
 
-def wrap_closures(patches: Patches, trainer: Any, wrap: Callable[["Closure"], Any]) -> None:
-    """Replace each closure that automatic optimisation makes by `wrap(closure)`."""
+def wrap_closures(patches: Patches, trainer: Any, run: Callable[["Closure"], Any]) -> None:
+    """Have `run` do the work of each closure that automatic optimisation makes.
+
+    The object stays Lightning's own, and so gives its warnings and errors.
+    """
 
     def make(original: Any, kwargs: Any, *rest: Any) -> Any:
         made = original(kwargs, *rest)
-        return wrap(Closure(made._step_fn, made._zero_grad_fn, made._backward_fn, kwargs["batch"]))
+        parts = Closure(made._step_fn, made._zero_grad_fn, made._backward_fn, kwargs["batch"])
+        made._step_fn = functools.partial(run, parts)
+        made._zero_grad_fn = made._backward_fn = None
+        return made
 
     patches.wrap(trainer.fit_loop.epoch_loop.automatic_optimization, "_make_closure", make)
+
+
+def is_lightnings_closure(trainer: Any, closure: Any) -> bool:
+    stock = namespace_of(trainer).from_trainer("loops.optimization.automatic.Closure")
+    return isinstance(closure, stock)
+
+
+def stop_profiling_step(trainer: Any) -> None:
+    """After an optimizer step was cut short. A profiler refuses to start an action twice."""
+    with suppress(ValueError):  # it had not been started
+        trainer.profiler.stop("optimizer_step")
 
 
 @dataclass(frozen=True)
@@ -158,7 +176,8 @@ class Closure:
     """Runs `training_step`. The result has a `closure_loss`, divided for accumulation."""
     zero_grad: Callable[[], None] | None
     """Present for the first batch of an accumulation window."""
-    backward: Callable[[Tensor], None]
+    backward: Callable[[Tensor], None] | None
+    """Absent where a callback wants only the forwards."""
     batch: Any
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
@@ -83,12 +84,14 @@ class FabricPrecision:
     def optimizer_step(
         self, optimizer: Optimizer, closure: Any = None, **kwargs: Any
     ) -> StepResult:
-        if closure is not None:
-            closure()
-        runtime = self._registry.runtime
-        result = self._registry.loop.step(lambda: optimizer.step(**kwargs), optimizer=optimizer)
+        runtime, loop = self._registry.runtime, self._registry.loop
+        if closure is None:
+            result = loop.step(lambda: optimizer.step(**kwargs), optimizer=optimizer)
+        else:
+            result = loop.step_with_closure(partial(optimizer.step, **kwargs), closure, optimizer)
         incidents = runtime.log.counts.total()
-        if incidents != self._incidents_logged or runtime.run.step % _LOG_EVERY == 1:
+        due = incidents != self._incidents_logged or runtime.run.step % _LOG_EVERY == 1
+        if due and runtime.settings.log_metrics:
             self._incidents_logged = incidents
             self._fabric.log_dict(runtime.metrics(), step=runtime.run.step - 1)
         return result

@@ -8,9 +8,10 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from precision_plugin.drivers.manual import ManualStep, Unwind
+from precision_plugin.drivers.manual import ManualStep
 from precision_plugin.errors import PrecisionError
 from precision_plugin.integrations.lightning import compat
+from precision_plugin.integrations.lightning.optimizer_step import step_as_stock
 from precision_plugin.isolation.undo import Undo
 from precision_plugin.patches import Patches
 from precision_plugin.recovery.training_state import SCHEDULED
@@ -38,21 +39,21 @@ class ManualOptimization:
         self._step.backward(loss, backpropagate)
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], kwargs: Any) -> Any:
+        hooks = partial(compat.run_step_hooks, self.trainer, optimizer)
+        update = partial(step_as_stock, self.runtime, optimizer, kwargs)
+        if self._step is None:  # in a hook, with gradients that were checked when they were made
+
+            def evaluate() -> Any:
+                result = closure()
+                hooks()
+                return result
+
+            return self.runtime.update(partial(update, evaluate))
         try:
-            result = closure()
-        except Unwind:
-            self.trainer.profiler.stop("optimizer_step")  # it refuses to start an action twice
+            return self._step.step(optimizer, closure, hooks, update)
+        except BaseException:
+            compat.stop_profiling_step(self.trainer)
             raise
-
-        def apply() -> None:
-            compat.run_step_hooks(self.trainer, optimizer)
-            optimizer.step(**kwargs)
-
-        if self._step is not None:
-            self._step.step(optimizer, apply)
-        else:
-            self.runtime.update(apply)  # in a hook, with gradients checked when they were made
-        return result
 
     def _training_step(self, original: Callable[..., Any], batch: Any, *rest: Any) -> Any:
         function = partial(original, batch, *rest)

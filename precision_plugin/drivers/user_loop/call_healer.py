@@ -1,0 +1,209 @@
+"""Make one model call, and heal it before its output is returned."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from precision_plugin import nested, parallel
+from precision_plugin.diagnosis import error_kinds
+from precision_plugin.diagnosis.replay import MicroBatch, Outcome, Replay, run_checked
+from precision_plugin.diagnosis.sites import next_node_number
+from precision_plugin.isolation.inputs import InplaceEditTracker, Inputs
+from precision_plugin.isolation.undo import Undo, chain_undo, unless_drawn_from
+from precision_plugin.numerics import gradients
+from precision_plugin.numerics.finite import can_overflow, extremes
+from precision_plugin.ranks import ALONE, Ranks
+from precision_plugin.recovery.dropped_step import DroppedStep
+from precision_plugin.reporting import messages
+from precision_plugin.reporting.incidents import logger
+from precision_plugin.runtime.runtime import Runtime
+from precision_plugin.runtime.triage import triage
+
+
+@dataclass(eq=False)
+class Call:
+    """One outermost call of a module, with what it takes to make it again."""
+
+    module: nn.Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    inputs: Inputs
+    restore_rng: Undo
+    restore: Undo
+    """Puts the model as it was before the call."""
+    first_node: int
+    """Autograd nodes with this sequence number or a later one were made by the call."""
+    ddp: nn.Module | None
+    """The wrapper that made the call. Gradients are averaged only if a replay goes through it."""
+    drop: DroppedStep | None = None
+    """Why the output is not finite, if it could not be healed."""
+    healed: bool = False
+    undo_rng: Undo = field(default_factory=chain_undo)
+    """After a `drop`, gives back the random numbers that the call drew."""
+
+
+class CallHealer:
+    """Checks the output of each call, and remembers what it has learned of each module."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+        self._edit_trackers: dict[nn.Module, InplaceEditTracker] = defaultdict(InplaceEditTracker)
+        self._masking: set[nn.Module] = set()
+        """Modules whose output holds -inf on purpose, as masked logits do."""
+        self._warned: set[tuple[nn.Module, str]] = set()
+        self._dtypes_elsewhere: dict[nn.Module, list[torch.dtype]] = {}
+        """What a module returns on the other ranks, until they have this rank's promotions."""
+
+    def run(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Call, Any]:
+        runtime = self.runtime
+        values = {f"argument {i}": value for i, value in enumerate(args)} | kwargs
+        with runtime.on_error():
+            runtime.auditor.before_call(module, partial(module, *args, **kwargs), values)
+        point = runtime.isolation.capture(module)
+        inputs, ddp = Inputs(values, self._edit_trackers[module]), parallel.ddp_around(module)
+        call = Call(
+            module,
+            args,
+            kwargs,
+            inputs,
+            runtime.capture_rng(),
+            point.restore,
+            next_node_number(),
+            ddp,
+        )
+        with runtime.on_error(point.restore_statistics):
+            output, outcome, ranks = self._attempt(call)
+            point.seal()
+            inputs.note_edits()
+            if not outcome.ok:
+                output = self._recover(call, output, outcome, ranks)
+        return call, self._as_on_other_ranks(call, output)
+
+    def _attempt(self, call: Call) -> tuple[Any, Outcome, Ranks]:
+        """Also return who takes part. Only a call that communicates is made by every rank."""
+        runtime, output, raised = self.runtime, None, None
+        before = parallel.collectives_so_far() if runtime.ranks.size > 1 else None
+        try:
+            output = self._forward(call)
+        except Exception as error:
+            if not error_kinds.may_be_precision(error):
+                raise
+            raised = error
+        joint = before is not None and (
+            parallel.collectives_so_far() != before
+            or runtime.tree.wrappers_in(call.module).forward_may_communicate
+        )
+        ranks = runtime.ranks if joint else ALONE
+
+        def measure() -> Outcome:
+            if raised is not None:
+                raise raised
+            return _measure(ranks, output, call.module in self._masking)
+
+        return output, run_checked(runtime.tree, ranks, measure), ranks
+
+    def _forward(self, call: Call) -> Any:
+        with self.runtime.autocast():  # the one outside may date from before a promotion
+            return call.module(*call.args, **call.kwargs)
+
+    def _recover(self, call: Call, output: Any, failed: Outcome, ranks: Ranks) -> Any:
+        """Return the healed output, or else the one that failed, with `call.drop` set."""
+        arguments = Inputs({"": (call.args, call.kwargs)}, InplaceEditTracker())
+        as_it_failed = self.runtime.isolation.capture_everything()
+        known_to_mask = call.module in self._masking
+        verdict, healed = self._heal(call, ranks, failed, known_to_mask)
+        if isinstance(verdict, DroppedStep) and verdict.in_fp32_too and not known_to_mask:
+            # It may be the -inf of a mask. Is the output sound apart from that?
+            if failed.error is None and _measure(ranks, output, masking=True).ok:
+                verdict, healed = Outcome(), output
+                chain_undo(arguments.restore_containers, as_it_failed.restore)()
+            else:
+                verdict, healed = self._heal(call, ranks, failed, masking=True)
+            if isinstance(verdict, Outcome):
+                self._masking.add(call.module)
+        if isinstance(verdict, Outcome):
+            call.healed = healed is not output
+            self._note_dtypes(call, output, ranks)
+            return healed
+        chain_undo(arguments.restore_containers, as_it_failed.restore, call.restore)()
+        call.drop = verdict
+        call.undo_rng = unless_drawn_from(call.restore_rng, self.runtime.tree.devices)
+        self._warn(call, failed)
+        if failed.error is not None:
+            raise failed.error  # there is no output to return
+        return output
+
+    def _heal(
+        self, call: Call, ranks: Ranks, failed: Outcome, masking: bool
+    ) -> tuple[Outcome | DroppedStep, Any]:
+        runtime = self.runtime
+        outputs: list[Any] = []
+
+        def forward() -> Tensor:
+            outputs.clear()
+            outputs.append(self._forward(call))
+            return _peak(outputs[0], masking)
+
+        batch = MicroBatch(forward, call.inputs, call.restore_rng, restore_state=call.restore)
+        good = runtime.rollback.snapshots.good
+        weights_have_changed = good is not None and good.step < runtime.run.step
+        verdict = triage(
+            runtime,
+            Replay(runtime.isolation, ranks, [batch], chain_undo(), list),
+            failed,
+            backward=False,
+            provisional=weights_have_changed and torch.is_grad_enabled(),
+            sequel=lambda _: ", and the call was redone",
+        )
+        return verdict, outputs[0] if outputs else None
+
+    def _note_dtypes(self, call: Call, unhealed: Any, ranks: Ranks) -> None:
+        if ranks.size < self.runtime.ranks.size and unhealed is not None:
+            dtypes = [tensor.dtype for tensor in nested.tensors(unhealed)]
+            self._dtypes_elsewhere.setdefault(call.module, dtypes)
+
+    def _as_on_other_ranks(self, call: Call, output: Any) -> Any:
+        """The user may hand the output to a collective, which needs one dtype on all ranks."""
+        if self._dtypes_elsewhere and not self.runtime.promotions.has_unshared:
+            self._dtypes_elsewhere.clear()
+        if (dtypes := self._dtypes_elsewhere.get(call.module)) is None:
+            return output
+        own = [tensor.dtype for tensor in nested.tensors(output)]
+        if own == dtypes or len(own) != len(dtypes):
+            return output
+        remaining = iter(dtypes)
+        output = nested.map_tensors(lambda tensor: tensor.to(next(remaining)), output)
+        if call.drop is None and not _measure(ALONE, output, call.module in self._masking).ok:
+            call.drop = DroppedStep("skip", messages.UNFIT_FOR_OTHER_RANKS)
+            self._warn(call, Outcome())
+        return output
+
+    def _warn(self, call: Call, outcome: Outcome) -> None:
+        """In training the skip says why. In evaluation there is no step, so say it here, once."""
+        assert call.drop is not None
+        key = call.module, call.drop.cause
+        if (outcome.error is not None or not torch.is_grad_enabled()) and key not in self._warned:
+            self._warned.add(key)
+            logger.warning(
+                "A model call could not be healed: %s", call.drop.cause, extra={"own": True}
+            )
+
+
+def _measure(ranks: Ranks, output: Any, masking: bool) -> Outcome:
+    return Outcome(*gradients.read(ranks, [_peak(output, masking)]))
+
+
+def _peak(output: Any, masking: bool) -> Tensor:
+    """Return the largest magnitude in an output, which is finite only if all of it is."""
+    floats = list(filter(can_overflow, nested.tensors(output)))
+    if not floats:
+        return torch.zeros(())
+    if len(floats) == 1 and not (floats[0].ndim or masking):
+        return floats[0].detach().abs()
+    spans = list(map(extremes, floats))
+    ends = torch.stack([span.to(spans[0].device) for span in spans])
+    return (ends[:, 1].clamp(min=0) if masking else ends.abs()).max()

@@ -1,0 +1,113 @@
+"""Replay the model calls behind a loss that the user computed.
+
+The user's code cannot be run again, but the calls can. Given the gradient of the loss for each
+output, sum(output * gradient) has the same backward through the model as the loss has. Those
+gradients are noted as the one real backward passes by.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from precision_plugin import nested
+from precision_plugin.diagnosis.replay import MicroBatch
+from precision_plugin.drivers.user_loop.call_healer import Call
+from precision_plugin.drivers.user_loop.loss_graph import LossGraph, Output
+from precision_plugin.numerics.finite import is_finite
+from precision_plugin.parallel import local
+
+Autocast = Callable[[], AbstractContextManager[Any]]
+
+
+class SurrogateLoss:
+    """The gradients of one loss for the outputs of its calls, and micro-batches made from them."""
+
+    def __init__(
+        self, graph: LossGraph, autocast: Autocast, backward: Callable[[Tensor], object]
+    ) -> None:
+        self._graph: LossGraph | None = graph
+        self._autocast, self._backward = autocast, backward
+        self._scale = 1.0
+        self._scaled: dict[Output, Tensor] = {}
+        self._unscaled: dict[Output, Tensor] | None = None
+        self._weight_grads: list[Tensor] = []
+        self.calls = graph.calls
+        self.leaves: list[Tensor] = []
+        """Inputs that stand for the outputs of earlier calls, in the latest replay."""
+
+    @contextmanager
+    def noting(self, loss: Tensor, scale: float) -> Iterator[None]:
+        """Run the backward of `loss * scale` in this."""
+        graph, self._graph, self._scale = self._graph, None, scale
+        assert graph is not None
+        may_overflow = scale != 1 and any(each.is_half for each in graph.outputs.values())
+        if may_overflow or not graph.complete:  # the scaled gradients would then tell nothing
+            self._unscaled, self._weight_grads = graph.differentiate(loss) or (None, [])
+        hooks = [
+            edge.node.register_prehook(partial(self._note, output, edge.output_nr))
+            for edge, output in graph.outputs.items()
+        ]
+        try:
+            yield
+        finally:
+            for hook in hooks:
+                hook.remove()
+
+    def is_usable(self, call: Call) -> bool:
+        """Whether the gradients for this call's outputs are known, and finite."""
+        return _all_finite(self._gradients(call).values())
+
+    @property
+    def fails_in_users_code(self) -> bool:
+        """Whether the user's own part of the graph gives a bad gradient, even with no scaling."""
+        if self._unscaled is not None:
+            return not _all_finite([*self._unscaled.values(), *self._weight_grads])
+        return self._scale <= 1 and not _all_finite(self._scaled.values())
+
+    def micro_batch(self, call: Call, for_real: bool = False) -> MicroBatch:
+        """The gradients of one that is not `for_real` stay on their rank."""
+        module = call.ddp if for_real and call.ddp is not None else call.module
+        args, kwargs, gradients = call.args, call.kwargs, partial(self._gradients, call)
+
+        def forward() -> Tensor | None:
+            cut_args, cut_kwargs = nested.map_tensors(self._cut, (args, kwargs))
+            with self._autocast():
+                outputs = list(nested.tensors(module(*cut_args, **cut_kwargs)))
+            terms = [
+                (torch.where(grad != 0, outputs[position], 0).float() * grad).sum()
+                for position, grad in gradients().items()
+            ]
+            return sum(terms[1:], terms[0]) if terms else None
+
+        backward = self._backward
+        return MicroBatch(forward, call.inputs, call.restore_rng, backward, backward, call.restore)
+
+    def _note(self, output: Output, number: int, gradients: tuple[Tensor | None, ...]) -> None:
+        if (gradient := gradients[number]) is not None:
+            self._scaled[output] = gradient.detach().clone()  # the backward may edit it in place
+
+    def _gradients(self, call: Call) -> dict[int, Tensor]:
+        """Return the unscaled gradients for a call's outputs, by position."""
+        with torch._C._DisableTorchDispatch():  # a trace must not take this for the user's work
+            noted = {
+                output.position: gradient.float() / self._scale
+                for output, gradient in self._scaled.items()
+                if output.call is call
+            }
+            if self._unscaled is None or (noted and _all_finite(noted.values())):
+                return noted
+            return {o.position: g.float() for o, g in self._unscaled.items() if o.call is call}
+
+    def _cut(self, tensor: Tensor) -> Tensor:
+        if tensor.grad_fn is None:
+            return tensor
+        self.leaves.append(tensor.detach().requires_grad_())
+        return self.leaves[-1].clone()  # the call may edit its input in place
+
+
+def _all_finite(tensors: Iterable[Tensor]) -> bool:
+    return all(is_finite(local(tensor)) for tensor in tensors)

@@ -1,0 +1,46 @@
+"""The other models that a trainer holds or has prepared: a reference, a teacher, a reward model."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch import nn
+
+from precision_plugin.drivers.user_loop.loop import UserLoop
+from precision_plugin.integrations import entry
+from precision_plugin.integrations.accelerate import compat
+from precision_plugin.model import unwrap
+from precision_plugin.parallel import is_a
+from precision_plugin.patches import Patches
+
+
+def take_in_companions(trainer: Any, loop: UserLoop, patches: Patches) -> None:
+    """Let their modules be promoted, alone or as the twins of the trained model's."""
+    runtime, prepared = loop.runtime, compat.prepared_models(trainer.accelerator)
+    for name, held in _candidates(trainer, prepared):
+        is_engine = is_a(held, "DeepSpeedEngine")
+        model = unwrap(held.module if is_engine else held)
+        known = {p for module in runtime.tree.names for p in module.parameters(recurse=False)}
+        weights = set(model.parameters())
+        if not weights or not weights.isdisjoint(known) or not _can_be_protected(model):
+            continue
+        if is_engine or compat.is_prepared(held) or any(held is each for each in prepared):
+            # It computes in the precision of the run, as it would have under Accelerate's own.
+            compat.remove_stock_autocast(model)
+            entry.attach(patches, model, loop, widen=not is_engine)
+        runtime.add_companion(name, model)
+
+
+def _candidates(trainer: Any, prepared: Sequence[Any]) -> Iterator[tuple[str, Any]]:
+    for key, value in list(vars(trainer).items()):
+        if isinstance(value, nn.Module):
+            yield key, value
+        elif isinstance(value, list | tuple) and value and isinstance(value[0], nn.Module):
+            members = (each for each in enumerate(value) if isinstance(each[1], nn.Module))
+            yield from ((f"{key}_{index}", model) for index, model in members)
+    yield from ((f"prepared_{index}", model) for index, model in enumerate(prepared))
+
+
+def _can_be_protected(model: nn.Module) -> bool:
+    """What would be refused as the trained model must not stop a run as its companion."""
+    refused = ("DataParallel", "FullyShardedDataParallel")
+    return not any(is_a(module, name) for module in model.modules() for name in refused)

@@ -1,0 +1,50 @@
+"""`is_replaying`: let the user's code tell a replay from a first run."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+_KEY = "precision_plugin.replaying"
+
+
+class _Thread(threading.local):
+    """What `torch.compile` can read, and guard a graph on."""
+
+    def __init__(self) -> None:
+        self.replaying = False
+
+
+_thread = _Thread()
+
+
+def is_replaying() -> bool:
+    """Whether this code is being run again, on a batch that it has already seen.
+
+    What a replay does to the model and the batch is undone. Use this to hold back what cannot be,
+    such as writing a file or counting in a global. It is true in the thread that replays and in
+    the autograd threads that work for it, and in no other.
+    """
+    if torch.compiler.is_compiling():
+        return _thread.replaying
+    # Autograd hands this thread-local store on to the threads that run a backward.
+    return bool(torch._C._is_key_in_tls(_KEY) and torch._C._get_obj_in_tls(_KEY))
+
+
+@contextmanager
+def replaying() -> Iterator[None]:
+    before = is_replaying()
+    _set(True)
+    try:
+        yield
+    finally:
+        _set(before)
+
+
+def _set(value: bool) -> None:
+    _thread.replaying = value
+    if value or not hasattr(torch._C, "_remove_obj_from_tls"):
+        torch._C._stash_obj_in_tls(_KEY, value)
+    else:
+        torch._C._remove_obj_from_tls(_KEY)

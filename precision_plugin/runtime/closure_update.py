@@ -1,0 +1,60 @@
+"""Call `optimizer.step(closure)`, where the forward and backward run inside the update."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from torch import Tensor
+
+from precision_plugin.recovery.dropped_step import DroppedStep
+from precision_plugin.reporting import messages
+from precision_plugin.runtime.runtime import Runtime
+
+
+class _Abandoned(BaseException):
+    """Leaves the optimizer's `step`. It is no Exception, so that its handlers let it pass."""
+
+
+class ClosureUpdate:
+    """One update by an optimizer that calls its closure, once or as often as SAM and LBFGS do.
+
+    After each evaluation the closure calls `proceed` or `abandon`.
+    """
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._weights = runtime.state.optimized()
+        self._versions = [weight._version for weight in self._weights]
+        self._stack = ExitStack()
+        self.drop: DroppedStep | None = None
+
+    def run(self, step: Callable[[], Any]) -> Any:
+        """Call `step`, and return its result, or None if it was abandoned."""
+        if self._may_start_at_once():
+            self._runtime.rollback.snapshots.wait()
+        try:
+            with self._runtime.learning_rate_backed_off(), self._stack:
+                return step()
+        except _Abandoned:
+            return None
+
+    def proceed(self, factor: float | Tensor = 1.0) -> None:
+        """Let the optimizer have the gradients, multiplied by `factor`."""
+        self._stack.close()
+        self._stack.enter_context(self._runtime.gradients_multiplied(factor))
+
+    def abandon(self, drop: DroppedStep) -> None:
+        """Leave the update. If it has moved the weights already, only a rollback undoes that."""
+        self.drop = drop
+        if self.has_begun and drop.action != "rollback":
+            self.drop = DroppedStep("rollback", messages.MID_UPDATE.format(drop.cause))
+        raise _Abandoned
+
+    @property
+    def has_begun(self) -> bool:
+        return self._versions != [weight._version for weight in self._weights]
+
+    def _may_start_at_once(self) -> bool:
+        """torch's own optimizers evaluate the closure before they touch a weight."""
+        modules = (type(each).__module__ for each in self._runtime.state.optimizers)
+        return not all(module.startswith("torch.optim.") for module in modules)
