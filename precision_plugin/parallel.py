@@ -135,6 +135,23 @@ class Wrappers:
                     stack.enter_context(wrapper.no_sync())
             yield
 
+    @contextmanager
+    def without_backward(self) -> Iterator[None]:
+        """Run forwards that no backward will follow, and leave DDP as they were."""
+        syncs_buffers = [wrapper.require_forward_param_sync for wrapper in self.ddp]
+        try:
+            with self.accumulating():
+                yield
+        finally:
+            for wrapper, flag in zip(self.ddp, syncs_buffers, strict=True):
+                wrapper.require_forward_param_sync = flag
+
+    def forget_step(self) -> None:
+        """After a dropped step, DDP may still expect a backward, or count a weight as used."""
+        for wrapper in self.ddp:
+            if wrapper.find_unused_parameters and not wrapper.static_graph:
+                wrapper.reducer._reset_state()
+
     def reshard(self) -> None:
         """Drop the gathered weights that a forward with no backward leaves in the modules."""
         for each in (*self.fsdp, *self._zero):

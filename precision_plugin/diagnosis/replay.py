@@ -1,5 +1,6 @@
 """Run the micro-batches of a step again, from the state in which they first ran."""
 
+from contextlib import ExitStack
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -207,10 +208,12 @@ class Replay:
             with start.copy_on_write(), self._rng.reused() if same_draws else nullcontext():
                 return run(batch)
 
-        # A forward may hold a backward of its own, as adversarial training does.
-        weights = () if backward else self.tree.parameters.values()
         try:
-            with torch.compiler.set_stance("force_eager"), gradients.set_aside(weights):
+            with ExitStack() as stack:
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+                if not backward:  # a forward may hold one of its own, as adversarial training does
+                    stack.enter_context(gradients.set_aside(self.tree.parameters.values()))
+                    stack.enter_context(self.tree.wrappers.without_backward())
                 return self._run(isolated, measure=backward, catching=True)
         finally:
             start.learn_writes()

@@ -86,7 +86,7 @@ class Attempt:
             runtime.latest = None if runtime.rollback.snapshots.off else replay
             run.count_applied()
             return
-        chain_undo(self.undo, *after_undo)()
+        chain_undo(self.undo, *after_undo, runtime.tree.wrappers.forget_step)()
         if self.drop.action == "rollback":
             runtime.promotions.provisional.clear()
         runtime.promotions.share()

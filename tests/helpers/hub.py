@@ -1,4 +1,4 @@
-"""Published models, for the tests marked `hub`."""
+"""Models of transformers: published ones for the tests marked `hub`, and a tiny one."""
 
 import pytest
 import torch
@@ -11,3 +11,16 @@ def pretrained(cls, name):
         return cls.from_pretrained(name, dtype=torch.float32).train(), tokenizer
     except OSError as error:
         pytest.skip(f"{name} could not be downloaded: {error}")
+
+
+def tiny_llama(overflows=False):
+    """It needs no download. If it `overflows`, its `down_proj` makes about 400,000."""
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=32, num_hidden_layers=1, pad_token_id=0, **sizes)
+    model = transformers.LlamaForCausalLM(config)
+    if overflows:
+        mlp = model.model.layers[0].mlp
+        mlp.up_proj.weight.data *= 1e3
+        mlp.down_proj.weight.data *= 5e4
+    return model

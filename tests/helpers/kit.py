@@ -242,3 +242,22 @@ def blowing_up(optimizer, after, factor=1e3):
 
     optimizer.register_step_post_hook(multiply)
     return optimizer
+
+
+class Sam(torch.optim.SGD):
+    """Sharpness-aware minimisation: it evaluates the closure again, a little way uphill."""
+
+    @classmethod
+    def of(cls, model):
+        return cls(model.parameters(), 0.05)
+
+    @torch.no_grad()
+    def step(self, closure):
+        closure = torch.enable_grad()(closure)
+        loss, weights = closure(), self.param_groups[0]["params"]
+        uphill = [0.05 * weight.grad for weight in weights]
+        torch._foreach_add_(weights, uphill)
+        closure()
+        torch._foreach_sub_(weights, uphill)
+        super().step()
+        return loss
