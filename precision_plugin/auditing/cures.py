@@ -1,0 +1,223 @@
+"""Find by replay the smallest change that cures each suspect.
+
+A promotion is tried on the suspect's own ops, and then with the modules that ran just before it,
+since what it magnifies may be their rounding. If no few modules remove the error, it is let go.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+
+from precision_plugin.auditing.findings import AuditVerdict, Finding, origin_of
+from precision_plugin.auditing.measurement import Measurement
+from precision_plugin.auditing.suspects import Harm, Suspect, find_suspects, nearby_modules
+from precision_plugin.auditing.trials import Rerun, Trial, Trials
+from precision_plugin.diagnosis.origin import Origin
+from precision_plugin.diagnosis.search import keeping_out_of_half
+from precision_plugin.model import ROOT
+from precision_plugin.numerics.regions import Regions, Scope, promoted_in
+from precision_plugin.ranks import ALONE, Ranks
+
+_CURE = 3
+"""A cure divides the error by at least this."""
+_WINDOWS = (1, 4, 24)
+_LARGEST_PROMOTION = 8
+_LARGEST_FOR_GRADIENT = 3
+"""Near a minimum every gradient is mostly rounding, and it would take many modules to cure."""
+_MAX_ACQUITTALS = 4
+_SCALE_MARGIN = 8
+"""A raised loss scale leaves the largest gradient this far below the limit of fp16."""
+
+
+def search(
+    first: Measurement,
+    rerun: Rerun,
+    regions: Regions,
+    ranks: Ranks = ALONE,
+    *,
+    max_scale: float | None = None,
+    budget: int | None = None,
+) -> AuditVerdict:
+    """Test the suspects of a pass that ran under the plan in force. With none, nothing is replayed.
+
+    All of `ranks` must call this together.
+
+    Args:
+        max_scale: How far the loss scale may be raised. With None it is left alone.
+        budget: As for `ShadowPass`.
+    """
+    if ranks.all(not find_suspects(first)) or not ranks.all(first.result_is_finite):
+        return AuditVerdict(regions.plan)
+    trials = Trials(rerun, regions, ranks, budget)
+    verdict = _CureSearch(trials, first, max_scale).run()
+    verdict.replays = trials.count
+    return verdict
+
+
+class _Case(NamedTuple):
+    """A suspect, with what the other ranks need to know of it."""
+
+    suspect: Suspect
+    nearby: list[str]
+    origin: Origin
+    rank: int
+
+
+@dataclass(frozen=True)
+class _Cure:
+    """A replay with one change, and the suspect's error in it."""
+
+    trial: Trial
+    error: float
+    scale: float | None = None
+
+
+class _CureSearch:
+    """Takes one suspect after another, each under the cures of those before it."""
+
+    def __init__(self, trials: Trials, first: Measurement, max_scale: float | None) -> None:
+        self.trials, self.regions, self.ranks = trials, trials.regions, trials.ranks
+        self.max_scale = max_scale
+        scales = self.ranks.gather(first.scale)
+        self.scale = None if None in scales else scales[0]
+        self.state = AuditVerdict(self.regions.plan)
+        self.acquitted: set[tuple[str, bool]] = set()
+        self.outside_autocast: set[str] = set()
+        self.half_only: set[str] = set()
+
+    def run(self) -> AuditVerdict:
+        # A fault that a plain replay does not show would seem to be cured by anything.
+        current = self.trials.run(self.state.plan, None, ())
+        self.outside_autocast, confirmed = current.outside_autocast, self.state
+        with_backward = False
+        while current.error is None and len(self.acquitted) < _MAX_ACQUITTALS:
+            case = self.ranks.first(self.next_case(current.measurement))
+            if case is None and (with_backward or self.scale is None or not current.is_finite):
+                return confirmed
+            if case is None:
+                current = self.trials.run(self.state.plan, self.scale, self.state.buffers)
+                with_backward = True
+            elif (cure := self.cure(case, current)) is None:
+                self.acquitted.add(_identity(case.suspect))
+            else:
+                self.adopt(case, cure)
+                current, with_backward = cure.trial, case.suspect.harm is Harm.GRADIENT
+                # A cure can bring to light an overflow further on, which the model was hiding.
+                confirmed = self.state if current.is_finite else confirmed
+        return replace(confirmed, unsettled=current.error)
+
+    def next_case(self, measurement: Measurement) -> _Case | None:
+        # A result that is not finite has a cause among the suspects, if a cure has exposed it.
+        cured = {each.victim for each in self.state.findings if each.harm is Harm.BUFFER}
+        for suspect in find_suspects(replace(measurement, result_is_finite=True)):
+            again = suspect.harm is Harm.BUFFER and suspect.victim in cured
+            if _identity(suspect) not in self.acquitted and not again:
+                origin = origin_of(suspect, measurement, self.regions.tree)
+                return _Case(suspect, nearby_modules(measurement, suspect), origin, self.ranks.rank)
+        return None
+
+    def adopt(self, case: _Case, cure: _Cure) -> None:
+        suspect, state = case.suspect, self.state
+        added = [name for name in promoted_in(cure.trial.plan) if name not in state.plan]
+        finding = Finding(
+            suspect.harm, case.origin, suspect.error, cure.error, added, cure.scale, suspect.victim
+        )
+        self.scale = cure.scale or self.scale
+        self.state = AuditVerdict(
+            cure.trial.plan,
+            cure.scale or state.scale,
+            self.buffers_for(suspect),
+            [*state.findings, finding],
+        )
+
+    def cure(self, case: _Case, current: Trial) -> _Cure | None:
+        if case.suspect.harm is Harm.BUFFER:
+            cure = self.attempt(case, [])
+            return cure if cure.error < case.suspect.error / _CURE else None
+        if case.suspect.harm is Harm.GRADIENT:
+            return self.raise_scale(case, current) or self.promote(case, _LARGEST_FOR_GRADIENT)
+        return self.promote(case, _LARGEST_PROMOTION)
+
+    def raise_scale(self, case: _Case, current: Trial) -> _Cure | None:
+        """A higher loss scale costs nothing, so it is tried before any promotion."""
+        if self.regions.dtype != torch.float16 or self.max_scale is None or self.scale is None:
+            return None
+        largest = max(self.ranks.gather(current.measurement.largest_gradient))
+        room = torch.finfo(torch.float16).max / _SCALE_MARGIN / largest if largest else math.inf
+        room = min(room, self.max_scale / self.scale)
+        if room < 2:
+            return None
+        scale = self.scale * 2 ** math.floor(math.log2(min(room, 2**32)))
+        trial = self.trials.run(self.state.plan, scale, self.state.buffers)
+        error = self.error_in(case, trial)
+        return _Cure(trial, error, scale) if error <= self.target(case.suspect) else None
+
+    def promote(self, case: _Case, most: int) -> _Cure | None:
+        suspect, target = case.suspect, self.target(case.suspect)
+        names: list[str] = []
+        best = None
+        for size in _WINDOWS:
+            wider = [name for name in case.nearby[:size] if self.can_promote(name)]
+            if wider != names:
+                names, best = wider, self.attempt(case, wider)
+                if best.error <= target:
+                    break
+        if best is None or not best.error < suspect.error / _CURE:
+            return None
+        enough = min(max(1.5 * best.error, target), suspect.error / _CURE)
+        # Drop what was not needed, in halves, beginning with the farthest.
+        doubtful, needed = [names] if len(names) > 1 else [], 0
+        while doubtful and needed <= most:
+            group = doubtful.pop()
+            rest = [name for name in names if name not in group]
+            if rest and (cure := self.attempt(case, rest)).error <= enough:
+                names, best = rest, cure
+            elif middle := len(group) // 2:
+                doubtful += [group[:middle], group[middle:]]
+            else:
+                needed += 1
+        return best if len(names) <= most and best.trial.plan != self.state.plan else None
+
+    def attempt(self, case: _Case, names: list[str]) -> _Cure:
+        """Promote `names`. A module that is then handed fp32 and raises must follow, or stay half."""
+        scale = self.scale if case.suspect.harm is Harm.GRADIENT else None
+        changes = {name: Scope.OWN for name in names if name not in self.half_only}
+        while True:
+            plan = keeping_out_of_half({**self.state.plan, **changes}, self.outside_autocast)
+            trial = self.trials.run(plan, scale, self.buffers_for(case.suspect))
+            name = trial.refused_by
+            if name is None or name in self.state.plan or changes.get(name) is Scope.HALF:
+                break
+            if name not in changes and self.can_promote(name):
+                changes[name] = Scope.OWN
+            elif name != ROOT and (name in changes or name in self.half_only):
+                changes[name] = Scope.HALF
+                self.half_only.add(name)
+            else:
+                break
+        return _Cure(trial, self.error_in(case, trial))
+
+    def error_in(self, case: _Case, trial: Trial) -> float:
+        if trial.error is not None:
+            return math.inf
+        own = case.suspect.error_in(trial.measurement)
+        errors = self.ranks.gather((own, trial.measurement.gradients_are_finite))
+        return errors[case.rank][0] if all(finite for _, finite in errors) else math.inf
+
+    def target(self, suspect: Suspect) -> float:
+        """Return the error at which there is no need to try more."""
+        return min(suspect.tolerance(self.regions.dtype) / 2, suspect.error / _CURE)
+
+    def buffers_for(self, suspect: Suspect) -> list[str]:
+        own = [suspect.victim] if suspect.harm is Harm.BUFFER and suspect.victim else []
+        return [*self.state.buffers, *own]
+
+    def can_promote(self, name: str) -> bool:
+        covered = self.regions.covers(self.state.plan, name, Scope.OWN)
+        return not covered and name not in self.half_only
+
+
+def _identity(suspect: Suspect) -> tuple[str, bool]:
+    return suspect.module, suspect.harm is Harm.BUFFER
