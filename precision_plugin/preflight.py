@@ -1,36 +1,37 @@
 """`audit`: ask before a long run."""
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from precision_plugin import nested
-from precision_plugin.diagnosis import error_kinds
-from precision_plugin.diagnosis.boundaries import Recording, errors
-from precision_plugin.diagnosis.products import QuickProducts
-from precision_plugin.diagnosis.rehearsal import Rehearsal
-from precision_plugin.diagnosis.replay import MicroBatch, Replay
+from precision_plugin.auditing.cures import search
+from precision_plugin.auditing.measurement import Measurement
+from precision_plugin.auditing.module_outputs import OutputFigures, OutputPass
+from precision_plugin.auditing.real_ops import QuickHalfProducts
+from precision_plugin.auditing.shadow_pass import ShadowPass
+from precision_plugin.auditing.suspects import Harm
+from precision_plugin.diagnosis import rewind, symptoms
+from precision_plugin.diagnosis.inputs import Habit, Inputs
+from precision_plugin.diagnosis.replay import MicroBatch, Replay, scaled
 from precision_plugin.diagnosis.search import NoRepair, find_repair
-from precision_plugin.diagnosis.silent import find_silent_faults
 from precision_plugin.diagnosis.untouched import untouched
 from precision_plugin.errors import PrecisionError, SettingsError
-from precision_plugin.isolation import undo
-from precision_plugin.isolation.inputs import InplaceEditTracker, Inputs
-from precision_plugin.isolation.save_point import Isolation
-from precision_plugin.model import Models, ModelTree, lineage
+from precision_plugin.model import ROOT, Models, ModelTree, lineage
 from precision_plugin.numerics import gradients
-from precision_plugin.numerics.regions import Regions, promoted_in
+from precision_plugin.numerics.regions import Regions, Scope, promoted_in
 from precision_plugin.ranks import ALONE
-from precision_plugin.reporting import messages
+from precision_plugin.reporting import audit_messages, messages
 from precision_plugin.reporting.audit_table import Audit, ModuleAudit
-from precision_plugin.runtime import validation
-from precision_plugin.runtime.dtype_selection import DtypeSelection
 from precision_plugin.settings import Settings
+from precision_plugin.stepping import admission
+from precision_plugin.stepping.choice import Choice
+
+_HIGHEST_SCALE = 2.0**24
 
 
 def audit(
@@ -49,116 +50,171 @@ def audit(
     tree = ModelTree(model)
     regions = Regions(tree, _admit(tree, Settings.parse({"dtype": dtype})), [])
     leaves = [*tree.parameters.values(), *(t for t in nested.tensors(batch) if t.is_leaf)]
-    rewind = undo.chain_undo(
-        undo.capture_rng(tree.devices),
-        undo.capture_buffers(tree.names),
-        undo.capture_metrics(filter(undo.is_metric, tree.names)),
-    )
 
     def forward() -> Tensor:
         gradients.discard(leaves)
         with regions.autocast():
             return _loss_in(loss_fn(batch))
 
-    with torch.enable_grad(), ExitStack() as stack:
+    with torch.enable_grad(), torch.compiler.set_stance("force_eager"), ExitStack() as stack:
         stack.callback(regions.close)
         for leaf in leaves:
             stack.callback(setattr, leaf, "grad", leaf.grad)
-        return _audit(Rehearsal(regions, forward, {"batch": batch}, rewind), leaves)
+        return _Preflight(regions, forward, leaves, *_isolate(tree, forward, batch, leaves)).run()
 
 
-def _audit(rehearsal: Rehearsal, leaves: list[Tensor]) -> Audit:
-    regions, notes = rehearsal.regions, []
-    plain, exact = rehearsal.take({}), rehearsal.reference()
-    if plain.error is not None and not error_kinds.may_be_precision(plain.error):
-        raise plain.error
-    if exact.error is not None:
-        raise PrecisionError(
-            f"There is no fp32 run to compare with: {exact.error}"
-        ) from exact.error
-    if not exact.is_sound:
-        raise PrecisionError("The loss is not finite in fp32, so the cause is not precision.")
+def _isolate(
+    tree: ModelTree, forward: Callable[[], Tensor], batch: Any, leaves: list[Tensor]
+) -> tuple[Callable[[], AbstractContextManager[None]], Replay]:
+    """Return a context in which a run leaves no trace, and the batch as healing replays it."""
+    inputs = Inputs({"batch": batch}, Habit())
+    undo = rewind.together(
+        rewind.capture_rng(tree.devices),
+        rewind.capture_buffers(tree.names),
+        rewind.capture_metrics(filter(rewind.is_metric, tree.names)),
+    )
 
-    if (failure := _repair_what_is_not_finite(rehearsal, leaves)) is not None:
-        notes.append(messages.no_repair(failure))
-    half = rehearsal.take(regions.plan) if regions.plan else plain
-    if half.is_sound:
-        regions.apply(find_silent_faults(rehearsal, half, exact.recording)[0])
-    underflow, note = _underflow(rehearsal, leaves)
+    @contextmanager
+    def isolated() -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.callback(undo)
+            stack.enter_context(untouched(tree, inputs))
+            yield
 
-    promoted = promoted_in(regions.plan)
-    exclude = [name for name in promoted if set(lineage(name)[1:]).isdisjoint(promoted)]
-    rows = _by_module(plain.recording, exact.recording, underflow)
-    return Audit(regions.dtype, exclude, rows, [*notes, note])
+    return isolated, Replay(tree, ALONE, [MicroBatch(forward, inputs, undo)], undo, lambda: leaves)
 
 
-def _repair_what_is_not_finite(rehearsal: Rehearsal, leaves: list[Tensor]) -> NoRepair | None:
-    """Put in force the plan that healing would reach on this batch."""
-    regions, inputs = rehearsal.regions, Inputs(rehearsal.values, InplaceEditTracker())
-    batch = MicroBatch(rehearsal.forward, inputs, rehearsal.rewind)
-    replay = Replay(Isolation(regions.tree), ALONE, [batch], rehearsal.rewind, lambda: leaves)
-    with ExitStack() as stack:
-        stack.callback(rehearsal.rewind)
-        stack.enter_context(QuickProducts())
-        for scale in (None, 1.0) if any(leaf.requires_grad for leaf in leaves) else (None,):
-            with untouched(regions.tree, inputs):
-                finding = None if replay.probe(scale).ok else find_repair(replay, regions, scale)
-            if isinstance(finding, NoRepair):
-                return finding
-            if finding is not None:
-                regions.apply(finding.plan)
-    return None
+class _TableRun(NamedTuple):
+    """One pass, with the figures of each module. If it raised, they go as far as it got."""
+
+    outputs: dict[str, OutputFigures]
+    measurement: Measurement
+    error: Exception | None
+
+    @property
+    def is_finite(self) -> bool:
+        return self.error is None and self.measurement.result_is_finite
 
 
-def _underflow(rehearsal: Rehearsal, leaves: list[Tensor]) -> tuple[dict[str, float], str]:
-    """Measure at the loss scale that a run would begin with. Also return a note on that."""
-    regions = rehearsal.regions
-    scale = Settings.init_scale if regions.dtype == torch.float16 else 1.0
-    half = rehearsal.take(regions.plan, scale)
-    while scale > 1 and not math.isfinite(gradients.read(ALONE, (), leaves)[1]):
-        half = rehearsal.take(regions.plan, scale := scale / 2)
-    exact = rehearsal.reference(scale)
-    if (error := half.error or exact.error) is not None:
-        return {}, f"Underflow was not measured: {error}".partition("\n")[0]
-    shares: dict[str, float] = {}
-    for boundary, sample in half.recording.items():
-        wanted = exact.recording[boundary].gradient if boundary in exact.recording else None
-        if sample.gradient is None or wanted is None or wanted.shape != sample.gradient.shape:
-            continue
-        tiny = (wanted != 0) & (wanted.abs() < torch.finfo(regions.dtype).tiny)
-        lost = tiny & (sample.gradient == 0)
-        share, name = float(lost.sum()) / max(int(wanted.count_nonzero()), 1), boundary.giver.module
-        shares[name] = max(shares.get(name, 0), share)
-    return shares, f"Underflow is at loss scale {scale:,.0f}, after any repair."
+class _Preflight:
+    """Repairs what raises or is not finite, then the forward, and then the backward."""
 
+    def __init__(
+        self,
+        regions: Regions,
+        forward: Callable[[], Tensor],
+        leaves: list[Tensor],
+        isolated: Callable[[], AbstractContextManager[None]],
+        replay: Replay,
+    ) -> None:
+        self.regions, self.forward, self.leaves = regions, forward, leaves
+        self.isolated, self.replay = isolated, replay
+        self.trains = any(leaf.requires_grad for leaf in leaves)
+        self.notes: list[str] = []
 
-def _by_module(
-    half: Recording, exact: Recording, underflow: Mapping[str, float]
-) -> dict[str, ModuleAudit]:
-    measured = errors(half, exact)
-    peaks: dict[str, float] = defaultdict(float)
-    worst: dict[str, float] = {}
-    for boundary, sample in exact.items():
-        if boundary.is_result:
-            name = boundary.giver.module
-            peaks[name] = max(peaks[name], sample.peak)
-            if boundary in measured:
-                worst[name] = max(worst.get(name, 0), measured[boundary])
-    limit = torch.finfo(torch.float16).max
-    return {
-        name: ModuleAudit(worst.get(name), limit / peak if peak else math.inf, underflow.get(name))
-        for name, peak in peaks.items()
-    }
+    def run(self) -> Audit:
+        plain = self.measure(None)
+        exact = plain if plain.is_finite else self.measure_in_fp32(plain)
+        if plain.measurement.float8_modules:
+            self.notes.append(audit_messages.float8_not_audited(plain.measurement.float8_modules))
+        self.repair_what_is_not_finite()
+        half = self.measure(None) if self.regions.plan else plain
+        if half.is_finite:
+            self.repair_what_is_silent(half.measurement)
+        backward = self.audit_backward() if self.trains else {}
+
+        limit, rows = torch.finfo(torch.float16).max, {}
+        for name, figures in (plain.outputs | exact.outputs).items():
+            rows[name] = ModuleAudit(
+                plain.outputs[name].error if name in plain.outputs else None,
+                limit / figures.peak if figures.peak else math.inf,
+                backward[name].underflow if name in backward else None,
+            )
+        promoted = promoted_in(self.regions.plan)
+        exclude = [name for name in promoted if set(lineage(name)[1:]).isdisjoint(promoted)]
+        return Audit(self.regions.dtype, exclude, rows, list(dict.fromkeys(self.notes)))
+
+    def rerun(self, shadow: ShadowPass, scale: float | None) -> Exception | None:
+        try:
+            with self.isolated():
+                with shadow.watching():
+                    loss = self.forward()
+                shadow.note_result(loss)
+                if scale is not None:
+                    with shadow.watching(scale):
+                        scaled(loss, scale).backward()
+        except Exception as error:
+            if isinstance(error, PrecisionError) or symptoms.is_fatal(error):
+                raise
+            return error
+        return None
+
+    def measure(self, scale: float | None) -> _TableRun:
+        with closing(OutputPass(self.regions.tree, self.regions.dtype)) as shadow:
+            error = self.rerun(shadow, scale)
+            return _TableRun(shadow.outputs, shadow.measurement(), error)
+
+    def measure_in_fp32(self, half: _TableRun) -> _TableRun:
+        """Refuse a batch that fails whatever the precision."""
+        with self.regions.trying({ROOT: Scope.TREE}):
+            exact = self.measure(None)
+        if half.error is not None and exact.error is not None:
+            if (
+                type(half.error) is type(exact.error)
+                and half.outputs.keys() == exact.outputs.keys()
+            ):
+                raise half.error
+            raise PrecisionError(
+                f"There is no fp32 run to compare with: {exact.error}"
+            ) from half.error
+        if exact.error is None and not exact.is_finite:
+            raise PrecisionError("The loss is not finite in fp32, so the cause is not precision.")
+        return exact
+
+    def repair_what_is_not_finite(self) -> None:
+        """Put in force the plan that healing would reach on this batch."""
+        for scale in (None, 1.0) if self.trains else (None,):
+            with QuickHalfProducts(), self.isolated():
+                if self.replay.probe(scale).ok:
+                    continue
+                found = find_repair(self.replay, self.regions, scale)
+            if isinstance(found, NoRepair):
+                self.notes.append(messages.no_repair(found))
+                return
+            self.regions.apply(found.plan)
+
+    def repair_what_is_silent(self, measurement: Measurement) -> None:
+        verdict = search(measurement, self.rerun, self.regions, max_scale=_HIGHEST_SCALE)
+        self.regions.apply(verdict.plan)
+        for finding in verdict.findings:
+            if finding.scale is not None or finding.harm is Harm.BUFFER:
+                self.notes.append(audit_messages.advised(finding))
+        if (cause := measurement.failure or verdict.unsettled) is not None:
+            self.notes.append(f"The audit is incomplete: {cause}")
+
+    def audit_backward(self) -> dict[str, OutputFigures]:
+        """Measure at the loss scale that a run would begin with, and then repair."""
+        scale = Settings.init_scale if self.regions.dtype == torch.float16 else 1.0
+        with QuickHalfProducts(), self.isolated():
+            while scale > 1 and not self.replay.probe(scale).ok:
+                scale /= 2
+        half = self.measure(scale)
+        if half.error is not None:
+            self.notes.append(f"Underflow was not measured: {half.error}".partition("\n")[0])
+            return {}
+        self.notes.append(f"Underflow is at loss scale {scale:,.0f}, with the forward repaired.")
+        self.repair_what_is_silent(half.measurement)
+        return half.outputs
 
 
 def _admit(tree: ModelTree, settings: Settings) -> torch.dtype:
     """Refuse what cannot be audited, and return the dtype."""
     if tree.wrappers.ddp or tree.wrappers.fsdp:
         raise SettingsError("Call audit() before the model is wrapped in DDP or FSDP.")
-    validation.check_model(tree, settings)
+    admission.check_model(tree, settings)
     if any(map(torch.nn.parameter.is_lazy, tree.parameters.values())):
         raise SettingsError("The model has lazy weights. Run it once before audit().")
-    dtype = DtypeSelection(settings, [tree.device], ALONE).dtype
+    dtype = Choice(settings, [tree.device], ALONE).dtype
     if dtype == torch.float32:
         raise SettingsError(
             'The dtype here is fp32, so there is nothing to compare. Pass dtype="fp16" or "bf16".'

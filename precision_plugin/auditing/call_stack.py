@@ -34,7 +34,7 @@ class OpPlace(NamedTuple):
     line: int = 0
     compiled: bool = False
     leaf: Tensor | None = None
-    """The tensor whose `.grad` is being accumulated, which includes DDP's and ZeRO's hooks."""
+    """The weight whose `.grad` is being accumulated, which includes DDP's and ZeRO's hooks."""
 
     @property
     def location(self) -> str | None:
@@ -78,7 +78,8 @@ class CallStack:
         if call is None and node is not None:
             call = self._maker_of(node)._replace(backward=not recomputing)
             compiled = compiled or node.name() == _COMPILED_NODE
-            leaf = node.variable if type(node).__name__ == "AccumulateGrad" else None
+            if type(node).__name__ == "AccumulateGrad" and isinstance(node.variable, nn.Parameter):
+                leaf = node.variable
         self._claim_new_nodes(call or TOP)
         return OpPlace(call or TOP, code, line, compiled, leaf)
 

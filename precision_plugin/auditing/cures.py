@@ -16,7 +16,7 @@ from precision_plugin.auditing.suspects import Harm, Suspect, find_suspects, nea
 from precision_plugin.auditing.trials import Rerun, Trial, Trials
 from precision_plugin.diagnosis.origin import Origin
 from precision_plugin.diagnosis.search import keeping_out_of_half
-from precision_plugin.model import ROOT
+from precision_plugin.model import ROOT, parent_of
 from precision_plugin.numerics.regions import Regions, Scope, promoted_in
 from precision_plugin.ranks import ALONE, Ranks
 
@@ -24,8 +24,7 @@ _CURE = 3
 """A cure divides the error by at least this."""
 _WINDOWS = (1, 4, 24)
 _LARGEST_PROMOTION = 8
-_LARGEST_FOR_GRADIENT = 3
-"""Near a minimum every gradient is mostly rounding, and it would take many modules to cure."""
+_LAYERS_FOR_GRADIENT = 2
 _MAX_ACQUITTALS = 4
 _SCALE_MARGIN = 8
 """A raised loss scale leaves the largest gradient this far below the limit of fp16."""
@@ -82,10 +81,14 @@ class _CureSearch:
         self.max_scale = max_scale
         scales = self.ranks.gather(first.scale)
         self.scale = None if None in scales else scales[0]
+        harms = {suspect.harm for suspect in find_suspects(first)}
+        self.doubts_gradients = not self.ranks.all(Harm.GRADIENT not in harms)
         self.state = AuditVerdict(self.regions.plan)
         self.acquitted: set[tuple[str, bool]] = set()
         self.outside_autocast: set[str] = set()
         self.half_only: set[str] = set()
+        self.layers = set(map(parent_of, self.regions.tree.parameters))
+        """The modules that have weights of their own."""
 
     def run(self) -> AuditVerdict:
         # A fault that a plain replay does not show would seem to be cured by anything.
@@ -94,9 +97,11 @@ class _CureSearch:
         with_backward = False
         while current.error is None and len(self.acquitted) < _MAX_ACQUITTALS:
             case = self.ranks.first(self.next_case(current.measurement))
-            if case is None and (with_backward or self.scale is None or not current.is_finite):
-                return confirmed
             if case is None:
+                # A cure of the forward changes the backward, so that is measured anew.
+                in_doubt = self.scale is not None and (self.doubts_gradients or self.state.findings)
+                if with_backward or not (in_doubt and current.is_finite):
+                    return confirmed
                 current = self.trials.run(self.state.plan, self.scale, self.state.buffers)
                 with_backward = True
             elif (cure := self.cure(case, current)) is None:
@@ -136,9 +141,12 @@ class _CureSearch:
         if case.suspect.harm is Harm.BUFFER:
             cure = self.attempt(case, [])
             return cure if cure.error < case.suspect.error / _CURE else None
-        if case.suspect.harm is Harm.GRADIENT:
-            return self.raise_scale(case, current) or self.promote(case, _LARGEST_FOR_GRADIENT)
-        return self.promote(case, _LARGEST_PROMOTION)
+        if case.suspect.harm is not Harm.GRADIENT:
+            return self.promote(case, math.inf)
+        # Near a minimum every gradient is mostly rounding, to which all the layers add. That is
+        # no fault of a module's, so the cure may take few layers, and not all of them.
+        most = min(_LAYERS_FOR_GRADIENT, max(len(self.layers) - 1, 1))
+        return self.raise_scale(case, current) or self.promote(case, most)
 
     def raise_scale(self, case: _Case, current: Trial) -> _Cure | None:
         """A higher loss scale costs nothing, so it is tried before any promotion."""
@@ -154,7 +162,7 @@ class _CureSearch:
         error = self.error_in(case, trial)
         return _Cure(trial, error, scale) if error <= self.target(case.suspect) else None
 
-    def promote(self, case: _Case, most: int) -> _Cure | None:
+    def promote(self, case: _Case, most_layers: float) -> _Cure | None:
         suspect, target = case.suspect, self.target(case.suspect)
         names: list[str] = []
         best = None
@@ -168,8 +176,9 @@ class _CureSearch:
             return None
         enough = min(max(1.5 * best.error, target), suspect.error / _CURE)
         # Drop what was not needed, in halves, beginning with the farthest.
-        doubtful, needed = [names] if len(names) > 1 else [], 0
-        while doubtful and needed <= most:
+        doubtful = [names] if len(names) > 1 else []
+        needed: set[str] = set()
+        while doubtful:
             group = doubtful.pop()
             rest = [name for name in names if name not in group]
             if rest and (cure := self.attempt(case, rest)).error <= enough:
@@ -177,11 +186,13 @@ class _CureSearch:
             elif middle := len(group) // 2:
                 doubtful += [group[:middle], group[middle:]]
             else:
-                needed += 1
-        return best if len(names) <= most and best.trial.plan != self.state.plan else None
+                needed.update(group)
+            if len(needed) > _LARGEST_PROMOTION or len(needed & self.layers) > most_layers:
+                return None
+        return best if promoted_in(best.trial.plan) != promoted_in(self.state.plan) else None
 
     def attempt(self, case: _Case, names: list[str]) -> _Cure:
-        """Promote `names`. A module that is then handed fp32 and raises must follow, or stay half."""
+        """Promote `names`. A module that then raises on fp32 must follow, or stay in half."""
         scale = self.scale if case.suspect.harm is Harm.GRADIENT else None
         changes = {name: Scope.OWN for name in names if name not in self.half_only}
         while True:

@@ -12,7 +12,7 @@ from precision_plugin.model import ModelTree, parent_of
 from precision_plugin.numerics.finite import is_plain
 from precision_plugin.numerics.masters import HALF
 
-_LARGEST = 2**22
+_LARGEST = 2**20
 _LARGEST_IN_ALL = 2**24
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from precision_plugin.diagnosis.modes import OpMode
 from precision_plugin.numerics.finite import is_plain
 from precision_plugin.numerics.masters import HALF
 
@@ -49,6 +50,13 @@ def run_quickly(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
                 return result.to(dtype)
             return tuple(None if each is None else each.to(dtype) for each in result)
     return run_as_asked(func, args, kwargs)
+
+
+class QuickHalfProducts(OpMode):
+    """Applies `run_quickly` to a replay that is not shadowed."""
+
+    def on_op(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        return run_quickly(func, args, kwargs)
 
 
 @functools.cache

@@ -141,7 +141,9 @@ class ShadowOps:
     def _run(self, op: OpCall, target: Tensor | None = None) -> Any:
         """Run the op itself on shadows. An in-place op writes to `target`."""
         name, given = op.facts.name, self._arguments(op)
-        args = [*map(self._widen, given)] if target is None else [target, *map(self._widen, given[1:])]
+        args = (
+            [*map(self._widen, given)] if target is None else [target, *map(self._widen, given[1:])]
+        )
         if name in ("_softmax", "_log_softmax"):
             args[2] = False  # half_to_float
         elif name in _GATED_BY_SECOND_ARGUMENT:
@@ -166,7 +168,7 @@ class ShadowOps:
 
     def _in_place(self, op: OpCall, target: Tensor) -> None:
         if target.dtype in FLOATS and self._is_worth_it(op, []):
-            shadow = self.shadows.writable(target, op.place.call)
+            shadow = self.shadows.writable(target, op.place.call, op.has_shadows)
             if shadow is not None:
                 self._run(op, shadow)
                 op.updated.append(target)
@@ -212,7 +214,7 @@ class ShadowOps:
             shadow = None
             if real is not None and training:
                 if real.dtype in HALF and momentum < _SLOW_AVERAGE * torch.finfo(real.dtype).eps:
-                    shadow = self.shadows.writable(real, op.place.call)
+                    shadow = self.shadows.writable(real, op.place.call, op.has_shadows)
                 if shadow is None:
                     self.shadows.forget(real)
                     shadow = real.to(wide(real.dtype), copy=True)

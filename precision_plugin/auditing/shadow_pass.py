@@ -58,7 +58,7 @@ class ShadowPass:
 
     @contextmanager
     def watching(self, scale: float | None = None) -> Iterator[None]:
-        """Watch a forward. For a backward, give the scale of its loss, which is 1 if it has none."""
+        """Watch a forward. For a backward, give the loss scale, which is 1 if there is none."""
         if self._closed:
             yield
             return

@@ -106,13 +106,14 @@ class Shadows:
     def keep(self, tensor: Tensor, exact: Tensor, maker: ModuleCall) -> None:
         """Make `exact`, which nothing else may hold, the shadow of an op's new output."""
         size = _storage_size(tensor)
-        if exact.shape != tensor.shape or not 0 < size == tensor.numel():
+        if exact.shape != tensor.shape or not tensor.numel():
             return
         same = exact.dtype == wide(tensor.dtype) and layout_of(exact) == layout_of(tensor)
         if same and _storage_size(exact) == size:
             values = exact.as_strided((size,), (1,))
         else:
-            values = tensor.new_empty(size, dtype=wide(tensor.dtype))
+            # The storage may be larger than the tensor, as that of a mean loss is.
+            values = tensor.as_strided((size,), (1,), 0).to(wide(tensor.dtype), copy=True)
             values.as_strided(*layout_of(tensor)).copy_(exact)
         self._add(tensor, values, maker, values.nbytes)
 
@@ -137,16 +138,17 @@ class Shadows:
             return True
         return False
 
-    def writable(self, tensor: Tensor, maker: ModuleCall) -> Tensor | None:
+    def writable(self, tensor: Tensor, maker: ModuleCall, from_shadows: bool) -> Tensor | None:
         """Return the shadow that an in-place op should write. Call `written` after the real op.
 
-        A small part of a large storage gets none, since that may be a flat buffer of DDP or ZeRO.
+        A large storage may be a flat buffer of DDP, FSDP or ZeRO. It is widened only if much of it
+        is written, and `from_shadows`: with values that have a shadow.
         """
         self._recall_loans(tensor)
         shadow, size = self.find(tensor), _storage_size(tensor)
         if shadow is None or shadow.shared:
-            too_large = size > max(_ALWAYS_WIDENED, 4 * tensor.numel()) or not self.has_room(size)
-            if size == 0 or (shadow is None and too_large):
+            wanted = size <= _ALWAYS_WIDENED or (from_shadows and size <= 4 * tensor.numel())
+            if size == 0 or not (self.has_room(size) and (shadow or wanted)):
                 return None
             before = shadow.values if shadow else tensor.as_strided((size,), (1,), 0)
             values = before.to(wide(tensor.dtype), copy=True)
@@ -186,7 +188,9 @@ class Shadows:
             self._drop(next(iter(self._by_storage)))
         finalizer = weakref.ref(storage, partial(self._drop, key))
         fingerprint = _fingerprint(tensor).clone()
-        shadow = Shadow(values, tensor.dtype, layout_of(tensor), maker, fingerprint, cost, finalizer)
+        shadow = Shadow(
+            values, tensor.dtype, layout_of(tensor), maker, fingerprint, cost, finalizer
+        )
         if cost <= self.budget:
             self._by_storage[key] = shadow
             self.used += cost

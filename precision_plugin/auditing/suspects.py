@@ -23,6 +23,8 @@ _CHOICE_TOLERANCE = 0.2
 _UPDATE_TOLERANCE = 0.5
 _JUMP = 5
 """A suspect hands on at least this many times the error that it was given."""
+_GRADIENT_JUMP = 10
+"""Healthy attention can multiply a gradient's error by five, as whisper-tiny's does in bf16."""
 _ONLY_NOISE = 500
 """A gradient that is off by this factor is truly zero, and its shadow is fp32's own rounding."""
 _NEARBY = 24
@@ -111,7 +113,9 @@ def nearby_modules(measurement: Measurement, suspect: Suspect) -> list[str]:
         forward = suspect.call.forward
         upstream = earlier[earlier.index(forward) :] if forward in earlier else []
         earlier = [each for each in chain(*zip_longest(upstream, earlier)) if each is not None]
-    victim = [suspect.victim] if suspect.harm is Harm.GRADIENT and suspect.victim is not None else []
+    victim = (
+        [suspect.victim] if suspect.harm is Harm.GRADIENT and suspect.victim is not None else []
+    )
     names = [suspect.module, *victim, *(call.module for call in earlier)]
     return list(dict.fromkeys(names))[:_NEARBY]
 
@@ -124,7 +128,8 @@ def _jumps(measurement: Measurement) -> Iterator[Suspect]:
     ]
     for each in sorted([*measurement.handovers, *weights], key=lambda each: each.time):
         giver, taker, error, time = each
-        if error > _JUMP * max(given[giver], given[giver.forward]):
+        jump = _GRADIENT_JUMP if giver.backward else _JUMP
+        if error > jump * max(given[giver], given[giver.forward]):
             if not giver.backward and error > _OUTPUT_TOLERANCE[measurement.dtype]:
                 yield Suspect(Harm.OUTPUT, giver.module, error, time, giver, taker)
             elif giver.backward and _is_wrong(error):

@@ -41,20 +41,21 @@ class ReplayPass(ShadowPass):
 
     @contextmanager
     def watching(self, scale: float | None = None) -> Iterator[None]:
+        # A function, since a forward that copies a module would copy the owner of a method too.
+        def note_autocast(module: nn.Module, args: Any) -> None:
+            if module in self.tree.names and not in_mixed_precision(self.tree.device.type):
+                self.outside_autocast.add(self.tree.names[module])
+
         with ExitStack() as stack:
             stack.enter_context(trying_wide_buffers(self.tree, self._wide_buffers))
             for module in self.tree.names if scale is None else ():
-                if not isinstance(module, torch.jit.ScriptModule | nn.TransformerEncoderLayer):
-                    stack.enter_context(module.register_forward_pre_hook(self._note_autocast))
+                if not isinstance(module, torch.jit.ScriptModule):
+                    stack.enter_context(module.register_forward_pre_hook(note_autocast))
             stack.enter_context(super().watching(scale))
             yield
 
     def run_real(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return run_quickly(func, args, kwargs)
-
-    def _note_autocast(self, module: nn.Module, args: Any) -> None:
-        if module in self.tree.names and not in_mixed_precision(self.tree.device.type):
-            self.outside_autocast.add(self.tree.names[module])
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,109 @@
+"""What the audit says of a fault that stays finite, and of what it could not check."""
+
+import json
+import math
+from collections.abc import Sequence
+
+from precision_plugin.auditing.findings import Finding
+from precision_plugin.auditing.suspects import Harm
+from precision_plugin.model import ROOT
+from precision_plugin.reporting.messages import describe
+from precision_plugin.settings import DTYPE_NAMES
+
+_NAMED = 3
+
+
+def promoted(name: str, finding: Finding) -> str:
+    """`name` is one of `finding.modules`."""
+    subject = "It" if name == finding.origin.module and finding.victim is None else _label(name)
+    advice = f"\n  To start that way: {_exclude([name])}" if name != ROOT else ""
+    return f"{_fault(finding)}\n  {subject} now runs in fp32, and {_after(finding)}.{advice}"
+
+
+def scale_raised(finding: Finding) -> str:
+    return (
+        f"{_fault(finding)}\n  The loss scale is now {finding.scale:,.10g}, and {_after(finding)}."
+    )
+
+
+def buffer_widened(finding: Finding) -> str:
+    return f"{_fault(finding)}\n  It is now kept in fp32, and {_after(finding)}."
+
+
+def not_healed(finding: Finding) -> str:
+    return f"{_fault(finding)}\n  Healing is off, so training goes on as it is. {_advice(finding)}"
+
+
+def advised(finding: Finding) -> str:
+    """For a finding whose cure is left to the user."""
+    return f"{_fault(finding)}\n  {_advice(finding)}"
+
+
+def not_audited(cause: str) -> str:
+    """`cause` is `Measurement.failure` or `AuditVerdict.unsettled`."""
+    return (
+        f"the audit could not run to its end: {cause}\n"
+        "  Training goes on, but a fault that stays finite may be missed. "
+        "To stop trying: audit=False"
+    )
+
+
+def float8_not_audited(modules: Sequence[str]) -> str:
+    names = ", ".join(name or "the top-level code" for name in modules[:_NAMED])
+    more = f" and {len(modules) - _NAMED:,} more" if len(modules) > _NAMED else ""
+    return (
+        f"float8 is not audited, and it is used in {names}{more}.\n"
+        "  The audit takes their results as they are, so an error in them will be missed.\n"
+        "  To check them, compare a batch's loss and gradients with the unconverted model's."
+    )
+
+
+def _fault(finding: Finding) -> str:
+    origin, before = finding.origin, finding.before
+    if finding.harm is Harm.BUFFER:
+        dtype = DTYPE_NAMES[origin.dtype] if origin.dtype else "half"
+        return (
+            f"the buffer {finding.victim} is too coarse in {dtype} for its update\n"
+            f"  Of the values that should have moved, {before:.0%} stood still."
+        )
+    if finding.harm is Harm.CHOICE:
+        harm = f"Nothing became NaN, but {before:.0%} of the results of its {origin.op} are wrong."
+    elif finding.harm is Harm.GRADIENT:
+        whose = finding.victim or "the top-level weights"
+        harm = f"The gradient of {whose} is finite, but {before:.1%} off fp32."
+    elif finding.harm is Harm.INNER_GRADIENT:
+        harm = f"The gradient that autograd.grad returns is finite, but {before:.1%} off fp32."
+    elif finding.harm is Harm.OVERFLOW:
+        harm = "The model hides the infinity from the loss."
+    elif math.isfinite(before):
+        harm = f"Nothing became NaN, but what it hands on is {before:.1%} off fp32."
+    else:
+        harm = "It hands on an infinity, which the model hides from the loss."
+    return f"{describe(origin)}\n  {harm}"
+
+
+def _after(finding: Finding) -> str:
+    if finding.harm is Harm.CHOICE:
+        return f"in a replay {finding.after:.0%} are wrong"
+    if finding.harm is Harm.BUFFER:
+        return f"in a replay {finding.after:.0%} stand still"
+    return f"a replay is {finding.after:.2%} off"
+
+
+def _advice(finding: Finding) -> str:
+    cures = [_exclude(finding.modules)] if finding.modules else []
+    if finding.scale is not None:
+        cures.append(f"init_scale={finding.scale:.0f}")
+    if finding.harm is Harm.BUFFER:
+        cures.insert(0, "keep the buffer in fp32, with .float() after the model is cast")
+    return f"This brings it to {finding.after:.2%}: {', and '.join(cures)}"
+
+
+def _label(name: str) -> str:
+    if name == ROOT:
+        return "The top-level code"
+    return f"module {name}" if name[0].isdigit() else name
+
+
+def _exclude(names: Sequence[str]) -> str:
+    return f"exclude={json.dumps(list(names), ensure_ascii=False)}"
