@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-_SAMPLE = 2**18
+_SAMPLE = 2**16
 _MASKED = -1e4
 """Masks are filled with this or less."""
 _SHORTEST_ROW = 8
@@ -17,13 +17,17 @@ _BLANK = 0.02
 
 def compare(real: Tensor, exact: Tensor, is_gradient: bool) -> list[Tensor]:
     """Return the figures that `relative_error` takes."""
-    own, other = _sample(real).to(exact.dtype), _sample(exact)
-    kept = other.isfinite()
+    own, other = _sample(real).to(exact.dtype), _sample(exact).contiguous()
+    kept = other.abs() < math.inf
     if not is_gradient:
         kept &= ~(torch.maximum(own, other) <= _MASKED)
     distance = vector_norm((own - other).where(kept, 0), dtype=torch.float64)
     size = vector_norm(other.where(kept, 0), dtype=torch.float64)
     if is_gradient:
+        if other.numel() < exact.numel():
+            # A few values may carry a gradient, as the labels do that of the logits. A sample that
+            # misses them would be all underflow.
+            size = size.fmax(vector_norm(exact) * math.sqrt(other.numel() / exact.numel()))
         return [distance, size, distance, size]
     if real.numel() == 1:
         size = size.clamp_min(1)  # a loss may well pass through zero

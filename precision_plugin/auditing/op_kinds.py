@@ -67,7 +67,7 @@ _ARITHMETIC = """
     reflection_pad1d_backward reflection_pad2d_backward replication_pad1d_backward
     replication_pad2d_backward col2im unfold_backward embedding_dense_backward
     index_add index_put _index_put_impl index_copy index_fill scatter scatter_add scatter_reduce
-    masked_fill masked_scatter where copy fill zero floor_divide
+    masked_fill masked_scatter where copy fill zero floor_divide rsub abs
     arange linspace logspace full full_like new_full scalar_tensor
 """
 _MOVES = """

@@ -152,3 +152,14 @@ def test_a_model_that_has_converged_is_left_alone():
     audited = Audited(model, data[0], BF16)
     assert audited.measurement.weight_gradients["head"].error > 0.5
     assert audited.promoted == []
+
+
+def test_a_large_gradient_that_a_few_values_carry():
+    def loss(x):
+        scores = model.head(x).float()
+        return scores[0, 1] + 1e-12 * scores.sum()
+
+    model = Lambda(loss)
+    model.head = nn.Linear(1, 2**19, device=DEVICE)
+    audited = Audited(model, torch.ones(1, 1, device=DEVICE))
+    assert audited.measurement.weight_gradients["head"].error < 0.01

@@ -54,7 +54,7 @@ def normalised(x):
 
 FUNCTIONS = {
     "products": lambda x: torch.baddbmm(x[0], x[0], x[1]) @ x[0, 0, 0],
-    "pointwise": lambda x: F.gelu(x) + F.silu(x) * x.tanh() - F.softplus(x) / F.elu(x).exp(),
+    "pointwise": lambda x: F.gelu(x) + F.silu(x) * x.tanh() - F.softplus(1 - x) / F.elu(x).exp(),
     "in place": lambda x: edits(x.flatten(2)),
     "moves": lambda x: F.pad(torch.cat([x, x.flip(0)]).roll(1).tril(), (1, 1))[[0, 2]],
     "reductions": lambda x: x.cumsum(1).var(2) + x.logsumexp(2) + x.norm(dim=2) + x.mean(),
