@@ -13,10 +13,11 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from precision_plugin import config, nested
-from precision_plugin.drivers.closure import ClosureStep
+from precision_plugin.drivers.closure import Check, ClosureStep
 from precision_plugin.drivers.step_result import StepResult
 from precision_plugin.drivers.user_loop.loop import UserLoop
 from precision_plugin.errors import PrecisionError, SettingsError
+from precision_plugin.isolation.undo import Undo
 from precision_plugin.model import Models
 from precision_plugin.numerics.regions import promoted_in
 from precision_plugin.recovery.guard_state import GuardState
@@ -173,13 +174,16 @@ class Guard:
             outputs[index] = nested.map_tensors(Tensor.detach, extra)
             return loss / len(calls) if len(calls) > 1 else loss
 
+        def capture_outputs() -> Undo:
+            return partial(outputs.__setitem__, slice(None), list(outputs))
+
         self._runtime.state.discard_gradients()
         step = ClosureStep(self._runtime)
         for index, arguments in enumerate(calls):
             label = f"micro_batches[{index}]" if len(calls) > 1 else "batch"
             values = dict.fromkeys([label], *arguments)
-            last = index == len(calls) - 1
-            step.add(partial(forward, index), values, "gradients" if last else "nothing")
+            check: Check = "gradients" if index == len(calls) - 1 else "nothing"
+            step.add(partial(forward, index), values, check, capture_outputs)
         returned = list(outputs)  # before a replay can overwrite them
         attempt = step.attempt
         applied = attempt.commit(self._apply, step.factor(self._max_grad_norm))

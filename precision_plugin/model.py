@@ -70,8 +70,7 @@ class ModelTree:
 
     def refresh(self) -> None:
         """Read the tree again. Walking a large model is too slow to do on every step."""
-        tops = (*self._outer, *self.tops.values())
-        self.wrappers = Wrappers((m for top in tops for m in top.modules()), self._sharding)
+        self.wrappers = Wrappers(self.with_wrappers(), self._sharding)
         self.wrappers.reshard()
         self.aliases = dict(pair for root in self.tops.items() for pair in _walk(*root))
         """Every module under every name that it has."""
@@ -87,6 +86,10 @@ class ModelTree:
         self.devices = list(dict.fromkeys(t.device for t in tensors if not t.is_meta))
         self.device = next((d for d in self.devices if d.type != "cpu"), torch.device("cpu"))
         """The device that decides the kind of autocast. A model may span several."""
+
+    def with_wrappers(self) -> Iterator[nn.Module]:
+        """Yield every module, and those that a framework or `torch.compile` put around them."""
+        return (each for top in (*self._outer, *self.tops.values()) for each in top.modules())
 
     def buffers(self) -> dict[str, Tensor]:
         """Look buffers up anew, since a forward may replace them."""

@@ -1,37 +1,36 @@
 """`audit`: ask before a long run."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from precision_plugin import nested
-from precision_plugin.auditing.cures import search
+from precision_plugin.auditing.cures import HIGHEST_SCALE, search
 from precision_plugin.auditing.measurement import Measurement
 from precision_plugin.auditing.module_outputs import OutputFigures, OutputPass
 from precision_plugin.auditing.real_ops import QuickHalfProducts
-from precision_plugin.auditing.shadow_pass import ShadowPass
+from precision_plugin.auditing.replays import keeping_real_run, rerun
 from precision_plugin.auditing.suspects import Harm
-from precision_plugin.diagnosis import rewind, symptoms
-from precision_plugin.diagnosis.inputs import Habit, Inputs
-from precision_plugin.diagnosis.replay import MicroBatch, Replay, scaled
+from precision_plugin.diagnosis.replay import MicroBatch, Replay
 from precision_plugin.diagnosis.search import NoRepair, find_repair
-from precision_plugin.diagnosis.untouched import untouched
 from precision_plugin.errors import PrecisionError, SettingsError
+from precision_plugin.isolation.inputs import InplaceEditTracker, Inputs
+from precision_plugin.isolation.save_point import Isolation
+from precision_plugin.isolation.undo import capture_rng, chain_undo
 from precision_plugin.model import ROOT, Models, ModelTree, lineage
 from precision_plugin.numerics import gradients
 from precision_plugin.numerics.regions import Regions, Scope, promoted_in
 from precision_plugin.ranks import ALONE
 from precision_plugin.reporting import audit_messages, messages
 from precision_plugin.reporting.audit_table import Audit, ModuleAudit
+from precision_plugin.runtime import validation
+from precision_plugin.runtime.dtype_selection import DtypeSelection
 from precision_plugin.settings import Settings
-from precision_plugin.stepping import admission
-from precision_plugin.stepping.choice import Choice
-
-_HIGHEST_SCALE = 2.0**24
 
 
 def audit(
@@ -56,32 +55,14 @@ def audit(
         with regions.autocast():
             return _loss_in(loss_fn(batch))
 
-    with torch.enable_grad(), torch.compiler.set_stance("force_eager"), ExitStack() as stack:
-        stack.callback(regions.close)
-        for leaf in leaves:
-            stack.callback(setattr, leaf, "grad", leaf.grad)
-        return _Preflight(regions, forward, leaves, *_isolate(tree, forward, batch, leaves)).run()
-
-
-def _isolate(
-    tree: ModelTree, forward: Callable[[], Tensor], batch: Any, leaves: list[Tensor]
-) -> tuple[Callable[[], AbstractContextManager[None]], Replay]:
-    """Return a context in which a run leaves no trace, and the batch as healing replays it."""
-    inputs = Inputs({"batch": batch}, Habit())
-    undo = rewind.together(
-        rewind.capture_rng(tree.devices),
-        rewind.capture_buffers(tree.names),
-        rewind.capture_metrics(filter(rewind.is_metric, tree.names)),
-    )
-
-    @contextmanager
-    def isolated() -> Iterator[None]:
-        with ExitStack() as stack:
-            stack.callback(undo)
-            stack.enter_context(untouched(tree, inputs))
-            yield
-
-    return isolated, Replay(tree, ALONE, [MicroBatch(forward, inputs, undo)], undo, lambda: leaves)
+    inputs = Inputs({"batch": batch}, InplaceEditTracker())
+    micro_batch = MicroBatch(forward, inputs, capture_rng(tree.devices))
+    replay = Replay(Isolation(tree), ALONE, [micro_batch], chain_undo(), lambda: leaves)
+    with torch.enable_grad(), closing(regions), keeping_real_run(replay, with_gradients=True):
+        try:
+            return _Preflight(regions, replay, any(leaf.requires_grad for leaf in leaves)).run()
+        finally:
+            inputs.restore()
 
 
 class _TableRun(NamedTuple):
@@ -99,17 +80,8 @@ class _TableRun(NamedTuple):
 class _Preflight:
     """Repairs what raises or is not finite, then the forward, and then the backward."""
 
-    def __init__(
-        self,
-        regions: Regions,
-        forward: Callable[[], Tensor],
-        leaves: list[Tensor],
-        isolated: Callable[[], AbstractContextManager[None]],
-        replay: Replay,
-    ) -> None:
-        self.regions, self.forward, self.leaves = regions, forward, leaves
-        self.isolated, self.replay = isolated, replay
-        self.trains = any(leaf.requires_grad for leaf in leaves)
+    def __init__(self, regions: Regions, replay: Replay, trains: bool) -> None:
+        self.regions, self.replay, self.trains = regions, replay, trains
         self.notes: list[str] = []
 
     def run(self) -> Audit:
@@ -134,24 +106,9 @@ class _Preflight:
         exclude = [name for name in promoted if set(lineage(name)[1:]).isdisjoint(promoted)]
         return Audit(self.regions.dtype, exclude, rows, list(dict.fromkeys(self.notes)))
 
-    def rerun(self, shadow: ShadowPass, scale: float | None) -> Exception | None:
-        try:
-            with self.isolated():
-                with shadow.watching():
-                    loss = self.forward()
-                shadow.note_result(loss)
-                if scale is not None:
-                    with shadow.watching(scale):
-                        scaled(loss, scale).backward()
-        except Exception as error:
-            if isinstance(error, PrecisionError) or symptoms.is_fatal(error):
-                raise
-            return error
-        return None
-
     def measure(self, scale: float | None) -> _TableRun:
         with closing(OutputPass(self.regions.tree, self.regions.dtype)) as shadow:
-            error = self.rerun(shadow, scale)
+            error = rerun(self.replay, shadow, scale)
             return _TableRun(shadow.outputs, shadow.measurement(), error)
 
     def measure_in_fp32(self, half: _TableRun) -> _TableRun:
@@ -174,7 +131,7 @@ class _Preflight:
     def repair_what_is_not_finite(self) -> None:
         """Put in force the plan that healing would reach on this batch."""
         for scale in (None, 1.0) if self.trains else (None,):
-            with QuickHalfProducts(), self.isolated():
+            with QuickHalfProducts():
                 if self.replay.probe(scale).ok:
                     continue
                 found = find_repair(self.replay, self.regions, scale)
@@ -184,7 +141,9 @@ class _Preflight:
             self.regions.apply(found.plan)
 
     def repair_what_is_silent(self, measurement: Measurement) -> None:
-        verdict = search(measurement, self.rerun, self.regions, max_scale=_HIGHEST_SCALE)
+        verdict = search(
+            measurement, partial(rerun, self.replay), self.regions, max_scale=HIGHEST_SCALE
+        )
         self.regions.apply(verdict.plan)
         for finding in verdict.findings:
             if finding.scale is not None or finding.harm is Harm.BUFFER:
@@ -195,7 +154,7 @@ class _Preflight:
     def audit_backward(self) -> dict[str, OutputFigures]:
         """Measure at the loss scale that a run would begin with, and then repair."""
         scale = Settings.init_scale if self.regions.dtype == torch.float16 else 1.0
-        with QuickHalfProducts(), self.isolated():
+        with QuickHalfProducts():
             while scale > 1 and not self.replay.probe(scale).ok:
                 scale /= 2
         half = self.measure(scale)
@@ -211,10 +170,10 @@ def _admit(tree: ModelTree, settings: Settings) -> torch.dtype:
     """Refuse what cannot be audited, and return the dtype."""
     if tree.wrappers.ddp or tree.wrappers.fsdp:
         raise SettingsError("Call audit() before the model is wrapped in DDP or FSDP.")
-    admission.check_model(tree, settings)
+    validation.check_model(tree, settings)
     if any(map(torch.nn.parameter.is_lazy, tree.parameters.values())):
         raise SettingsError("The model has lazy weights. Run it once before audit().")
-    dtype = Choice(settings, [tree.device], ALONE).dtype
+    dtype = DtypeSelection(settings, [tree.device], ALONE).dtype
     if dtype == torch.float32:
         raise SettingsError(
             'The dtype here is fp32, so there is nothing to compare. Pass dtype="fp16" or "bf16".'

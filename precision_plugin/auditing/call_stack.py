@@ -8,6 +8,7 @@ import functools
 import sys
 import threading
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -114,9 +115,8 @@ class CallStack:
         return max(earlier, key=lambda maker: maker[1])[0] if earlier else TOP
 
 
-def is_compiled(tree: ModelTree) -> bool:
+def is_compiled(modules: Iterable[nn.Module]) -> bool:
     """Whether `torch.compile` has been applied to any of the modules, or to its `forward`."""
-    modules = (module for root in (*tree.outer, *tree.roots.values()) for module in root.modules())
     return any(
         "_orig_mod" in module._modules
         or _is_compiled_function(vars(module).get("_compiled_call_impl"))

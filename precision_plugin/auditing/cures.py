@@ -20,6 +20,7 @@ from precision_plugin.model import ROOT, parent_of
 from precision_plugin.numerics.regions import Regions, Scope, promoted_in
 from precision_plugin.ranks import ALONE, Ranks
 
+HIGHEST_SCALE = 2.0**24
 _CURE = 3
 """A cure divides the error by at least this."""
 _WINDOWS = (1, 4, 24)

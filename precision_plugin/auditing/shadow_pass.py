@@ -1,9 +1,9 @@
 """Watch one real pass, and compute beside it what fp32 would have given."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,10 +17,12 @@ from precision_plugin.auditing.real_ops import run_as_asked
 from precision_plugin.auditing.recorder import FigureRecorder
 from precision_plugin.auditing.shadow_ops import OpCall, ShadowOps, ShadowTooLarge, tensors_in
 from precision_plugin.auditing.shadows import Shadows, default_budget
+from precision_plugin.diagnosis.error_kinds import is_out_of_memory
 from precision_plugin.diagnosis.modes import OpMode
-from precision_plugin.diagnosis.symptoms import is_out_of_memory
 from precision_plugin.model import ModelTree, parent_of
 from precision_plugin.numerics.finite import can_overflow, is_plain
+
+T = TypeVar("T")
 
 
 class ShadowPass:
@@ -30,9 +32,7 @@ class ShadowPass:
     Nothing is attached to the model.
 
         shadow = ShadowPass(tree, torch.float16)
-        with shadow.watching():
-            loss = loss_fn(batch)
-        shadow.note_result(loss)
+        loss = shadow.forward(lambda: loss_fn(batch))
         with shadow.watching(scale):
             (loss * scale).backward()
         measurement = shadow.measurement()
@@ -54,7 +54,7 @@ class ShadowPass:
         self._scale: float | None = None
         self._float8: dict[str, None] = {}
         self._skipped: dict[str, str] = {}
-        self._saw_compiled = self._closed = False
+        self._saw_compiled = self._closed = self._is_watching = False
 
     @contextmanager
     def watching(self, scale: float | None = None) -> Iterator[None]:
@@ -67,8 +67,19 @@ class ShadowPass:
         if self._buffers is None:
             with self.aside("buffers"):
                 self._buffers = HalfBuffers(self.tree, self._recorder.dependence)
-        with _ShadowMode(self):
-            yield
+        nested_in_own, self._is_watching = self._is_watching, True
+        try:
+            with nullcontext() if nested_in_own else _ShadowMode(self):
+                yield
+        finally:
+            self._is_watching = nested_in_own
+
+    def forward(self, function: Callable[[], T]) -> T:
+        """Watch `function`, and take in its result."""
+        with self.watching():
+            result = function()
+        self.note_result(result)
+        return result
 
     def note_result(self, value: Any) -> None:
         """Take in the loss, or the output of the outermost module."""

@@ -12,8 +12,8 @@ from precision_plugin.auditing.half_buffers import trying_wide_buffers
 from precision_plugin.auditing.measurement import Measurement
 from precision_plugin.auditing.real_ops import run_quickly
 from precision_plugin.auditing.shadow_pass import ShadowPass
+from precision_plugin.diagnosis.error_kinds import is_out_of_memory
 from precision_plugin.diagnosis.sites import site_of_error
-from precision_plugin.diagnosis.symptoms import is_out_of_memory
 from precision_plugin.model import ModelTree
 from precision_plugin.numerics.regions import Plan, Regions
 from precision_plugin.numerics.wrappers import in_mixed_precision

@@ -1,9 +1,8 @@
 """Run the micro-batches of a step again, from the state in which they first ran."""
 
-from contextlib import ExitStack
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 
 import torch

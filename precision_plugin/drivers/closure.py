@@ -2,19 +2,23 @@
 
 import math
 from collections.abc import Callable, Mapping
+from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from precision_plugin.diagnosis.replay import MicroBatch, Outcome
+from precision_plugin.auditing.replays import shadowed
+from precision_plugin.diagnosis.replay import MicroBatch, Outcome, Replay
 from precision_plugin.isolation.inputs import Inputs
 from precision_plugin.isolation.save_point import SavePoint
-from precision_plugin.isolation.undo import chain_undo
+from precision_plugin.isolation.undo import Undo, chain_undo
 from precision_plugin.numerics import gradients
 from precision_plugin.recovery.dropped_step import DroppedStep
 from precision_plugin.runtime.attempt import Attempt
+from precision_plugin.runtime.auditor import AuditedPass, Conclusion
 from precision_plugin.runtime.runtime import Runtime
 from precision_plugin.runtime.triage import triage
 
@@ -44,24 +48,27 @@ class ClosureStep:
         forward: Callable[[], Tensor | None],
         values: Mapping[str, Any],
         check: Check,
+        capture_result: Callable[[], Undo],
         backward: Callable[[Tensor], object] = Tensor.backward,
     ) -> None:
         """Run one micro-batch, whose inputs are `values`.
 
         Check "gradients" after the last. Check the "loss" of an earlier one if the framework will
-        show it to a logger before the step ends; each check costs a host read.
+        show it to a logger before the step ends; each check costs a host read. `capture_result`
+        covers whatever else `forward` hands back, which the replays of an audit must not replace.
         """
         runtime, attempt = self.runtime, self.attempt
         with runtime.on_error(attempt.undo):
-            if not self._batches and runtime.auditor.before_step(forward, values):
-                runtime.state.discard_gradients()  # an adapter may do so on its first call only
             batch = MicroBatch(
                 forward, Inputs(values, runtime.edit_tracker), chain_undo(), backward
             )
             self._save_state(batch)
             self._batches.append(batch)
             self._follows_on = check == "nothing"
-            outcome = attempt.run(partial(self._run, batch, check))
+            if len(self._batches) == 1 and (audit := attempt.begin_audit(self._replay)):
+                outcome = self._run_audited(batch, check, audit, capture_result)
+            else:
+                outcome = attempt.run(partial(self._run, batch, check))
             batch.inputs.note_edits()
             if not self._follows_on or outcome.error:
                 self._points[-1].seal()
@@ -97,10 +104,34 @@ class ClosureStep:
         measured = runtime.state.optimized() if check == "gradients" else ()
         return Outcome(*gradients.read(runtime.ranks, self._losses, measured))
 
+    def _run_audited(
+        self,
+        batch: MicroBatch,
+        check: Check,
+        audit: AuditedPass,
+        capture_result: Callable[[], Undo],
+    ) -> Outcome:
+        runtime, scale = self.runtime, self.runtime.run.scale.value
+        with closing(audit):
+            outcome = self.attempt.run(partial(self._run, shadowed(batch, audit, scale), check))
+            if outcome.error is not None or not self._losses:
+                runtime.auditor.postpone(audit)
+                return outcome
+            replay, keep_result = self._replay(), capture_result()
+            conclusion = runtime.auditor.conclude(audit, replay, backward=True)
+        lost = conclusion is Conclusion.REPLAYED and not runtime.gradients_survive_replays
+        if conclusion is not Conclusion.CURED and not lost:
+            keep_result()
+            return outcome
+        outcome = replay.attempt(runtime.run.scale.value)
+        self._losses = [torch.tensor(outcome.loss)]
+        return outcome
+
+    def _replay(self) -> Replay:
+        return replace(self.runtime.replay(self._batches, self.attempt.undo), carried=self.carried)
+
     def _triage(self, failed: Outcome) -> Outcome:
-        replay = self.runtime.replay(self._batches, self.attempt.undo)
-        replay.carried = self.carried
-        verdict = triage(self.runtime, replay, failed)
+        verdict = triage(self.runtime, self._replay(), failed)
         if isinstance(verdict, DroppedStep):
             self.attempt.drop = verdict
             self._points[-1].restore()

@@ -6,13 +6,14 @@ not taken twice.
 """
 
 import itertools
-from collections.abc import Callable, Hashable, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from torch import Tensor
 
-from precision_plugin.diagnosis.replay import MicroBatch, Outcome, scaled
+from precision_plugin.auditing.measurement import Measurement
+from precision_plugin.diagnosis.replay import MicroBatch, Outcome, Replay, scaled
 from precision_plugin.isolation.inputs import Inputs
 from precision_plugin.isolation.replaying import replaying
 from precision_plugin.isolation.undo import Undo, chain_undo
@@ -20,6 +21,7 @@ from precision_plugin.numerics import gradients
 from precision_plugin.recovery.dropped_step import DroppedStep
 from precision_plugin.reporting import messages
 from precision_plugin.runtime.attempt import Attempt
+from precision_plugin.runtime.auditor import AuditedPass
 from precision_plugin.runtime.closure_update import ClosureUpdate
 from precision_plugin.runtime.runtime import Runtime
 from precision_plugin.runtime.triage import triage
@@ -34,6 +36,13 @@ class _Failed(Unwind):
 
     def __init__(self, outcome: Outcome) -> None:
         self.outcome = outcome
+
+
+class _Suspected(Unwind):
+    """The audit has a suspect, which only replays can test."""
+
+    def __init__(self, audit: AuditedPass, measurement: Measurement) -> None:
+        self.audit, self.measurement = audit, measurement
 
 
 class _Dropped(Unwind):
@@ -78,6 +87,8 @@ class ManualStep:
         self._evaluating_again = False
         """Whether an optimizer has called its closure once already, in the present update."""
         self._result: Any = None
+        self._audit: AuditedPass | None = None
+        """Watches the function up to the end of its first backward."""
 
     @property
     def live(self) -> bool:
@@ -88,13 +99,14 @@ class ManualStep:
         """Return the function's result, and whether it ran to its end."""
         runtime = self.runtime
         with runtime.on_error(self._attempt.undo_effects, self._undo_flags):
-            runtime.auditor.before_step(
-                self._run_to_backward, self._values, self._undo_effects, self._undo_progress
-            )
+            self._audit = self._attempt.begin_audit(self._replay)
             for earlier_runs in itertools.count():
                 try:
                     with replaying() if earlier_runs else nullcontext():
                         outcome = self._attempt.run(self._run_function)
+                except _Suspected as suspected:
+                    self._settle(suspected)
+                    continue
                 except _Dropped:
                     self._attempt.end(self._undo_effects)
                     return None, False
@@ -119,7 +131,7 @@ class ManualStep:
         earlier = gradients.copy(weights)
         try:
             gradients.multiply(weights, scale)
-            with runtime.precision.outside_autocast():
+            with runtime.precision.outside_autocast(), self._auditing_backward(loss, scale):
                 backpropagate(scaled(loss, scale))
             outcome = Outcome(*gradients.read(runtime.ranks, [loss.detach().sum()], weights))
             if self.live and not outcome.ok:
@@ -189,11 +201,36 @@ class ManualStep:
         self._seen = 0
         self._resume_if_caught_up()
         try:
-            self._result = self._function()
+            with self._audit.watching() if self._audit else nullcontext():
+                self._result = self._function()
         except _Failed as failure:
             return failure.outcome
+        finally:
+            if self._audit is not None:  # it got to no backward
+                self.runtime.auditor.postpone(self._audit)
+                self._audit = None
         self.runtime.ranks.sync()
         return Outcome(0.0, 0.0)
+
+    @contextmanager
+    def _auditing_backward(self, loss: Tensor, scale: float) -> Iterator[None]:
+        if (audit := self._audit) is None:
+            yield
+            return
+        audit.note_result(loss)
+        with audit.watching(scale):
+            yield
+        self._audit, measurement = None, audit.measurement()
+        audit.close()
+        if self.runtime.auditor.needs_replays(audit, measurement, self.runtime.ranks):
+            raise _Suspected(audit, measurement)
+
+    def _settle(self, suspected: _Suspected) -> None:
+        """Test the suspects, and get ready to run the function again."""
+        self._hold_gradients()
+        replay = self._replay()
+        self.runtime.auditor.settle(suspected.audit, suspected.measurement, replay, backward=True)
+        self._start_again(replay)
 
     def _advance(self) -> None:
         self._done += self.live
@@ -209,21 +246,32 @@ class ManualStep:
     def _recover(self, outcome: Outcome) -> bool:
         """Triage, and get ready to run the function again. Returns False if the step is lost."""
         runtime = self.runtime
-        if self._held is None:
-            self._held = gradients.copy(runtime.unscaled_weights())
+        self._hold_gradients()
         keep_progress = self._capture_progress() if self._stepped else self._undo_progress
-        rewind = chain_undo(
-            runtime.state.discard_gradients, self._undo_effects, self._undo_progress
-        )
-        batch = MicroBatch(self._run_to_failure, self._inputs, self._attempt.undo_rng)
-        verdict = triage(runtime, runtime.replay([batch], rewind), outcome)
+        replay = self._replay()
+        verdict = triage(runtime, replay, outcome)
         if isinstance(verdict, DroppedStep):
             self._attempt.drop = verdict
             self._attempt.end(self._undo_effects, keep_progress)
             return False
-        chain_undo(rewind, self._attempt.undo_rng)()
-        self._inputs.restore()
+        self._start_again(replay)
         return True
+
+    def _hold_gradients(self) -> None:
+        if self._held is None:
+            self._held = gradients.copy(self.runtime.unscaled_weights())
+
+    def _replay(self) -> Replay:
+        runtime = self.runtime
+        rewind = chain_undo(
+            runtime.state.discard_gradients, self._undo_effects, self._undo_progress
+        )
+        batch = MicroBatch(self._run_to_failure, self._inputs, self._attempt.undo_rng)
+        return runtime.replay([batch], rewind)
+
+    def _start_again(self, replay: Replay) -> None:
+        chain_undo(replay.rewind, self._attempt.undo_rng)()
+        self._inputs.restore()
 
     def _run_to_failure(self) -> Tensor | None:
         try:

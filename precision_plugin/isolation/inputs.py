@@ -5,7 +5,7 @@ two are undone from shallow copies, which are cheap. The third needs a real copy
 copied on first use, and after that only if they have been seen to change.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -52,28 +52,33 @@ class Inputs:
     def untouched(self) -> bool:
         return not self._edited() and not any(_differs(*pair) for pair in self._containers.values())
 
-    def restore(self) -> bool:
-        """Returns False if a tensor was edited in place, and there is no copy of it."""
+    @property
+    def can_be_restored(self) -> bool:
         edited = self._edited()
         self._edit_tracker.note(bool(edited))
-        for index in edited:
-            if (original := self._copies[index]) is None:
-                return False
-            with torch.no_grad():
-                self._versions[index] = self._watched[index].copy_(original)._version
+        return all(self._copies[index] is not None for index in edited)
+
+    def restore(self) -> bool:
+        """Returns False if a tensor was edited in place, and there is no copy of it."""
+        if not self.can_be_restored:
+            return False
+        for index in self._edited():
+            if (original := self._copies[index]) is not None:
+                with torch.no_grad():
+                    self._versions[index] = self._watched[index].copy_(original)._version
         self.restore_containers()
         return True
 
     def restore_containers(self) -> None:
-        for container, contents in self._containers.values():
-            if isinstance(container, list):
-                container[:] = contents
-            elif _differs(container, contents):
-                for key in container.keys() - contents.keys():
-                    del container[key]
-                for key, member in contents.items():
-                    container.pop(key, None)  # to keep the order
-                    container[key] = member
+        _refill(self._containers.values())
+
+    def capture_containers(self) -> Callable[[], None]:
+        """Return what puts the lists, dicts and objects as they are now, after a forward."""
+        now = [
+            (live, list(live) if isinstance(live, list) else dict(live))
+            for live, _ in self._containers.values()
+        ]
+        return lambda: _refill(now)
 
     def _edited(self) -> list[int]:
         return [i for i, t in enumerate(self._watched) if t._version != self._versions[i]]
@@ -105,6 +110,18 @@ class Inputs:
             return
         for suffix, member in members:
             self._visit(path + suffix, member, depth - 1)
+
+
+def _refill(pairs: Iterable[tuple[Any, Any]]) -> None:
+    for container, contents in pairs:
+        if isinstance(container, list):
+            container[:] = contents
+        elif _differs(container, contents):
+            for key in container.keys() - contents.keys():
+                del container[key]
+            for key, member in contents.items():
+                container.pop(key, None)  # to keep the order
+                container[key] = member
 
 
 def _differs(live: Any, saved: Any) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from precision_plugin.parallel import local, pieces
+from precision_plugin.parallel import is_sharded, local, pieces
 from precision_plugin.ranks import Ranks
 
 Stash = list[tuple[Tensor, Tensor]]
@@ -151,6 +151,24 @@ def set_aside(parameters: Iterable[Tensor]) -> Iterator[None]:
     finally:
         for parameter, grad in held:
             parameter.grad = grad
+
+
+@contextmanager
+def on_host(parameters: Iterable[Tensor]) -> Iterator[None]:
+    """Like `set_aside`, but the gradients wait in host memory, to leave room for new ones."""
+    held = [(p, None if p.grad is None else _to_host(p.grad)) for p in parameters]
+    discard(parameter for parameter, _ in held)
+    try:
+        yield
+    finally:
+        for parameter, saved in held:
+            parameter.grad = None if saved is None else saved()
+
+
+def _to_host(grad: Tensor) -> Callable[[], Tensor]:
+    """A copy in any case, since DDP may have made `grad` a view of a bucket that it will reuse."""
+    device, copied = grad.device, grad.clone() if is_sharded(grad) else grad.to("cpu", copy=True)
+    return lambda: copied.to(device)
 
 
 @torch.no_grad()

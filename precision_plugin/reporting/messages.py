@@ -1,17 +1,14 @@
 """What each diagnosis says to someone who has just lost a run: the cause, and what to do."""
 
 import json
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import torch
 from torch.optim import Optimizer
 
-from precision_plugin.diagnosis.error_kinds import is_out_of_memory
 from precision_plugin.diagnosis.origin import Kind, Origin
 from precision_plugin.diagnosis.search import NoRepair, Repair, Why
-from precision_plugin.diagnosis.silent import Finding
 from precision_plugin.model import ROOT
 from precision_plugin.numerics.regions import Scope
 from precision_plugin.settings import DTYPE_NAMES
@@ -95,28 +92,6 @@ def not_put_back(names: Sequence[str]) -> str:
     )
 
 
-def inexact_promoted(name: str, finding: Finding) -> str:
-    sequel = f", and a replay is {finding.after:.2%} off"
-    return f"{_inexact(finding)}\n  {_now_in_fp32(name, finding.origin, sequel)}"
-
-
-def inexact_not_healed(finding: Finding) -> str:
-    return (
-        f"{_inexact(finding)}\n  Healing is off, so training goes on as it is. "
-        f"This brings it to {finding.after:.2%}: {_exclude(finding.modules)}"
-    )
-
-
-def not_audited(error: Exception) -> str:
-    cause = f"raised {type(error).__name__}: {error}".partition("\n")[0]
-    cause = "ran out of memory." if is_out_of_memory(error) else cause
-    return (
-        f"the audit could not run. Its forward, with no gradients, {cause}\n"
-        "  Training goes on, but a fault that stays finite may be missed. "
-        "To stop trying: audit=False"
-    )
-
-
 def rescaled(old: float, new: float, sequel: str) -> str:
     return f"the gradients overflowed at loss scale {old:,.10g}. It is now {new:,.10g}{sequel}."
 
@@ -177,13 +152,6 @@ def no_repair(finding: NoRepair, missed: Sequence[str] = ()) -> str:
         Why.TF32: 'It is finite only with TF32 off: torch.set_float32_matmul_precision("highest").',
     }
     return f"{cause}\n  {reason[finding.why]}"
-
-
-def _inexact(finding: Finding) -> str:
-    harm = "It hands on an infinity, which the model hides from the loss."
-    if math.isfinite(finding.before):
-        harm = f"Nothing became NaN, but what it hands on is {finding.before:.1%} off fp32."
-    return f"{describe(finding.origin)}\n  {harm}"
 
 
 def _now_in_fp32(name: str, origin: Origin, sequel: str) -> str:

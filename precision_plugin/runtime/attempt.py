@@ -10,6 +10,7 @@ from precision_plugin.isolation.save_point import SavePoint
 from precision_plugin.isolation.undo import Undo, chain_undo
 from precision_plugin.recovery.dropped_step import DroppedStep
 from precision_plugin.recovery.snapshots import ReferenceBatch
+from precision_plugin.runtime.auditor import AuditedPass
 from precision_plugin.runtime.runtime import Runtime
 
 
@@ -33,13 +34,22 @@ class Attempt:
         self.norm = math.nan
         """That of the unscaled gradients, before any clipping."""
         self.drop: DroppedStep | None = None
+        self._is_audited = False
 
     def begin(self, stepped: Collection[Tensor] = ()) -> SavePoint:
         """Save the state before the first run. `stepped` are weights that the run may update."""
         runtime = self.runtime
-        point = runtime.isolation.capture(study=runtime.auditor.is_due(), stepped=stepped)
+        self._is_audited = runtime.auditor.is_due()
+        point = runtime.isolation.capture(study=self._is_audited, stepped=stepped)
         self.undo_effects, self.undo_rng = point.restore_statistics, runtime.capture_rng()
         return point
+
+    def begin_audit(self, replay: Callable[[], Replay]) -> AuditedPass | None:
+        """If the loss function is due for an audit, return the pass that is to watch it."""
+        if not self._is_audited:
+            return None
+        runtime = self.runtime
+        return runtime.auditor.begin(None, runtime.tree.with_wrappers(), replay(), backward=True)
 
     def run(self, work: Callable[[], Outcome]) -> Outcome:
         """Do `work` on all ranks. An exception that is worth a replay becomes the outcome."""

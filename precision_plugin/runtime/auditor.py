@@ -1,43 +1,59 @@
-"""When to audit a run, and what to do about the findings.
+"""Audit the passes of a run, and act on the findings.
 
-An audit comes just before the forward that it rehearses. That forward then runs once, as it would
-have, and already with any promotion.
+A driver calls `begin` before a forward. If that returns a pass, it runs the forward and the
+backward under it, and then calls `conclude`. Only a suspect leads to replays.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from enum import Enum, auto
+from functools import partial
 
 import torch
 from torch import nn
 
-from precision_plugin.diagnosis import error_kinds
-from precision_plugin.diagnosis.rehearsal import Rehearsal
-from precision_plugin.diagnosis.silent import Finding, find_silent_faults
-from precision_plugin.isolation.undo import Undo, chain_undo
+from precision_plugin.auditing import cures
+from precision_plugin.auditing.call_stack import is_compiled
+from precision_plugin.auditing.findings import AuditVerdict
+from precision_plugin.auditing.measurement import Measurement
+from precision_plugin.auditing.replays import keeping_real_run, rerun
+from precision_plugin.auditing.shadow_pass import ShadowPass
+from precision_plugin.auditing.suspects import Harm, find_suspects
+from precision_plugin.auditing.trials import Trials
+from precision_plugin.diagnosis.replay import Replay
 from precision_plugin.model import ROOT
-from precision_plugin.numerics.regions import Plan, Scope
-from precision_plugin.ranks import ALONE, Ranks
+from precision_plugin.numerics.regions import Scope
+from precision_plugin.ranks import Ranks
 from precision_plugin.recovery.manager import RollbackManager
-from precision_plugin.reporting import messages
-from precision_plugin.reporting.incidents import logger
+from precision_plugin.reporting import audit_messages
+from precision_plugin.reporting.incidents import IncidentLog, logger
+from precision_plugin.runtime.audit_schedule import AuditSchedule
 from precision_plugin.runtime.precision import Precision
 from precision_plugin.runtime.promotions import Promotion, PromotionLog
 from precision_plugin.runtime.run_state import RunState
 from precision_plugin.settings import Settings
 
-_SECOND_AT = 100
-_THEN_EVERY = 1000
+
+class AuditedPass(ShadowPass):
+    """The shadow of one real pass of a unit: the loss function, or one kind of model call."""
+
+    def __init__(self, precision: Precision, unit: Hashable) -> None:
+        super().__init__(precision.tree, precision.dtype)
+        self.unit = unit
 
 
-class _Appointment(NamedTuple):
-    step: int = 0
-    promoted: frozenset[str] = frozenset()
-    """If a rollback drops any of these, the fault is back, and the audit is due at once."""
+class Conclusion(Enum):
+    """What an audit has done to the pass that it watched."""
+
+    NO_SUSPECT = auto()
+    REPLAYED = auto()
+    """Nothing was changed. The state and the weights' `grad` are as the pass left them."""
+    CURED = auto()
+    """The plan or the loss scale has changed, so the pass should be redone."""
 
 
 class Auditor:
-    """Keeps the schedule of audits, and promotes what they find."""
+    """Knows which passes to audit, tests their suspects, and puts the cures in force."""
 
     def __init__(
         self,
@@ -47,123 +63,136 @@ class Auditor:
         promotions: PromotionLog,
         rollback: RollbackManager,
         ranks: Ranks,
-        capture: Callable[[Iterable[nn.Module] | None], Undo],
+        log: IncidentLog,
     ) -> None:
-        self.settings, self.run, self.precision = settings, run, precision
-        self.promotions, self.rollback, self.ranks, self.capture = (
-            promotions,
-            rollback,
-            ranks,
-            capture,
-        )
-        self._next: dict[Hashable, _Appointment] = {}
+        self._settings, self._run, self._precision = settings, run, precision
+        self._promotions, self._rollback, self._ranks, self._log = promotions, rollback, ranks, log
+        self._schedule = AuditSchedule()
+        self._compiled: set[Hashable] = set()
+        """Units that were seen to run compiled code."""
         self._said: set[Hashable] = set()
-        self._busy = False
-
-    def before_step(
-        self, forward: Callable[[], Any], values: Mapping[str, Any], *undos: Undo
-    ) -> bool:
-        """If it is time, audit a loss function, on all ranks. Returns whether it was run."""
-        if not self.is_due() or _awaits_weights(self.precision.tree.names):
-            return False
-        self.promotions.share()
-        rewind = chain_undo(self.capture(None), *undos)
-        self._audit(None, Rehearsal(self.precision.regions, forward, values, rewind, self.ranks))
-        return True
-
-    def before_call(
-        self, module: nn.Module, forward: Callable[[], Any], values: Mapping[str, Any]
-    ) -> None:
-        """If it is time, audit a model call. Ranks do so together only if the call communicates."""
-        unit = module, module.training
-        if not self.is_due(unit) or torch.is_inference_mode_enabled():
-            return
-        if _awaits_weights(self.precision.tree.subtree(module)):
-            return
-        ranks = (
-            self.ranks if self.precision.tree.wrappers_in(module).forward_may_communicate else ALONE
-        )
-
-        def under_plan() -> Any:
-            with self.precision.autocast():
-                return forward()
-
-        if ranks is not ALONE:
-            self.promotions.share()
-        rewind = self.capture(self.precision.tree.subtree(module))
-        self._audit(
-            unit, Rehearsal(self.precision.regions, under_plan, values, rewind, ranks, self.ranks)
-        )
 
     def is_due(self, unit: Hashable = None) -> bool:
         """`unit` is a kind of model call, or None for the loss function."""
-        run, appointment = self.run, self._next.get(unit, _Appointment())
-        if not self.settings.audit or self._busy:
+        run, regions = self._run, self._precision.regions
+        if not self._settings.audit:
             return False
-        if (
-            run.step < appointment.step
-            and appointment.promoted <= self.precision.regions.plan.keys()
-        ):
+        if not self._schedule.is_due(unit, run.step, run.scale.value, regions.plan):
             return False
-        all_fp32 = (
-            ROOT in self.precision.regions.excluded
-            or self.precision.regions.plan.get(ROOT) is Scope.TREE
-        )
+        all_fp32 = ROOT in regions.excluded or regions.plan.get(ROOT) in (Scope.TREE, Scope.FORCED)
+        if all_fp32 or regions.dtype == torch.float32 or torch.is_inference_mode_enabled():
+            return False
         # Weights that are blowing up are inexact too, and promotions would only hide that.
-        return not all_fp32 and self.rollback.loss_is_normal(run.step)
+        return self._rollback.loss_is_normal(run.step)
 
-    def _audit(self, unit: Hashable, rehearsal: Rehearsal) -> None:
-        run, before = self.run, self.precision.regions.plan
-        self._busy = True
-        try:
-            finished = self._examine(rehearsal)
-        finally:
-            self._busy = False
-        later = _SECOND_AT if run.step < _SECOND_AT else (run.step // _THEN_EVERY + 1) * _THEN_EVERY
-        earlier = self._next.get(unit, _Appointment()).promoted
-        promoted = frozenset(
-            n for n in self.precision.regions.plan if n in earlier or n not in before
+    def begin(
+        self, unit: Hashable, modules: Iterable[nn.Module], replay: Replay, backward: bool
+    ) -> AuditedPass | None:
+        """Call if `is_due`. Compiled code cannot be shadowed, so it is audited now, by a replay."""
+        modules = list(modules)
+        if _awaits_weights(modules):
+            return None
+        self._schedule.note_audit(unit, self._run.step, self._precision.regions.plan)
+        if unit not in self._compiled and not is_compiled(modules):
+            return AuditedPass(self._precision, unit)
+        self._examine(unit, None, replay, backward)
+        for batch in replay.batches:
+            batch.inputs.restore()
+        return None
+
+    def conclude(self, audit: AuditedPass, replay: Replay, backward: bool) -> Conclusion:
+        """All of `replay.ranks` call this together. `backward` says whether one was watched."""
+        measurement = audit.measurement()
+        if not self.needs_replays(audit, measurement, replay.ranks):
+            return Conclusion.NO_SUSPECT
+        audit.close()
+        return self.settle(audit, measurement, replay, backward)
+
+    def needs_replays(self, audit: AuditedPass, measurement: Measurement, ranks: Ranks) -> bool:
+        """The first half of `conclude`, for a driver that must get ready for replays."""
+        self._report_gaps(audit.unit, measurement, ranks)
+        eager, sound = ranks.everywhere(
+            [not measurement.ran_compiled_code, not find_suspects(measurement)]
         )
-        self._next[unit] = _Appointment(later if finished else run.step + 1, promoted)
+        if not eager:
+            self._compiled.add(audit.unit)
+        return not (eager and sound)
 
-    def _examine(self, rehearsal: Rehearsal) -> bool:
-        """Return False if this batch will not do, and the next step's should be tried."""
-        half = rehearsal.take(self.precision.regions.plan)
-        alone = rehearsal.ranks.size < self.ranks.size
-        if half.error is not None and not error_kinds.may_be_precision(half.error):
-            return self._excuse(half.error, alone)
-        if not rehearsal.ranks.all(half.is_sound):
-            return False  # the fault is not silent, so triage will deal with it
-        exact = rehearsal.reference()
-        if exact.error is not None:
-            return self._excuse(exact.error, alone)
-        plan, findings = find_silent_faults(rehearsal, half, exact.recording)
-        if findings:
-            self._act(plan, findings, alone)
-        return True
+    def settle(
+        self, audit: AuditedPass, measurement: Measurement, replay: Replay, backward: bool
+    ) -> Conclusion:
+        """The second half of `conclude`."""
+        seen = None if audit.unit in self._compiled else measurement
+        return self._examine(audit.unit, seen, replay, backward)
 
-    def _act(self, plan: Plan, findings: list[Finding], alone: bool) -> None:
-        if not self.settings.heal:
-            for finding in findings:
-                self._say_once(finding.origin.module, messages.inexact_not_healed(finding), alone)
-            return
-        self.precision.regions.apply(plan)
-        for finding in findings:
+    def postpone(self, audit: AuditedPass) -> None:
+        """Give up on a pass that cannot be seen to its end, and try the next step's."""
+        audit.close()
+        self._schedule.retry(audit.unit, self._run.step)
+
+    def _examine(
+        self, unit: Hashable, seen: Measurement | None, replay: Replay, backward: bool
+    ) -> Conclusion:
+        """Search by replay. If nothing has been `seen`, the first replay is the audit."""
+        ranks, regions, scale = replay.ranks, self._precision.regions, self._run.scale
+        if not ranks.all(all(batch.inputs.can_be_restored for batch in replay.batches)):
+            self._schedule.retry(unit, self._run.step)  # inputs are copied from now on
+            return Conclusion.NO_SUSPECT
+        if ranks.size > 1:
+            self._promotions.share()
+        with keeping_real_run(replay, backward):
+            if seen is None:
+                trials = Trials(partial(rerun, replay), regions, ranks, budget=None)
+                trial = trials.run(regions.plan, scale.value if backward else None, ())
+                finite = trial.is_finite and trial.error is None
+                seen = replace(trial.measurement, result_is_finite=finite)
+                self._report_gaps(unit, seen, ranks)
+            highest = None if scale.growth_interval is None else cures.HIGHEST_SCALE
+            verdict = cures.search(seen, partial(rerun, replay), regions, ranks, max_scale=highest)
+        alone = ranks.size < self._ranks.size
+        if verdict.unsettled is not None:
+            self._say_once(Exception, audit_messages.not_audited(verdict.unsettled), alone)
+        if not self._settings.heal:
+            for finding in verdict.findings:
+                self._say_once(finding.origin.module, audit_messages.not_healed(finding), alone)
+        elif verdict.findings:
+            self._schedule.note_promotions(unit, verdict.plan.keys() - regions.plan.keys())
+            self._act(verdict, alone)
+            return Conclusion.CURED
+        return Conclusion.REPLAYED
+
+    def _act(self, verdict: AuditVerdict, alone: bool) -> None:
+        self._precision.regions.apply(verdict.plan)
+        for finding in verdict.findings:
             for name in finding.modules:
-                text = messages.inexact_promoted(name, finding)
+                text = audit_messages.promoted(name, finding)
                 promotion = Promotion(text, replace(finding.origin, module=name))
-                self.promotions.announce([promotion], alone)
+                self._promotions.announce([promotion], alone)
+            if finding.scale is not None:
+                self._run.set_scale(finding.scale)
+                text = audit_messages.scale_raised(finding)
+                self._log.record(self._run.step, "rescale", text, finding.origin)
+            if finding.harm is Harm.BUFFER and finding.victim is not None:
+                widened = Promotion(audit_messages.buffer_widened(finding), finding.origin)
+                self._promotions.widen_buffer(finding.victim, widened)
 
-    def _excuse(self, error: Exception, alone: bool) -> bool:
-        self._say_once(Exception, messages.not_audited(error), alone)
-        return True
+    def _report_gaps(self, unit: Hashable, measurement: Measurement, ranks: Ranks) -> None:
+        """Say what could not be seen, and come back if the pass was not finite."""
+        alone = ranks.size < self._ranks.size
+        if measurement.float8_modules:
+            text = audit_messages.float8_not_audited(measurement.float8_modules)
+            self._say_once("float8", text, alone)
+        if measurement.failure is not None:
+            self._say_once(Exception, audit_messages.not_audited(measurement.failure), own=True)
+        if not ranks.all(measurement.result_is_finite and measurement.gradients_are_finite):
+            self._schedule.retry(unit, self._run.step)
 
     def _say_once(self, topic: Hashable, text: str, own: bool) -> None:
         if topic not in self._said:
             self._said.add(topic)
-            logger.warning("step %d: %s", self.run.step, text, extra={"own": True} if own else {})
+            logger.warning("step %d: %s", self._run.step, text, extra={"own": True} if own else {})
 
 
 def _awaits_weights(modules: Iterable[nn.Module]) -> bool:
-    """A lazy module must draw its weights in the real forward."""
+    """A lazy module draws its weights in its first forward, which no replay can repeat."""
     return any(nn.parameter.is_lazy(p) for each in modules for p in each.parameters(recurse=False))

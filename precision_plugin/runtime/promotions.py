@@ -1,5 +1,6 @@
 """Record promotions, and make every rank's the same."""
 
+from collections import ChainMap
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -27,6 +28,9 @@ class PromotionLog:
         self.provisional: list[Promotion] = []
         """Those of model calls in the present step. If the weights turn out to have blown up,
         the step ends in a rollback, and these are never announced."""
+        self._unshared_buffers: dict[str, Promotion] = {}
+        self.wide_buffers: list[str] = []
+        """Half buffers that all ranks keep in fp32, from the start of the next step."""
 
     @property
     def has_unshared(self) -> bool:
@@ -40,6 +44,10 @@ class PromotionLog:
             if alone and self._ranks.size > 1:
                 self._unshared.append(promotion)
 
+    def widen_buffer(self, name: str, promotion: Promotion) -> None:
+        """This waits for `share`, since DDP broadcasts buffers and needs one dtype for each."""
+        self._unshared_buffers[name] = promotion
+
     def confirm(self) -> None:
         confirmed, self.provisional = self.provisional, []
         self.announce(confirmed, alone=True)
@@ -47,12 +55,17 @@ class PromotionLog:
     def share(self) -> None:
         """Take over what other ranks have promoted by themselves. All ranks call this together."""
         self.confirm()
-        if self._ranks.all(not self._unshared):
+        if self._ranks.all(not (self._unshared or self._unshared_buffers)):
             return
         regions = self._precision.regions
         own = regions.plan
-        plans, news = zip(*self._ranks.gather((own, self._unshared)), strict=True)
-        self._unshared = []
+        unshared = own, self._unshared, self._unshared_buffers
+        plans, news, buffers = zip(*self._ranks.gather(unshared), strict=True)
+        self._unshared, self._unshared_buffers = [], {}
+        for name, promotion in ChainMap(*buffers).items():
+            if name not in self.wide_buffers:
+                self.wide_buffers.append(name)
+                self._log.record(self._run.step, "upcast", *promotion)
         regions.apply(merged(plans))
         firsts = {each.origin.module: each for told in news[::-1] for each in told}
         self.announce([each for name, each in firsts.items() if name not in own], alone=False)

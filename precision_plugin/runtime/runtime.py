@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from precision_plugin.auditing.half_buffers import widen_buffers
 from precision_plugin.diagnosis import error_kinds
 from precision_plugin.diagnosis.replay import MicroBatch, Replay
 from precision_plugin.errors import RecoveryError, SettingsError
@@ -79,7 +80,7 @@ class Runtime:
             settings, run, precision, state, self.rollback, self.log, self.guard_state
         )
         self.auditor = Auditor(
-            settings, run, precision, self.promotions, self.rollback, self.ranks, self.capture_all
+            settings, run, precision, self.promotions, self.rollback, self.ranks, self.log
         )
         self.edit_tracker = InplaceEditTracker()
         self.latest: Replay | None = None
@@ -233,6 +234,7 @@ class Runtime:
             raise SettingsError("Make the guard after init_process_group, so that the ranks agree.")
         validation.check_even_inputs(self.tree)
         self._take_new_optimizers()
+        widen_buffers(self.tree, self.promotions.wide_buffers)
         self.latest = None
         if not self.log.is_open:
             selection = self.precision.selection.report()
@@ -276,6 +278,11 @@ class Runtime:
     def outside_optimizers(self) -> list[Tensor]:
         """Return the trainable weights that no optimizer holds, if their gradients get scaled."""
         return [] if self.run.scale.growth_interval is None else self._outsiders
+
+    @property
+    def gradients_survive_replays(self) -> bool:
+        """DeepSpeed and FSDP hold gradients in places from which they cannot be set aside."""
+        return bool(self.state.visible()) and not self.tree.wrappers.fsdp
 
     def replay(
         self,

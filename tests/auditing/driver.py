@@ -10,7 +10,7 @@ from precision_plugin.auditing.shadow_pass import ShadowPass
 from precision_plugin.model import ModelTree
 from precision_plugin.numerics.regions import Regions, promoted_in
 from precision_plugin.ranks import ALONE
-from tests.kit import batches
+from tests.helpers.kit import batches
 
 FP16, BF16 = torch.float16, torch.bfloat16
 

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from precision_plugin import Guard
-from precision_plugin.diagnosis.products import QuickProducts
-from tests.helpers import entry_points
+from precision_plugin.auditing.real_ops import QuickHalfProducts
+from tests.helpers import entry_points, kit
 from tests.helpers.kit import (
     DEVICE,
     Apply,
@@ -53,7 +53,7 @@ def test_the_first_step_is_already_right(train):
     assert_same(model, train_stock(reference, sgd(reference), batches(2)), tolerance=2e-3)
     incident = only(guard, "promote")
     assert (incident.step, incident.op) == (0, "mul")
-    assert "x * x" in line_of(incident, __file__)
+    assert "x * x" in line_of(incident, kit.__file__)
     assert f'exclude=["{incident.module}"]' in incident.message
 
 
@@ -291,7 +291,7 @@ def test_it_says_so_only_once(caplog):
 def test_quick_products_round_as_the_half_kernel_does(dtype):
     a, b = torch.randn(2, 64, 64).to(dtype)
     a[0], b[:, 0] = 300, 300
-    with QuickProducts():
+    with QuickHalfProducts():
         quick = a @ b
     torch.testing.assert_close(quick, a @ b, atol=1e-3, rtol=torch.finfo(dtype).eps)
     assert quick[0, 0].isinf() == (dtype == torch.float16)

@@ -6,7 +6,7 @@ import transformers
 from peft import LoraConfig, get_peft_model
 
 from precision_plugin import Guard
-from precision_plugin.diagnosis.products import QuickProducts
+from precision_plugin.auditing.real_ops import QuickHalfProducts
 from tests.helpers.hub import pretrained
 from tests.helpers.kit import sgd
 
@@ -47,7 +47,7 @@ def mixture_of_experts():
 def forward(model, batch, dtype):
     """Return the guard, and the loss of one audited call."""
     guard = Guard(model, sgd(model), dtype=dtype, init_scale=256, snapshot_every=None)
-    with QuickProducts(), guard.autocast():
+    with QuickHalfProducts(), guard.autocast():
         return guard, model(**batch).loss
 
 
@@ -64,7 +64,7 @@ def test_pythia_learns_what_it_would_in_fp32(dtype):
     (expected := model(**batch).loss).backward()
     exact = gradient(model)
     guard, loss = forward(model, batch, dtype)
-    with QuickProducts():
+    with QuickHalfProducts():
         guard.backward(loss)
     assert loss.item() == pytest.approx(expected.item(), rel=0.02)
     assert torch.cosine_similarity(gradient(model), exact, 0) >= 0.99

@@ -15,7 +15,7 @@ from precision_plugin.auditing.suspects import Harm, find_suspects
 from precision_plugin.model import ModelTree
 from precision_plugin.reporting import audit_messages
 from tests.auditing.driver import BF16, Audited, Lambda, worst_output
-from tests.kit import DEVICE, adam, batches, build, train_stock
+from tests.helpers.kit import DEVICE, adam, batches, build, train_stock
 
 
 def spread(x):

@@ -13,7 +13,7 @@ from precision_plugin.numerics.regions import Scope
 from precision_plugin.reporting import audit_messages
 from tests.auditing.driver import BF16, FP16, Audited, Lambda, rms_norm, worst_output
 from tests.cases import rmsnorm_variance_overflow, rotary_position_collapse, timestep_rounding
-from tests.kit import DEVICE, build, line_of, to_device
+from tests.helpers.kit import DEVICE, build, line_of, to_device
 
 
 def rows(count):

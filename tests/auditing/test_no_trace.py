@@ -25,7 +25,7 @@ from tests.auditing.driver import (
     gradients,
     unwatched,
 )
-from tests.kit import DEVICE, batches, build
+from tests.helpers.kit import DEVICE, batches, build
 
 
 @torch.library.custom_op("audit_tests::square", mutates_args=())

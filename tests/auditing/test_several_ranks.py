@@ -16,8 +16,8 @@ from tests.auditing.driver import (
     rms_norm,
     unwatched,
 )
-from tests.distributed.pair import Pair
-from tests.kit import batches, build
+from tests.helpers.kit import batches, build
+from tests.helpers.pair import Pair
 
 
 @pytest.fixture(scope="module")

@@ -23,7 +23,7 @@ from tests.auditing.driver import (
     rms_norm,
     unwatched,
 )
-from tests.kit import DEVICE, batches, build
+from tests.helpers.kit import DEVICE, batches, build
 
 
 @contextmanager

@@ -130,7 +130,10 @@ def _raise_inside_fsdp():
 
 
 def test_a_rank_that_raises_while_the_other_waits_in_the_model_stops_with_the_cause(pair):
-    with pytest.raises(pytest.fail.Exception, match=r"(?s)RuntimeError: value .* without overflow.*others did not come"):
+    with pytest.raises(
+        pytest.fail.Exception,
+        match=r"(?s)RuntimeError: value .* without overflow.*others did not come",
+    ):
         pair(_raise_inside_fsdp)
 
 

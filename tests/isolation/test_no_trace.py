@@ -89,7 +89,9 @@ def test_a_skipped_batch_leaves_no_nan_in_what_is_carried(train):
     assert model.middle.state["carried"]["h"].isfinite().all()
 
 
-@pytest.mark.parametrize("train", [entry_points.closure, entry_points.automatic, entry_points.own_loop])
+@pytest.mark.parametrize(
+    "train", [entry_points.closure, entry_points.automatic, entry_points.own_loop]
+)
 def test_looking_for_evidence_of_divergence_leaves_no_trace(train):
     def run(**settings):
         model, data = build(middle=Stateful()), batches(45)
@@ -203,7 +205,9 @@ def test_is_replaying_tells_every_later_run_from_the_first(train):
 
     def look(x):
         forward.append(is_replaying())
-        x.register_hook(lambda _: backward.append((was, is_replaying())) and None) if x.requires_grad else None
+        x.register_hook(
+            lambda _: backward.append((was, is_replaying())) and None
+        ) if x.requires_grad else None
         was = forward[-1]
         thread = threading.Thread(target=lambda: elsewhere.append(is_replaying()))
         thread.start()

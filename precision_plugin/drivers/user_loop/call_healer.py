@@ -1,6 +1,7 @@
 """Make one model call, and heal it before its output is returned."""
 
 from collections import defaultdict
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -20,6 +21,7 @@ from precision_plugin.ranks import ALONE, Ranks
 from precision_plugin.recovery.dropped_step import DroppedStep
 from precision_plugin.reporting import messages
 from precision_plugin.reporting.incidents import logger
+from precision_plugin.runtime.auditor import AuditedPass, Conclusion
 from precision_plugin.runtime.runtime import Runtime
 from precision_plugin.runtime.triage import triage
 
@@ -44,6 +46,8 @@ class Call:
     healed: bool = False
     undo_rng: Undo = field(default_factory=chain_undo)
     """After a `drop`, gives back the random numbers that the call drew."""
+    audit: AuditedPass | None = None
+    """The pass that watched the call, and is waiting for its backward."""
 
 
 class CallHealer:
@@ -61,9 +65,9 @@ class CallHealer:
     def run(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Call, Any]:
         runtime = self.runtime
         values = {f"argument {i}": value for i, value in enumerate(args)} | kwargs
-        with runtime.on_error():
-            runtime.auditor.before_call(module, partial(module, *args, **kwargs), values)
-        point = runtime.isolation.capture(module)
+        unit = module, module.training, torch.is_grad_enabled()
+        is_audited = runtime.auditor.is_due(unit)
+        point = runtime.isolation.capture(module, study=is_audited)
         inputs, ddp = Inputs(values, self._edit_trackers[module]), parallel.ddp_around(module)
         call = Call(
             module,
@@ -76,9 +80,12 @@ class CallHealer:
             ddp,
         )
         with runtime.on_error(point.restore_statistics):
+            call.audit = self._begin_audit(call, unit) if is_audited else None
             output, outcome, ranks = self._attempt(call)
             point.seal()
             inputs.note_edits()
+            if call.audit is not None:
+                output, outcome = self._conclude_audit(call, call.audit, output, outcome, ranks)
             if not outcome.ok:
                 output = self._recover(call, output, outcome, ranks)
         return call, self._as_on_other_ranks(call, output)
@@ -88,7 +95,8 @@ class CallHealer:
         runtime, output, raised = self.runtime, None, None
         before = parallel.collectives_so_far() if runtime.ranks.size > 1 else None
         try:
-            output = self._forward(call)
+            forward = partial(self._forward, call)
+            output = call.audit.forward(forward) if call.audit else forward()
         except Exception as error:
             if not error_kinds.may_be_precision(error):
                 raise
@@ -110,9 +118,55 @@ class CallHealer:
         with self.runtime.autocast():  # the one outside may date from before a promotion
             return call.module(*call.args, **call.kwargs)
 
+    def _begin_audit(self, call: Call, unit: Hashable) -> AuditedPass | None:
+        runtime, tree = self.runtime, self.runtime.tree
+        joint = tree.wrappers_in(call.module).forward_may_communicate
+        replay = self._replay(call, runtime.ranks if joint else ALONE, partial(self._forward, call))
+        return runtime.auditor.begin(unit, tree.subtree(call.module), replay, backward=False)
+
+    def _conclude_audit(
+        self, call: Call, audit: AuditedPass, output: Any, outcome: Outcome, ranks: Ranks
+    ) -> tuple[Any, Outcome]:
+        """A call that was replayed is redone: a replay may edit what the first graph has saved."""
+        auditor, call.audit = self.runtime.auditor, None
+        if outcome.error is not None:
+            auditor.postpone(audit)
+            return output, outcome
+        replay = self._replay(call, ranks, partial(self._forward, call))
+        conclusion = auditor.conclude(audit, replay, backward=False)
+        if conclusion is Conclusion.NO_SUSPECT:
+            if torch.is_grad_enabled():
+                call.audit = audit
+            else:
+                audit.close()
+            return output, outcome
+        if torch.is_grad_enabled():
+            auditor.postpone(audit)  # its backward is still to be seen
+        replay, outputs = self._replay_for_output(call, ranks, call.module in self._masking)
+        outcome = replay.attempt(None)
+        self._note_dtypes(call, output, ranks)
+        return outputs[0] if outputs else None, outcome
+
+    def _replay(self, call: Call, ranks: Ranks, forward: Callable[[], Any]) -> Replay:
+        batch = MicroBatch(forward, call.inputs, call.restore_rng, restore_state=call.restore)
+        return Replay(self.runtime.isolation, ranks, [batch], chain_undo(), list)
+
+    def _replay_for_output(
+        self, call: Call, ranks: Ranks, masking: bool
+    ) -> tuple[Replay, list[Any]]:
+        """Also return a list that holds the output of the latest run, unless that raised."""
+        outputs: list[Any] = []
+
+        def forward() -> Tensor:
+            outputs.clear()
+            outputs.append(self._forward(call))
+            return _peak(outputs[0], masking)
+
+        return self._replay(call, ranks, forward), outputs
+
     def _recover(self, call: Call, output: Any, failed: Outcome, ranks: Ranks) -> Any:
         """Return the healed output, or else the one that failed, with `call.drop` set."""
-        arguments = Inputs({"": (call.args, call.kwargs)}, InplaceEditTracker())
+        keep_arguments = call.inputs.capture_containers()
         as_it_failed = self.runtime.isolation.capture_everything()
         known_to_mask = call.module in self._masking
         verdict, healed = self._heal(call, ranks, failed, known_to_mask)
@@ -120,7 +174,7 @@ class CallHealer:
             # It may be the -inf of a mask. Is the output sound apart from that?
             if failed.error is None and _measure(ranks, output, masking=True).ok:
                 verdict, healed = Outcome(), output
-                chain_undo(arguments.restore_containers, as_it_failed.restore)()
+                chain_undo(keep_arguments, as_it_failed.restore)()
             else:
                 verdict, healed = self._heal(call, ranks, failed, masking=True)
             if isinstance(verdict, Outcome):
@@ -129,7 +183,7 @@ class CallHealer:
             call.healed = healed is not output
             self._note_dtypes(call, output, ranks)
             return healed
-        chain_undo(arguments.restore_containers, as_it_failed.restore, call.restore)()
+        chain_undo(keep_arguments, as_it_failed.restore, call.restore)()
         call.drop = verdict
         call.undo_rng = unless_drawn_from(call.restore_rng, self.runtime.tree.devices)
         self._warn(call, failed)
@@ -141,19 +195,12 @@ class CallHealer:
         self, call: Call, ranks: Ranks, failed: Outcome, masking: bool
     ) -> tuple[Outcome | DroppedStep, Any]:
         runtime = self.runtime
-        outputs: list[Any] = []
-
-        def forward() -> Tensor:
-            outputs.clear()
-            outputs.append(self._forward(call))
-            return _peak(outputs[0], masking)
-
-        batch = MicroBatch(forward, call.inputs, call.restore_rng, restore_state=call.restore)
+        replay, outputs = self._replay_for_output(call, ranks, masking)
         good = runtime.rollback.snapshots.good
         weights_have_changed = good is not None and good.step < runtime.run.step
         verdict = triage(
             runtime,
-            Replay(runtime.isolation, ranks, [batch], chain_undo(), list),
+            replay,
             failed,
             backward=False,
             provisional=weights_have_changed and torch.is_grad_enabled(),

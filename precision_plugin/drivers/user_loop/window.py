@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
-from precision_plugin.diagnosis.replay import MicroBatch, Outcome, scaled
+from precision_plugin.diagnosis.replay import MicroBatch, Outcome, Replay, scaled
 from precision_plugin.drivers.user_loop.backward_faults import BackwardFaultTracker
+from precision_plugin.drivers.user_loop.call_healer import Call
 from precision_plugin.drivers.user_loop.loss_graph import LossGraph
 from precision_plugin.drivers.user_loop.surrogate import SurrogateLoss
 from precision_plugin.isolation.undo import chain_undo
@@ -17,6 +18,7 @@ from precision_plugin.numerics import gradients
 from precision_plugin.recovery.dropped_step import DroppedStep
 from precision_plugin.reporting import messages
 from precision_plugin.runtime.attempt import Attempt
+from precision_plugin.runtime.auditor import AuditedPass, Conclusion
 from precision_plugin.runtime.runtime import Runtime
 from precision_plugin.runtime.triage import check_weights, triage
 
@@ -54,11 +56,13 @@ class Window(Attempt):
         plain = not args and kwargs.keys() <= {"retain_graph"} and loss.numel() == 1
         # DDP averages once for each backward, so calls that share one cannot be redone apart.
         complete = graph.complete and (runtime.ranks.size == 1 or len(graph.calls) == 1)
-        untouched, none_healed, redoable = runtime.ranks.everywhere(
+        audited = [call for call in graph.calls if call.audit is not None]
+        untouched, none_healed, redoable, auditable = runtime.ranks.everywhere(
             [
                 gradients.fingerprint(weights) == self._left,
                 not runtime.promotions.provisional,
                 plain and complete,
+                plain and bool(audited),
             ]
         )
         if not untouched:  # a replay could not make these gradients again, so keep a copy
@@ -66,14 +70,19 @@ class Window(Attempt):
         gradients.multiply(weights, runtime.run.scale.value)
 
         surrogate = None
-        if plain and graph.outputs and (redoable or faults.is_tracking):
+        if plain and graph.outputs and (redoable or auditable or faults.is_tracking):
             surrogate = SurrogateLoss(graph, runtime.autocast, runtime.state.backpropagator(True))
         if surrogate is not None and redoable and self._redo is not None:
             self._redo += [surrogate.micro_batch(call, for_real=True) for call in graph.calls]
         else:
             self._redo = None
 
-        outcome = self._backpropagate(loss, surrogate, args, kwargs)
+        can_replay = runtime.gradients_survive_replays or self._redo is not None
+        audit = self._take_audit(audited, auditable and none_healed and can_replay)
+        with closing(audit) if audit else nullcontext():
+            outcome = self._backpropagate(loss, surrogate, audit, args, kwargs)
+            if audit is not None and surrogate is not None:
+                outcome = self._conclude_audit(audit, surrogate.micro_batch(audited[0]), outcome)
         self.note(outcome)
         self.losses.append(outcome.loss)
         if self.drop is None and not none_healed:
@@ -100,13 +109,53 @@ class Window(Attempt):
             self.drop = DroppedStep("skip", messages.EDITED_GRADIENTS)
         return norm, gradients.clip_factor(norm, max_norm)
 
+    def _take_audit(self, calls: list[Call], wanted: bool) -> AuditedPass | None:
+        """One backward serves the audit of one call, the first. The others wait for a later step."""
+        audits = [call.audit for call in calls if call.audit is not None]
+        for call in calls:
+            call.audit = None
+        for audit in audits[wanted:]:
+            self.runtime.auditor.postpone(audit)
+        return audits[0] if wanted else None
+
+    def _conclude_audit(self, audit: AuditedPass, batch: MicroBatch, outcome: Outcome) -> Outcome:
+        """If the gradients cannot be made again, a cure counts from the next backward."""
+        runtime, scale = self.runtime, self.runtime.run.scale.value
+        if not outcome.ok:
+            runtime.auditor.postpone(audit)
+            return outcome
+        replay = runtime.replay([batch], self.undo, self._measured)
+        conclusion = runtime.auditor.conclude(audit, replay, backward=True)
+        lost = conclusion is Conclusion.REPLAYED and not runtime.gradients_survive_replays
+        if self._redo is not None and (lost or conclusion is Conclusion.CURED):
+            now = runtime.isolation.capture_everything()
+            try:
+                return self._replay(self._redo).attempt(runtime.run.scale.value)
+            finally:
+                now.restore()
+        rise = runtime.run.scale.value / scale
+        gradients.multiply(runtime.unscaled_weights(), rise)
+        return Outcome(outcome.loss, outcome.norm * rise)
+
+    def _replay(self, batches: list[MicroBatch]) -> Replay:
+        replay = self.runtime.replay(batches, self.undo, self._measured)
+        return replace(replay, carried=self._carried)
+
     def _backpropagate(
-        self, loss: Tensor, surrogate: SurrogateLoss | None, args: Any, kwargs: Any
+        self,
+        loss: Tensor,
+        surrogate: SurrogateLoss | None,
+        audit: AuditedPass | None,
+        args: Any,
+        kwargs: Any,
     ) -> Outcome:
         runtime, scale = self.runtime, self.runtime.run.scale.value
 
         def work() -> Outcome:
-            with surrogate.noting(loss, scale) if surrogate else nullcontext():
+            with (
+                surrogate.noting(loss, scale) if surrogate else nullcontext(),
+                audit.watching(scale) if audit else nullcontext(),
+            ):
                 runtime.state.backpropagator(False)(scaled(loss, scale), *args, **kwargs)
             return Outcome(*gradients.read(runtime.ranks, [loss.detach().sum()], self._measured()))
 
@@ -158,9 +207,7 @@ class Window(Attempt):
             if self._redo is None or not ranks.all(usable):
                 alike = len(set(ranks.gather(surrogate and len(surrogate.calls)))) == 1
                 return faults.diagnose(outcome, surrogate if alike else None, self.undo)
-            replay = replace(
-                runtime.replay(self._redo, self.undo, self._measured), carried=self._carried
-            )
+            replay = self._replay(self._redo)
             verdict = triage(
                 runtime, replay, outcome, sequel=lambda _: ", and the batch was redone"
             )

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from precision_plugin.drivers.closure import ClosureStep
+from precision_plugin.drivers.closure import Check, ClosureStep
 from precision_plugin.integrations.lightning import compat
 from precision_plugin.integrations.lightning.optimizer_step import step_as_stock
+from precision_plugin.isolation.replaying import is_replaying
+from precision_plugin.isolation.undo import Undo
 from precision_plugin.numerics import gradients
 from precision_plugin.patches import Patches
 from precision_plugin.runtime.closure_update import ClosureUpdate
@@ -109,8 +111,8 @@ class AutomaticOptimization:
             return closure.step()
         step, last = self._step_for(closure), not compat.is_accumulating(self.trainer)
         forward = _Forward(self.runtime, closure)
-        check = "gradients" if last else "loss"
-        step.add(forward, {"batch": closure.batch}, check, closure.backward)  # type: ignore[arg-type]
+        check: Check = "gradients" if last else "loss"
+        step.add(forward, {"batch": closure.batch}, check, forward.capture, closure.backward)
         first, latest = forward.take_results()
         if last and step is self._step and step.has_loss:
             step.attempt.check_divergence()
@@ -154,11 +156,10 @@ class _Forward:
 
     def __init__(self, runtime: Runtime, closure: compat.Closure) -> None:
         self._runtime, self._closure = runtime, closure
-        self._has_run = False
         self._first = self._latest = None
 
     def __call__(self) -> Tensor | None:
-        is_first, self._has_run = not self._has_run, True
+        is_first = not is_replaying()
         result = self._latest = self._closure.step()
         if is_first:
             self._first = result
@@ -168,6 +169,9 @@ class _Forward:
         loss: Tensor | None = result.closure_loss
         result.closure_loss = None  # or a replay would hold this graph beside its own
         return loss
+
+    def capture(self) -> Undo:
+        return partial(setattr, self, "_latest", self._latest)
 
     def take_results(self) -> tuple[Any, Any]:
         """Return those of the first run and the latest, and let go of them."""

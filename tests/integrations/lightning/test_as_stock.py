@@ -128,7 +128,9 @@ def test_optimizers_that_call_the_closure_again(cls, make):
 
 @pytest.mark.parametrize("cls", [Plain, Manual])
 def test_they_are_protected_in_fp16_too(cls):
-    task, reference = (type("Own", (cls,), {"make_optimizer": staticmethod(Sam.of)})() for _ in "ab")
+    task, reference = (
+        type("Own", (cls,), {"make_optimizer": staticmethod(Sam.of)})() for _ in "ab"
+    )
     plugin, data = SafeMixedPrecision("fp16", init_scale=2.0**20), batches(4, bad=[1])
     for each, precision, given in [(task, plugin, data), (reference, 32, data[:1] + data[2:])]:
         each.model.drop.p = 0
@@ -200,7 +202,10 @@ def test_the_tuner_finds_the_same_batch_size():
             return torch.utils.data.DataLoader(torch.randn(64, 4), self.batch_size)
 
     precisions = "bf16-mixed", SafeMixedPrecision("bf16")
-    assert [Tuner(make_trainer(precision=p)).scale_batch_size(Sized()) for p in precisions] == [8, 8]
+    assert [Tuner(make_trainer(precision=p)).scale_batch_size(Sized()) for p in precisions] == [
+        8,
+        8,
+    ]
 
 
 def test_without_log_metrics_the_logger_is_left_as_stock_leaves_it(tmp_path):
