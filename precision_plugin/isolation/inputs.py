@@ -30,6 +30,7 @@ class Inputs:
     """The state of some named values, taken before a forward sees them."""
 
     def __init__(self, values: Mapping[str, Any], edit_tracker: InplaceEditTracker) -> None:
+        self.values = values
         self.fields: list[tuple[str, Tensor]] = []
         """Each tensor, with the expression that reaches it."""
         self._edit_tracker = edit_tracker

@@ -1,15 +1,22 @@
 """Save the first few batches that fail, for someone to look at."""
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from precision_plugin import nested
+from precision_plugin.isolation.inputs import Inputs
+
 FORMAT = 1
 MAX_FILES = 5
 MAX_BYTES = 64 * 2**20
+_MAX_DEPTH = 8
+_PLAIN = (int, float, bool, str, type(None))
 
-MicroBatches = list[list[tuple[str, Tensor]]]
+MicroBatches = Sequence[Inputs]
 
 
 class BatchStore:
@@ -41,8 +48,9 @@ class BatchStore:
 def _copy_what_fits(micro_batches: MicroBatches, room: int) -> dict[str, object]:
     """Small tensors go first, so that labels and ids are kept when the images are too large."""
     saved: list[dict[str, Tensor]] = [{} for _ in micro_batches]
+    copies: dict[int, Tensor] = {}
     left_out = []
-    fields = [(index, *field) for index, batch in enumerate(micro_batches) for field in batch]
+    fields = [(index, *field) for index, each in enumerate(micro_batches) for field in each.fields]
     for index, name, tensor in sorted(fields, key=lambda field: _size(field[2])):
         if not _is_dense(tensor):
             left_out.append(f"{name}: not a dense local tensor")
@@ -51,9 +59,41 @@ def _copy_what_fits(micro_batches: MicroBatches, room: int) -> dict[str, object]
         else:
             room -= _size(tensor)
             # A new tensor, since a view is saved with all its storage and a subclass by pickle.
-            saved[index][name] = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-            saved[index][name].copy_(tensor.detach())
-    return {"micro_batches": saved, "left_out": left_out}
+            copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+            saved[index][name] = copies[id(tensor)] = copy.copy_(tensor.detach())
+    batches = [_as_given(each, copies) for each in micro_batches]
+    return {"micro_batches": saved, "batches": batches, "left_out": left_out}
+
+
+def _as_given(inputs: Inputs, copies: dict[int, Tensor]) -> Any:
+    """Return the batch, or the arguments of a model call, as they were before the forward."""
+    put_back = inputs.capture_containers()
+    inputs.restore_containers()
+    values = {name: _in_builtins(each, copies, _MAX_DEPTH) for name, each in inputs.values.items()}
+    put_back()
+    if not values or any(name != "batch" and name.isidentifier() for name in values):
+        return values  # keyword arguments
+    return next(iter(values.values())) if len(values) == 1 else tuple(values.values())
+
+
+def _in_builtins(value: Any, copies: dict[int, Tensor], depth: int) -> Any:
+    """Return what `weights_only=True` can load. Whatever has no such form becomes None."""
+    if type(value) in _PLAIN:
+        return value
+    if isinstance(value, Tensor) or callable(value) or depth == 0:
+        return copies.get(id(value))
+    pairs = nested.items(value)
+    if isinstance(value, list | tuple):
+        members = [_in_builtins(member, copies, depth - 1) for _, member in pairs]
+        return members if isinstance(value, list) else tuple(members)
+    if not (pairs or isinstance(value, Mapping)):
+        if not hasattr(value, "__dict__"):
+            return None
+        pairs = list(vars(value).items())
+    return {
+        key if type(key) in _PLAIN else str(key): _in_builtins(member, copies, depth - 1)
+        for key, member in pairs
+    }
 
 
 def _size(tensor: Tensor) -> int:

@@ -8,11 +8,10 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-from torch import Tensor
-
 from precision_plugin.diagnosis.origin import Origin
 from precision_plugin.ranks import process_rank
 from precision_plugin.reporting import messages
+from precision_plugin.reporting.batches import MicroBatches
 from precision_plugin.reporting.folding import Repeats
 from precision_plugin.reporting.run_folder import RunFolder
 from precision_plugin.settings import Settings
@@ -71,7 +70,7 @@ class IncidentLog:
     def note_step(self, step: int, loss: float, scale: float, grad_norm: float) -> None:
         self._folder.add_step(step, loss, scale, grad_norm)
 
-    def keep_batch(self, step: int, micro_batches: list[list[tuple[str, Tensor]]]) -> None:
+    def keep_batch(self, step: int, micro_batches: MicroBatches) -> None:
         self._folder.add_batch(step, micro_batches)
 
     def note_promoted(self, step: int, promoted: list[str]) -> None:

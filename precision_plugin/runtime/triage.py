@@ -68,7 +68,7 @@ def triage(
         elif verdict is None and as_it_raised is not None:
             as_it_raised.restore()
     if blamed or isinstance(verdict, DroppedStep):
-        runtime.log.keep_batch(runtime.run.step, [batch.inputs.fields for batch in replay.batches])
+        runtime.log.keep_batch(runtime.run.step, [batch.inputs for batch in replay.batches])
     if isinstance(verdict, Outcome):
         scopes, ending = runtime.regions.plan, sequel(verdict)
         note = messages.not_put_back(runtime.isolation.missed) if runtime.isolation.missed else ""

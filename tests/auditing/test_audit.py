@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from precision_plugin import Guard
+from precision_plugin import Guard, is_replaying
 from precision_plugin.auditing.real_ops import QuickHalfProducts
 from tests.helpers import entry_points, kit
 from tests.helpers.kit import (
@@ -131,7 +131,7 @@ def test_a_large_half_model_is_never_widened_all_at_once():
     middle = Apply(forward)
     middle.layers = layers.requires_grad_(False)
     assert step(build(middle=middle)).promoted == []
-    assert widened == [0, 0, 0]
+    assert widened == [0]
 
 
 def test_a_later_audit_finds_a_fault_that_was_not_there_at_first():
@@ -245,7 +245,7 @@ def test_a_lazy_module_draws_the_same_weights():
     assert_same(run(True), run(False))
 
 
-def test_a_healthy_audit_is_two_forwards_that_keep_no_graph_and_return_nothing():
+def test_a_healthy_audit_calls_the_loss_function_once():
     model, seen = build(dropout=0.5), []
 
     def loss_fn(batch):
@@ -254,8 +254,8 @@ def test_a_healthy_audit_is_two_forwards_that_keep_no_graph_and_return_nothing()
 
     guard = Guard(model, sgd(model), **FP16)
     results = [guard.step(loss_fn, batch) for batch in batches(3)]
-    assert [loss.requires_grad for loss in seen] == [False, False, True, True, True]
-    assert (results[0].outputs, results[0].loss) == ([3], seen[2].item())
+    assert [result.outputs for result in results] == [[1], [2], [3]]
+    assert [result.loss for result in results] == [loss.item() for loss in seen]
 
 
 def too_large_in_fp32(x):
@@ -270,21 +270,27 @@ def needs_gradients(x):
 
 @every_entry_point
 @pytest.mark.parametrize("function", [half_only, too_large_in_fp32, needs_gradients])
-def test_where_it_cannot_run_it_says_so_and_training_goes_on(train, function, caplog):
+def test_it_needs_no_fp32_run_of_a_healthy_model(train, function, caplog):
     def run(audit):
         model = build(middle=Apply(function))
         assert train(model, sgd(model), batches(3), audit=audit, **FP16).incidents == []
         return model
 
     assert_same(run(True), run(False))
+    assert warnings_in(caplog) == []
+
+
+def test_a_suspect_that_cannot_be_tested_is_reported_once(caplog):
+    def once_only(x):
+        if is_replaying():
+            raise KeyError("spent")
+        return rms_norm(x)
+
+    model = build(gain=3000, middle=Apply(once_only))
+    guard = entry_points.closure(model, sgd(model, 0), batches(1) * 102, **FP16)
     (warning,) = warnings_in(caplog)
-    assert "the audit could not run" in warning
-
-
-def test_it_says_so_only_once(caplog):
-    model = build(middle=Apply(half_only))
-    entry_points.closure(model, sgd(model, 0), batches(1) * 102, **FP16)
-    assert len(warnings_in(caplog)) == 1
+    assert "KeyError: 'spent'" in warning
+    assert guard.incidents == []
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

@@ -1,9 +1,14 @@
 """The first failing batches."""
 
+from collections import UserDict
+from types import SimpleNamespace
+
+import pytest
 import torch
 
+from precision_plugin import Guard, audit
 from precision_plugin.reporting.batches import MAX_BYTES, MAX_FILES
-from tests.helpers.kit import actions, batches
+from tests.helpers.kit import Predictor, actions, batches, build, sgd
 from tests.helpers.rows import trained
 
 
@@ -50,3 +55,28 @@ def test_unusual_tensors_do_not_spoil_the_file(tmp_path):
     (file,) = saved(tmp_path)
     assert file["micro_batches"][0]["batch['tagged']"].tolist() == [1, 1]
     assert file["left_out"] == ["batch['graph']: not a dense local tensor"]
+
+
+def test_a_saved_batch_keeps_its_structure_and_can_be_audited(tmp_path):
+    model, (batch,) = build(gain=3e5), batches(1)
+    extra = SimpleNamespace(ids=(torch.arange(2), [3, "four"]), opener=open)
+
+    def loss_fn(batch):
+        return model({"x": batch.pop("x"), "y": batch["y"]})
+
+    guard = Guard(model, sgd(model, 0), dtype="fp16", init_scale=1, log_dir=tmp_path)
+    guard.step(loss_fn, UserDict(batch | {"extra": extra}))
+    (kept,) = saved(tmp_path)[0]["batches"]
+    assert kept.pop("extra")["ids"][1] == [3, "four"]
+    fresh = build(gain=3e5).cpu()
+    assert audit(fresh, fresh, kept, dtype="fp16").exclude == guard.promoted
+
+
+@pytest.mark.parametrize("by_keyword", [False, True])
+def test_a_model_call_is_saved_with_its_arguments(tmp_path, by_keyword):
+    model, x = build(Predictor), batches(1, bad=[0])[0]["x"]
+    guard = Guard(model, sgd(model), dtype="fp16", log_dir=tmp_path)
+    with guard.autocast():
+        model(x=x) if by_keyword else model(x)
+    expected = [{"x": x.cpu()} if by_keyword else x.cpu()]
+    torch.testing.assert_close(saved(tmp_path)[0]["batches"], expected, equal_nan=True)

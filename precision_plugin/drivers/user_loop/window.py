@@ -110,7 +110,7 @@ class Window(Attempt):
         return norm, gradients.clip_factor(norm, max_norm)
 
     def _take_audit(self, calls: list[Call], wanted: bool) -> AuditedPass | None:
-        """One backward serves the audit of one call, the first. The others wait for a later step."""
+        """One backward serves the audit of one call, the first. The others wait a step."""
         audits = [call.audit for call in calls if call.audit is not None]
         for call in calls:
             call.audit = None

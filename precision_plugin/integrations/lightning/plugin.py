@@ -182,6 +182,10 @@ class SafeMixedPrecision(*compat.in_every_namespace("plugins.Precision")):  # ty
         return module
 
     @property
+    def _settings(self) -> Settings:
+        return self._adapter.settings
+
+    @property
     def _training(self) -> AutomaticOptimization | ManualOptimization:
         if self._driver is None:
             raise PrecisionError("SafeMixedPrecision can train only inside Trainer.fit().")
