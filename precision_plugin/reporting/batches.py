@@ -60,7 +60,8 @@ def _copy_what_fits(micro_batches: MicroBatches, room: int) -> dict[str, object]
             room -= _size(tensor)
             # A new tensor, since a view is saved with all its storage and a subclass by pickle.
             copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-            saved[index][name] = copies[id(tensor)] = copy.copy_(tensor.detach())
+            copy.copy_(tensor.detach())
+            saved[index][name] = copies[id(tensor)] = copy
     batches = [_as_given(each, copies) for each in micro_batches]
     return {"micro_batches": saved, "batches": batches, "left_out": left_out}
 

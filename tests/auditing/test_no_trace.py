@@ -148,7 +148,7 @@ def test_compiled_modules_are_recognised():
     in_place.hot.compile()
     by_forward.forward = torch.compile(by_forward.forward)
     models = [build(), torch.compile(build()), in_place, by_forward]
-    assert [is_compiled(ModelTree(model)) for model in models] == [False, True, True, True]
+    assert [is_compiled(model.modules()) for model in models] == [False, True, True, True]
 
 
 def test_an_error_of_the_shadow_stays_out_of_the_pass(monkeypatch):

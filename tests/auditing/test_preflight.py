@@ -1,5 +1,6 @@
 """`audit()` measures, advises, and changes nothing."""
 
+from tests.helpers.kit import rms_norm
 import copy
 import io
 import math
@@ -119,5 +120,8 @@ def test_refusals():
         audit(model, model.predict, batches(1)[0]["x"], dtype="fp16")
     with pytest.raises(PrecisionError, match="not finite in fp32"):
         audit(model, model, to_device(batches(1, bad=[0])[0]), dtype="fp16")
-    with pytest.raises(PrecisionError, match="no fp32 run"):
-        ask(build(middle=Apply(half_only)))
+
+
+def test_a_kernel_with_no_fp32_form_hides_no_fault():
+    middle = torch.nn.Sequential(Apply(half_only), Apply(rms_norm))
+    assert ask(build(gain=3000, middle=middle)).exclude == ["middle.1"]

@@ -54,7 +54,7 @@ def test_gradients_outside_the_optimizer_are_unscaled_too(train):
 
 
 class EditsWhatItSaved(torch.autograd.Function):
-    """Like a fused cross-entropy, whose backward scales a saved tensor without bumping its version."""
+    """Like a fused cross-entropy, whose backward scales a saved tensor in place, unseen."""
 
     runs = 0
 
