@@ -1,17 +1,20 @@
 """Settings from a `safe_precision` block in a YAML or JSON file."""
 
 import difflib
+import functools
 import json
 import os
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from precision_plugin.errors import SettingsError
-from precision_plugin.settings import NAMES, Settings
+from precision_plugin.settings import NAMES, Settings, expand_path
 
 KEY = "safe_precision"
 VARIABLE = "PRECISION_PLUGIN_CONFIG"
@@ -38,7 +41,7 @@ def resolve(
     """
     if not (named := os.environ.get(VARIABLE)):
         block = find_block()
-    elif (block := read_block(Path(named).expanduser())) is None:
+    elif (block := read_block(named)) is None:
         raise SettingsError(f"{named}, which {VARIABLE} or --config names, has no {KEY} block.")
     if block is not None:
         try:
@@ -55,21 +58,65 @@ def resolve(
     )
 
 
-def read_block(path: Path) -> Block | None:
+def read_block(path: str | Path) -> Block | None:
     import yaml
 
     try:
-        with path.open("rb") as file:
-            contents = file.read(_LARGEST_FILE + 1)
-        if len(contents) > _LARGEST_FILE:
-            raise ValueError("it is over 1 MiB, which is too large for a config file.")
-        config = json.loads(contents) if path.suffix == ".json" else yaml.safe_load(contents)
+        is_json = Path(path).suffix.lower() in (".json", ".hjson")
+        config = read_json(path) if is_json else _parse_yaml(_read(path))
     except (OSError, ValueError, RecursionError) as error:
         raise SettingsError(f"{path}: {error}") from error
     except yaml.YAMLError as error:
         hint = '\nA glob needs quotes, as in "*.wo".' if "alias" in str(error) else ""
         raise SettingsError(f"{path} is not valid YAML: {error}{hint}") from error
     return block_in(config, str(path))
+
+
+def read_json(path: str | Path) -> Any:
+    contents = _read(path)
+    return parse_json(contents.decode(json.detect_encoding(contents)))
+
+
+def parse_json(text: str) -> Any:
+    """Parse as DeepSpeed does: comments and trailing commas are allowed, a repeated key is not."""
+    import hjson
+
+    try:
+        return hjson.loads(text, object_pairs_hook=_without_repeats)
+    except IndexError as error:  # hjson runs off the end of an open comment or string
+        raise ValueError("it ends too early.") from error
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"the key {key!r} appears {count} times in one section. Keep one.")
+    return dict(pairs)
+
+
+def _read(path: str | Path) -> bytes:
+    with expand_path(path).open("rb") as file:
+        contents = file.read(_LARGEST_FILE + 1)
+    if len(contents) > _LARGEST_FILE:
+        raise ValueError("it is over 1 MiB, which is too large for a config file.")
+    return contents
+
+
+def _parse_yaml(contents: bytes) -> Any:
+    """Measure the document before building it: a few nested aliases can stand for gigabytes."""
+    import yaml
+
+    @functools.cache
+    def size(node: yaml.Node) -> int:
+        if isinstance(node, yaml.ScalarNode):
+            return 1 + len(node.value)
+        is_mapping = isinstance(node, yaml.MappingNode)
+        return 1 + sum(map(size, chain(*node.value) if is_mapping else node.value))
+
+    root = yaml.compose(contents, yaml.SafeLoader)
+    if root is not None and size(root) > 2 * _LARGEST_FILE:
+        raise ValueError("with its aliases written out it is over 2 MiB, which is too large.")
+    return yaml.safe_load(contents)
 
 
 def block_in(config: Any, source: str) -> Block | None:

@@ -121,6 +121,13 @@ class Guard:
                 raise SettingsError(f"{name} needs state_dict() and load_state_dict() methods.")
         self._runtime.register(objects)
 
+    def accept(self) -> None:
+        """Say that the present weights and loss are deliberate: no rollback goes back past here.
+
+        Call it between steps and on every rank, when you reset a layer or change the objective.
+        """
+        self._runtime.rollback.accept(self._runtime.run.step)
+
     @property
     def promoted(self) -> list[str]:
         """The names of the modules that were promoted to fp32. "" is the root."""

@@ -147,7 +147,7 @@ class _Preflight:
         self.regions.apply(verdict.plan)
         for finding in verdict.findings:
             if finding.scale is not None or finding.harm is Harm.BUFFER:
-                self.notes.append(audit_messages.advised(finding))
+                self.notes.append(audit_messages.advised(finding, self.regions.tree))
         if (cause := measurement.failure or verdict.unsettled) is not None:
             self.notes.append(f"The audit is incomplete: {cause}")
 

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -176,10 +177,18 @@ def _count(least: int) -> Callable[[Any], int]:
     return read
 
 
+def expand_path(given: str | os.PathLike[str]) -> Path:
+    """Expand `~` and environment variables. One that is not set is a ValueError."""
+    path = Path(os.path.expanduser(os.path.expandvars(given)))
+    if (unset := re.search(r"\$(\{[^}]*\}|[A-Za-z_]\w*)", str(path))) and not path.exists():
+        raise ValueError(f"the environment variable {unset[0]} is not set.")
+    return path
+
+
 def _folder(value: Any) -> Path:
     if not isinstance(value, str | os.PathLike) or "://" in str(value) or value == "":
         raise ValueError("it must be the path of a local folder.")
-    return Path(value).expanduser().absolute()
+    return expand_path(value).absolute()
 
 
 def _optional(read: Callable[[Any], Any]) -> Callable[[Any], Any]:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -16,7 +17,7 @@ from precision_plugin.integrations.accelerate.adapter import protect_accelerator
 from precision_plugin.integrations.companions import take_in_companions
 from precision_plugin.integrations.function_call import FunctionCall
 from precision_plugin.integrations.model_registry import ModelRegistry
-from precision_plugin.patches import Patches
+from precision_plugin.integrations.rotation import guarded_rotation
 from precision_plugin.recovery.training_state import Stateful
 from precision_plugin.runtime import validation
 
@@ -150,7 +151,9 @@ class _TrainerAdapter(TrainerCallback):
 
     def _save_checkpoint(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """Damaged weights are rolled back, and no older folder makes way for doubtful ones."""
-        with Patches() as patches:
-            if not self._loop.runtime.before_save():
-                patches.set(self._trainer.args, "save_total_limit", None)
+        runtime, options, state = self._loop.runtime, self._trainer.args, self._trainer.state
+        pattern = Path(options.output_dir, "checkpoint-*") if options.should_save else None
+        with guarded_rotation(
+            runtime, options, "save_total_limit", pattern, lambda: state.best_model_checkpoint
+        ):
             original(*args, **kwargs)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,14 +20,31 @@ from precision_plugin.reporting.incidents import logger
 _STATE = "state.pt"
 
 
-def contents(state: TrainingState, guard: GuardState, with_schedulers: bool) -> dict[str, Any]:
+class Resumed(NamedTuple):
+    """What is left to do after a checkpoint has been loaded."""
+
+    guard: GuardState
+    generators_at_step: dict[str, Any] | None
+    """As they were when the step began. They have been set to the end of the step before it."""
+    other_options: str | None
+    """How the optimizer that wrote it was made differently from ours."""
+
+
+def contents(
+    state: TrainingState,
+    guard: GuardState,
+    frozen: Mapping[str, int],
+    with_schedulers: bool,
+    generators_after_step: dict[str, Any] | None,
+) -> dict[str, Any]:
     """Return the live state, with all else that a new process needs in order to go on."""
-    frozen = state.frozen_checksums()
     return state.live() | {
         "schedulers": [each.state_dict() for each in state.schedulers] if with_schedulers else None,
         "generators": generators.get_states(state.tree.devices),
+        "generators_after_step": generators_after_step,
         "guard": guard.to_dict(),
         "outline": _outline(state),
+        "options": _options(state),
         "frozen": frozen,
     }
 
@@ -40,7 +57,8 @@ def write_part(copy: HostCopy, folder: Path) -> None:
 
     stored = rebuilt(copy.value, "", stub_if_sharded)
     stored["on_device"] = [p for p, place in copy.places.items() if place.device.type != "cpu"]
-    stored["generators"] = tree_map(_without_arrays, stored["generators"])
+    for key in ("generators", "generators_after_step"):
+        stored[key] = tree_map(_without_arrays, stored[key])
     with (folder / _STATE).open("wb") as file:
         torch.save(tree_map(_without_numpy_scalars, stored), file)
     if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(folder / _STATE):
@@ -55,7 +73,7 @@ def write_part(copy: HostCopy, folder: Path) -> None:
         write(folder / "shards", dict(nested.named(copy.value)), shards)
 
 
-def resume(parts: Sequence[Path], state: TrainingState) -> GuardState:
+def resume(parts: Sequence[Path], state: TrainingState) -> Resumed:
     """Load a checkpoint that has been verified, or refuse it and change nothing."""
     ranks, where = state.ranks, parts[0].parent
     same_ranks = len(parts) == ranks.size
@@ -69,13 +87,16 @@ def resume(parts: Sequence[Path], state: TrainingState) -> GuardState:
     copy = _for_this_rank(stored, dict(nested.named(leader)), parts, state)
 
     state.thaw(list(stored["model"]))
+    other_options = _difference(stored.get("options", _options(state)), _options(state))
     state.restore(copy, keep=())
     for scheduler, saved in zip(
         state.schedulers, copy.rebuild("schedulers", {}) or (), strict=False
     ):
         scheduler.load_state_dict(saved)
-    if same_ranks:
-        generators.set_states(state.tree.devices, copy.rebuild("generators", {}))
+    at_step = copy.rebuild("generators", {}) if same_ranks else None
+    if at_step is not None:
+        earlier = stored.get("generators_after_step") and copy.rebuild("generators_after_step", {})
+        generators.set_states(state.tree.devices, earlier or at_step)
     frozen = state.frozen_checksums()
     if changed := [
         name for name in frozen if stored["frozen"].get(name) not in (None, frozen[name])
@@ -85,7 +106,7 @@ def resume(parts: Sequence[Path], state: TrainingState) -> GuardState:
             "  Frozen weights are not saved. Load them as you did then.",
             *(len(changed), changed[0], where),
         )
-    return guard
+    return Resumed(guard, at_step, other_options)
 
 
 def _load(part: Path) -> Any:
@@ -148,6 +169,18 @@ def _outline(state: TrainingState) -> dict[str, str]:
         outline[f"optimizer {number}"] = f"{type(each).__name__} with groups of {sizes}"
     outline |= {f"scheduler {n}": type(each).__name__ for n, each in enumerate(state.schedulers)}
     return outline | {f"the object {label!r}": "registered" for label in state.registered}
+
+
+def _options(state: TrainingState) -> dict[str, str]:
+    """Describe the numbers that the optimizers were made with, which no schedule changes."""
+    options = {}
+    for number, each in enumerate(state.optimizers):
+        for key in ("lr", "momentum", "betas", "eps", "weight_decay"):
+            if isinstance(value := getattr(each, "defaults", {}).get(key), int | float | tuple):
+                figures = value if isinstance(value, tuple) else (value,)
+                text = ", ".join(f"{x:g}" for x in figures if isinstance(x, int | float))
+                options[f"the {key} of optimizer {number}"] = text
+    return options
 
 
 def _difference(saved: Mapping[str, str], live: Mapping[str, str]) -> str | None:

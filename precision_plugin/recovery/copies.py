@@ -120,6 +120,10 @@ class HostCopy:
 
         return rebuilt(self.value[key], key, to_device)
 
+    def tensor(self, path: str) -> Tensor:
+        """Return this rank's piece of one tensor, on the host."""
+        return self._fetch(path, dict(nested.named(self.value))[path])
+
     def _fetch(self, path: str, held: Tensor) -> Tensor:
         if self.places[path].shared:
             held = in_memory(held) if held.is_meta else held

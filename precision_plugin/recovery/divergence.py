@@ -6,6 +6,7 @@ The milder the damage, the longer it must have lasted: healthy runs stumble and 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -32,6 +33,15 @@ def margins_needed(lasted: int, table: dict[int, int] = _WITH_REPLAY) -> float:
     return min((count for steps, count in table.items() if lasted >= steps), default=math.inf)
 
 
+class _Losses(NamedTuple):
+    """Each pair is the loss of the weights in use, and then that of the snapshot."""
+
+    kept: tuple[float, float]
+    """On the batch that the snapshot met first."""
+    latest: tuple[float, float]
+    untrained: float | None
+
+
 @dataclass(frozen=True)
 class DivergenceTest:
     """Compares the weights in use with those of a good snapshot, and leaves them as they were."""
@@ -54,14 +64,70 @@ class DivergenceTest:
             margin = max(monitor.margin, learned / 2, loss(snapshot))
             damaged = loss(weights) - loss(snapshot) > margins * margin
         """
+        margin = self.monitor.margin
+        if not isinstance(losses := self._compare(replay, margins * margin, margin), _Losses):
+            return losses
+        # A loss near zero grows a hundredfold with little harm done. So measure the damage against
+        # what was learned, which a model with next to no weights shows.
+        if losses.untrained is not None and math.isfinite(losses.untrained):
+            margin = max(margin, abs(losses.untrained - losses.kept[1]) / 2)
+        pairs = losses.kept, losses.latest
+        return all(_far_worse(new, old, margins * max(margin, old)) for new, old in pairs)
+
+    def is_not_refuted(self, replay: Replay | None, gap: float) -> bool:
+        """False if a replay shows that the snapshot is not better by `gap` on both batches."""
+        losses = None if replay is None else self._compare(replay, gap, tolerance=gap)
+        if not isinstance(losses, _Losses):
+            return losses is None
+        return all(_far_worse(new, old, gap) for new, old in (losses.kept, losses.latest))
+
+    def by_gradient(self, norm: float) -> bool:
+        """Whether a lasting blow-up is the work of the updates since the snapshot."""
+        monitor = self.monitor
+        least = margins_needed(monitor.lasted, _WITHOUT_REPLAY) * max(monitor.margin, 1)
+        return monitor.excess >= least and self.updates_explain(monitor.excess, norm)
+
+    def updates_explain(self, excess: float, norm: float) -> bool:
+        """Whether, to first order, the updates since the snapshot caused half of a rise in loss::
+
+            dot(gradient, weights - snapshot) > excess / 2
+
+        On harder data those updates have lowered the loss. `norm` is that of the true gradients,
+        which may have been scaled or clipped since.
+        """
+        ranks = self.state.ranks
+        weights, rise, grads = self.state.weights(), 0.0, dict(self.state.named_gradients())
+        for name, then in self.snapshot.copy.pieces("model"):
+            if name in grads and (now := local(weights[name]).detach()).shape == then.shape:
+                product = grads[name].grad.conj() * (now - then.to(now.device))
+                rise += float(torch.real(product.sum())) * grads[name].pieces
+        (rise,) = ranks.all_reduce_sum(rise)
+        _, present = gradients.read(ranks, (), grads.values())
+        return rise / ranks.size * norm > present * excess / 2
+
+    def learning_rates(self) -> tuple[float, float]:
+        """Return the highest learning rate at the snapshot, and the highest now."""
+        then = [g for each in self.snapshot.copy.value["optimizers"] for g in each["param_groups"]]
+        now = [group for each in self.state.optimizers for group in each.param_groups]
+        return _highest_rate(then), _highest_rate(now)
+
+    def outgrown(self) -> bool:
+        """Whether the weights are far larger than they were. Alone, this proves nothing."""
+        return self.state.largest_weight() > _OUTGROWN * max(self.snapshot.largest_weight, 1)
+
+    def _compare(self, replay: Replay, gap: float, tolerance: float) -> _Losses | bool | None:
+        """Return None if replay cannot tell, and False if the old batch is not `gap` worse now.
+
+        The snapshot must still get its old loss, within `tolerance`.
+        """
         reference = self.snapshot.reference
         usable = reference is not None and all(each.inputs.untouched for each in reference.batches)
         if not self.state.ranks.all(usable) or reference is None:
             return None
-        kept, margin = replace(replay, batches=reference.batches), self.monitor.margin
+        kept = replace(replay, batches=reference.batches)
         if (kept_now := self._loss(kept)) is None:
             return None
-        if not _far_worse(kept_now, reference.loss, margins * margin):
+        if not _far_worse(kept_now, reference.loss, gap):
             return False
         now, weights = self._loss(replay), self._swapped()
         try:
@@ -78,46 +144,21 @@ class DivergenceTest:
             aside.copy_into("model", weights)
         if now is None or then is None or kept_then is None:
             return None
-        if not abs(kept_then - reference.loss) <= margin:
+        if not abs(kept_then - reference.loss) <= tolerance:
             return None
-        # A loss near zero grows a hundredfold with little harm done. So measure the damage against
-        # what was learned, which a model with next to no weights shows.
-        if untrained is not None and math.isfinite(untrained):
-            margin = max(margin, abs(untrained - kept_then) / 2)
-        pairs = (kept_now, kept_then), (now, then)
-        return all(_far_worse(new, old, margins * max(margin, old)) for new, old in pairs)
-
-    def by_gradient(self, norm: float) -> bool:
-        """Whether a lasting blow-up is, to first order, the work of the updates since the snapshot.
-
-        On harder data those updates have lowered the loss. `norm` is that of the true gradients,
-        which may have been scaled or clipped since.
-        """
-        monitor, ranks = self.monitor, self.state.ranks
-        if monitor.excess < margins_needed(monitor.lasted, _WITHOUT_REPLAY) * max(
-            monitor.margin, 1
-        ):
-            return False
-        weights, rise, grads = self._swapped(), 0.0, dict(self.state.named_gradients())
-        for name, then in self.snapshot.copy.pieces("model"):
-            if name in grads:
-                now = local(weights[name]).detach()
-                product = grads[name].grad.conj() * (now - then.to(now.device))
-                rise += float(torch.real(product.sum())) * grads[name].pieces
-        (rise,), (_, present) = (
-            ranks.all_reduce_sum(rise),
-            gradients.read(ranks, (), grads.values()),
-        )
-        return rise / ranks.size * norm > present * monitor.excess / 2
-
-    def outgrown(self) -> bool:
-        """Whether the weights are far larger than they were. Alone, this proves nothing."""
-        return self.state.largest_weight() > _OUTGROWN * max(self.snapshot.largest_weight, 1)
+        return _Losses((kept_now, kept_then), (now, then), untrained)
 
     def _swapped(self) -> dict[str, Tensor]:
-        """Buffers, and what our own optimizers train. Another's weights are part of the task."""
-        ours, trained = set(self.state.optimized()), self.state.trained
-        return {n: t for n, t in self.state.weights().items() if t in ours or n not in trained}
+        """What our own optimizers train, and running statistics.
+
+        Another's weights are part of the task, and so is a buffer such as a loss weight.
+        """
+        ours, writes = set(self.state.optimized()), self.state.buffer_writes
+        return {
+            name: tensor
+            for name, tensor in self.state.weights().items()
+            if tensor in ours or (tensor.numel() > 1 and writes.is_statistic(name))
+        }
 
     def _loss(self, replay: Replay) -> float | None:
         undo = self.capture_effects()
@@ -129,6 +170,10 @@ class DivergenceTest:
             undo()
             self.state.tree.wrappers.reshard()
         return outcome.loss if outcome.error is None else None
+
+
+def _highest_rate(groups: list[dict[str, Any]]) -> float:
+    return max((float(group.get("lr") or 0) for group in groups), default=0.0)
 
 
 def _far_worse(loss: float, baseline: float, gap: float) -> bool:

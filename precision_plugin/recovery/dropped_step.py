@@ -15,3 +15,9 @@ class DroppedStep:
     origin: Origin | None = None
     in_fp32_too: bool = False
     """Whether a replay in fp32 failed as well."""
+    on_weak_evidence: bool = False
+    """Whether only divergence="eager" would drop it. That never ends a run."""
+    non_finite: bool = False
+    """Whether the rollback is for state that is not finite, which nobody can have meant."""
+    buffers: tuple[str, ...] = ()
+    """If any are given, the rollback is of these running statistics alone."""

@@ -1,7 +1,7 @@
 """The guard's own state as it is stored: plain data that loads under `weights_only=True`."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
@@ -39,7 +39,7 @@ class GuardState:
             "good_steps": self.scale.good_steps,
             "regions": {name: scope.value for name, scope in self.plan.items()},
             "lr_factor": self.lr_factor,
-            "budgets": asdict(self.budgets),
+            "budgets": self.budgets.to_dict(),
             "incident_counts": dict(self.counts),
         }
 

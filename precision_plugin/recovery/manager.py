@@ -1,147 +1,176 @@
 """Keep good states, tell when a run needs one, and put it back."""
 
-import tempfile
-from collections import defaultdict
 from collections.abc import Callable, Hashable
-from functools import partial
-from pathlib import Path
+from typing import NoReturn
 
 from precision_plugin.diagnosis.replay import Replay
-from precision_plugin.errors import RecoveryError, SettingsError
+from precision_plugin.errors import RecoveryError
 from precision_plugin.isolation.undo import Undo
-from precision_plugin.recovery import checkpoints
-from precision_plugin.recovery.divergence import DivergenceTest, margins_needed
+from precision_plugin.recovery.checkpointer import Checkpointer
+from precision_plugin.recovery.detector import DivergenceDetector
 from precision_plugin.recovery.dropped_step import DroppedStep
 from precision_plugin.recovery.guard_state import GuardState
-from precision_plugin.recovery.loss_monitor import LossMonitor
+from precision_plugin.recovery.hold import Hold
+from precision_plugin.recovery.loss_rise import Baseline
 from precision_plugin.recovery.snapshots import ReferenceBatch, Snapshot, Snapshots
-from precision_plugin.recovery.store import Store
 from precision_plugin.recovery.training_state import TrainingState
-from precision_plugin.reporting import messages
+from precision_plugin.reporting import rollback_messages as messages
 from precision_plugin.reporting.incidents import logger
 from precision_plugin.settings import Settings
 
 
 class RollbackManager:
-    """Owns the snapshots, the loss monitors and the folder of checkpoints."""
+    """Ties together the snapshots, the detector of divergence and the checkpoints."""
 
     def __init__(
         self, state: TrainingState, settings: Settings, capture: Callable[[], Undo]
     ) -> None:
         """`capture` saves all that a forward can change, for the replays that look for evidence."""
-        self._state, self._capture = state, capture
+        self._state, self._mode = state, settings.divergence
         self.snapshots = Snapshots(state, settings)
-        self.store: Store | None = None
-        self._monitors: dict[Hashable, LossMonitor] = defaultdict(LossMonitor)
-        self._latest_monitor = LossMonitor()
+        self._detector = DivergenceDetector(state, self.snapshots, self._mode, capture, self._warn)
+        self._checkpointer = Checkpointer(state, settings)
+        self.store = self._checkpointer.store
+        self.hold = Hold()
+        self.is_suspended: Callable[[], bool] = bool
+        """Whether the run is diverging on purpose, as in a sweep of the learning rate."""
+        self._held_baselines: dict[Hashable, Baseline] = {}
+        self._warned_at: int | None = None
+        """The step of the snapshot that was the good one at the latest warning."""
         self._rescued = False
-        if settings.checkpoint_dir is not None:
-            self.store = Store(settings.checkpoint_dir, state.ranks)
-            self.store.check_access()
+
+    # Around each step.
+
+    def note_step_begins(self, step: int) -> None:
+        self._checkpointer.note_step_begins(step)
+        self._state.buffer_writes.note_step_begins()
+
+    def note_step_ends(self) -> None:
+        self._checkpointer.note_step_ends()
+        self._state.buffer_writes.note_step_ends()
 
     def loss_is_normal(self, step: int) -> bool:
-        """Whether no loss is high. Optimizers may take turns, each with a loss of its own."""
-        recent = step - len(self._monitors)
-        return not any(each.lasted and each.step >= recent for each in self._monitors.values())
+        return self._detector.loss_is_normal(step)
 
     def snapshot_is_due(self, step: int) -> bool:
-        return self.snapshots.due(step) and self.loss_is_normal(step)
+        """One for a checkpoint is never put off, so that it is of the step that was asked for."""
+        asked = self._checkpointer.is_asked_for(step) and self.snapshots.last_step != step
+        due = asked or (self.snapshots.due(step) and self.loss_is_normal(step))
+        return due and not self.is_suspended()
 
     def take_snapshot(self, guard: GuardState) -> None:
         """Copy the state, which the caller has checked."""
-        if guard.step == 0 and self.store and (found := self.store.listing()):
-            logger.warning("Starting from step 0. guard.resume() would go on from %s.", found[-1])
-        self.snapshots.take(guard)
+        normal = self.loss_is_normal(guard.step)
+        if normal and (waiting := self.snapshots.on_trial) is not None:
+            self._checkpointer.write_if_owed(waiting)
+        self._state.buffer_writes.watch(self._state.tree.modules.items())
+        if snapshot := self.snapshots.take(guard, self._checkpointer.generators_after_step):
+            snapshot.in_doubt = not normal
 
     def note_applied(self, step: int, reference: ReferenceBatch | None) -> None:
         """Count a step towards trusting the newest snapshot, and write that out if it is due."""
-        if not self.loss_is_normal(step):
-            return
-        if (due := self.snapshots.note_healthy(step, reference)) and self.store:
-            _, due.writing = self.store.write(due.step, partial(checkpoints.write_part, due.copy))
+        self.note_step_ends()
+        if self.loss_is_normal(step) and (newest := self.snapshots.note_healthy(step, reference)):
+            self._end_trial(newest, step)
+
+    # Verdicts.
+
+    def find_nonfinite(self) -> DroppedStep | None:
+        """Look at this rank's state."""
+        if self.is_suspended():
+            return None
+        (name, buffers), ranks = self._state.find_nonfinite(), self._state.ranks
+        if name is None and not buffers:
+            return None
+        where = f" on rank {ranks.rank}" if ranks.size > 1 else ""
+        cause = f"{name or buffers[0].partition('/')[2]} is no longer finite{where}."
+        return DroppedStep("rollback", cause, non_finite=True, buffers=() if name else (*buffers,))
 
     def check_divergence(
         self, step: int, loss: float, norm: float, replay: Replay | None, key: Hashable = None
     ) -> DroppedStep | None:
         """Look at a finite loss before its update is applied. `key` tells one loss from another."""
-        monitor = self._latest_monitor = self._monitors[key]
-        monitor.see(step, loss)
-        margins = margins_needed(monitor.lasted)
-        if not monitor.lasted or monitor.excess < margins * monitor.margin:
+        if self.is_suspended():
             return None
-        if (test := self._test()) is None:
-            return None
-        found = None if replay is None else test.by_replay(replay, margins)
-        if not (test.by_gradient(norm) if found is None else found):
-            return None
-        cause = messages.diverged(monitor.level, loss, by_replay=found is not None)
-        return DroppedStep("rollback", cause)
+        return self._detector.check_loss(step, loss, norm, replay, key)
 
-    def check_overflow(self, replay: Replay | None) -> DroppedStep | None:
+    def check_overflow(self, step: int, replay: Replay | None) -> DroppedStep | None:
         """After an overflow, ask whether the weights have blown up. A promotion would hide that."""
-        if (test := self._test()) is None:
-            return None
-        found = None if replay is None else test.by_replay(replay, margins_needed(lasted=1))
-        if found is None and test.outgrown():
-            return DroppedStep("rollback", messages.OVERFLOWED_AND_OUTGROWN)
-        return DroppedStep("rollback", messages.EXPLODED) if found else None
+        return None if self.is_suspended() else self._detector.check_overflow(step, replay)
+
+    def check_outgrown(self, step: int) -> DroppedStep | None:
+        """After several dropped steps in a row, ask whether the weights are far too large."""
+        return None if self.is_suspended() else self._detector.check_outgrown(step)
 
     def check_before_save(self, step: int, latest: Replay | None) -> DroppedStep | bool:
         """Return why the weights must be rolled back, or else whether they are beyond doubt.
 
         No loss has yet been computed with them, so their size is a ground for suspicion too.
         """
-        if (test := self._test()) is None or (self.loss_is_normal(step) and not test.outgrown()):
-            return True
-        if latest is None or not test.by_replay(latest, margins_needed(lasted=1)):
-            return False
-        return DroppedStep("rollback", messages.EXPLODED)
+        return self.is_suspended() or self._detector.check_before_save(step, latest)
 
-    def weights_have_outgrown(self) -> bool:
-        return (test := self._test()) is not None and test.outgrown()
+    def stop_being_eager(self, step: int) -> None:
+        self._detector.stop_being_eager(step)
+
+    # Going back.
 
     def restore(self, step: int, cause: str, again: bool) -> GuardState:
         """Put back a good snapshot. Return the scale and promotions that go with it."""
-        if (snapshot := self.snapshots.for_rollback(step, again)) is None:
-            why = self.snapshots.off or "none had been taken yet"
-            raise RecoveryError(f"step {step}: {cause} There is no snapshot to go back to: {why}.")
+        snapshot = self.snapshots.for_rollback(step, again) or self._fail(step, cause)
         self._state.restore(snapshot.copy)
-        for monitor in self._monitors.values():
-            monitor.lasted = 0
+        self._detector.note_rollback()
         return snapshot.guard
 
+    def restore_buffers(self, step: int, drop: DroppedStep) -> int:
+        """Put back spoilt running statistics, and return the step that they are from."""
+        self.snapshots.wait()
+        snapshot = self.snapshots.on_trial or self.snapshots.good
+        if snapshot is None or not snapshot.copy.places.keys() >= set(drop.buffers):
+            self._fail(step, drop.cause)
+        self._state.restore_buffers(snapshot.copy, drop.buffers)
+        return snapshot.step
+
     def resume(self) -> GuardState | None:
-        if self.store is None:
-            raise SettingsError("resume() needs the checkpoint_dir setting.")
-        parts = self.store.newest_whole()
-        return None if parts is None else checkpoints.resume(parts, self._state)
+        return self._checkpointer.resume()
+
+    # Starting again, and ending.
+
+    def forget_snapshots(self, step: int) -> None:
+        """They no longer cover the state. One that was on its way to the disk still gets there."""
+        waiting = self.snapshots.on_trial
+        if waiting is not None and self.loss_is_normal(step) and not self._rescued:
+            self.snapshots.wait()
+            self._checkpointer.write_if_owed(waiting, together=False)
+        self.snapshots.clear()
+
+    def accept(self, step: int) -> None:
+        """Take the present weights, and the loss that they will have, as the new start."""
+        self.forget_snapshots(step)
+        self._detector.reset()
 
     def reset(self) -> None:
         """Forget the snapshots and the level of the loss, since other weights have been loaded."""
-        self._monitors.clear()
-        self._latest_monitor = LossMonitor()
+        self._detector.reset()
+        self._checkpointer.reset()
         self.snapshots.clear()
+        self._warned_at = None
 
     def save_before_stopping(self, guard: GuardState) -> str:
         """Write the present state, which is good. Return a sentence that says where it is."""
         if self.store is None:
             return "The model holds the last good state. Set checkpoint_dir to have it saved."
-        snapshot = self.snapshots.take(guard)
+        snapshot = self.snapshots.take(guard, self._checkpointer.generators_after_step)
         self.snapshots.wait()
-        return self._write_now(snapshot, self.store) if snapshot else messages.NOT_SAVED
+        return self._checkpointer.write_now(snapshot) if snapshot else messages.NOT_SAVED
 
     def save_after_device_error(self, step: int, fallback_dir: str | None) -> None:
         """After a device assert, save the good snapshot. This must not touch the device."""
-        ranks, good = self._state.ranks, self.snapshots.good
-        if self._rescued or good is None:
+        already, self._rescued = self._rescued, True
+        if already or (good := self.snapshots.good) is None:
             return
-        self._rescued = True
         where = "One rank cannot save by itself. The checkpoints already written are whole."
-        if ranks.size == 1:
-            store = self.store or Store(
-                Path(tempfile.mkdtemp("", "last-good-", fallback_dir)), ranks
-            )
-            where = self._write_now(good, store)
+        if self._state.ranks.size == 1:
+            where = self._checkpointer.write_now(good, fallback_dir)
         logger.error(
             "step %d: the GPU can no longer be used, as after a device-side assert.\n"
             "  A NaN reaching binary_cross_entropy is one cause, a bad index another.\n  %s",
@@ -149,21 +178,46 @@ class RollbackManager:
             extra={"own": True},
         )
 
-    def finish(self) -> None:
-        """Let a write in progress end, and free the snapshots."""
+    def finish(self, guard: GuardState) -> None:
+        """Write the checkpoint that is due, and free the snapshots. No rank waits for another."""
+        allocate, began = self.snapshots.allocate, self.snapshots.last_step
+        self.forget_snapshots(guard.step)
+        due = began != guard.step and self._checkpointer.is_asked_for(guard.step)
+        if due and self._is_sound(guard.step):
+            self._checkpointer.write_last(guard, allocate)
         if self.store is not None:
             self.store.wait()
-        self.snapshots.clear()
 
-    def _test(self) -> DivergenceTest | None:
-        if (good := self.snapshots.good) is None:
-            return None
-        self.snapshots.wait()
-        allocate = self.snapshots.allocate
-        return DivergenceTest(self._state, good, self._latest_monitor, allocate, self._capture)
+    def _is_sound(self, step: int) -> bool:
+        usable = not (self._rescued or self.is_suspended())
+        return usable and self.loss_is_normal(step) and self.find_nonfinite() is None
 
-    def _write_now(self, snapshot: Snapshot, store: Store) -> str:
-        path, writing = store.write(snapshot.step, partial(checkpoints.write_part, snapshot.copy))
-        if (failure := self._state.ranks.first(writing.result())) is not None:
-            return f"{messages.NOT_SAVED} {failure}"
-        return f"The last good state is in {path}, where guard.resume() will find it."
+    def _end_trial(self, snapshot: Snapshot, step: int) -> None:
+        damaged = self._detector.is_damaged(snapshot, step)
+        if not damaged:
+            self._checkpointer.write_if_owed(snapshot)
+        if damaged or (snapshot.in_doubt and snapshot is not self.snapshots.good):
+            self.snapshots.discard_newest()
+        else:
+            snapshot.steps_until_trusted = 0
+            self._detector.note_trusted(snapshot, step)
+
+    def _warn(self, step: int, first_step: int, cause: str) -> None:
+        """Warn once for each snapshot, and hold the last checkpoint from before `first_step`.
+
+        An earlier hold stands until the loss has come back to where it was then.
+        """
+        if (good := self.snapshots.good) is None or good.step == self._warned_at:
+            return
+        self._warned_at, held = good.step, None
+        then, now = self._held_baselines, good.baselines
+        if not any(then[key].is_raised(now[key].level) for key in then.keys() & now.keys()):
+            self._held_baselines, self.hold.before_step = now, first_step
+            if (waiting := self.snapshots.on_trial) is not None and waiting.step < first_step:
+                self._checkpointer.write_if_owed(waiting)
+            held = self.store.hold(first_step - 1) if self.store else None
+        logger.warning("%s", messages.may_be_diverging(step, cause, self._mode, held))
+
+    def _fail(self, step: int, cause: str) -> NoReturn:
+        why = self.snapshots.off or "none had been taken yet"
+        raise RecoveryError(f"step {step}: {cause} There is no snapshot to go back to: {why}.")

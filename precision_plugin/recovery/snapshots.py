@@ -1,8 +1,8 @@
 """The good states that a run can go back to: when one is taken, and when it is trusted."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -14,7 +14,9 @@ from precision_plugin.parallel import local
 from precision_plugin.recovery import checkpoints, memory
 from precision_plugin.recovery.copies import HostCopy, places_of
 from precision_plugin.recovery.guard_state import GuardState
+from precision_plugin.recovery.loss_rise import Baseline
 from precision_plugin.recovery.training_state import TrainingState
+from precision_plugin.recovery.weight_growth import Norms
 from precision_plugin.reporting.incidents import logger
 from precision_plugin.settings import Settings
 
@@ -39,6 +41,12 @@ class Snapshot:
     steps_until_trusted: int
     """How many more healthy steps must follow before it is trusted."""
     reference: ReferenceBatch | None = None
+    baselines: dict[Hashable, Baseline] = field(default_factory=dict)
+    """The level of each loss in those steps."""
+    norms: Norms | None = None
+    """Those of its weights, once they have been needed."""
+    in_doubt: bool = False
+    """It was taken at a high loss because a checkpoint was due, and is only for the disk."""
     restored: bool = False
     writing: Future[Any] | None = None
 
@@ -64,7 +72,7 @@ class Snapshots:
         self._restless: set[Tensor] = set()
         """Weights that were seen to change before the update, and so are copied at once."""
         self._first: int | None = None
-        self._last = self._last_on_disk = 0
+        self._last = 0
         self.allocate: memory.Allocator = memory.in_memory
         self.off = None if self._periods else "snapshot_every=None turns them off"
         """Why no snapshots are taken."""
@@ -75,6 +83,16 @@ class Snapshots:
         trusted = [each for each in self._kept if not each.steps_until_trusted]
         return trusted[-1] if trusted else next(iter(self._kept), None)
 
+    @property
+    def on_trial(self) -> Snapshot | None:
+        """The newest, if it is not trusted yet."""
+        return self._kept[-1] if self._kept and self._kept[-1].steps_until_trusted else None
+
+    @property
+    def last_step(self) -> int | None:
+        """When one was last taken or restored."""
+        return None if self._first is None else self._last
+
     def due(self, step: int) -> bool:
         """At once, then after 1, 2, 4, ... steps, then at each multiple of a period."""
         if self._first is None or not self._periods:
@@ -83,18 +101,24 @@ class Snapshots:
         doubled = age.bit_length() > last_age.bit_length()
         early = doubled and age < (self._settings.snapshot_every or 0)
         passed = any(step // period > self._last // period for period in self._periods)
-        return (early or passed) and not (self._kept and self._kept[-1].steps_until_trusted)
+        return (early or passed) and self.on_trial is None
 
-    def take(self, guard: GuardState) -> Snapshot | None:
-        """Copy the state, which the caller has checked."""
+    def take(self, guard: GuardState, generators: dict[str, Any] | None) -> Snapshot | None:
+        """Copy the state, which the caller has checked. `generators` are from the last step's end.
+
+        It takes the place of one that is still on trial.
+        """
         state, self._last = self._state, guard.step
+        if self.on_trial is not None:
+            self.discard_newest()
         gap = guard.step - self._kept[-1].step if self._kept else 1
         if self.off:
             return None
         self.wait()
-        live = checkpoints.contents(state, guard, bool(self._settings.checkpoint_dir))
+        for_disk = bool(self._settings.checkpoint_dir)
+        live = checkpoints.contents(state, guard, state.frozen_checksums(), for_disk, generators)
         if self._first is None:
-            self._first = self._last_on_disk = guard.step
+            self._first = guard.step
             if not self._find_room(live):
                 return None
         old = self._kept.pop(0) if len(self._kept) == _KEPT else next(iter(self._spare), None)
@@ -124,26 +148,30 @@ class Snapshots:
                 self._restless.add(tensor)
 
     def note_healthy(self, step: int, reference: ReferenceBatch | None) -> Snapshot | None:
-        """Count a healthy step. Returns a snapshot that is now trusted, and due on the disk."""
-        if not self._kept or not (newest := self._kept[-1]).steps_until_trusted:
+        """Count a healthy step. Returns the newest at the end of its trial, for a verdict."""
+        if (newest := self.on_trial) is None:
             return None
         self.wait()
         if step == newest.step:
             newest.reference = reference
+        if newest.steps_until_trusted == 1:
+            return newest
         newest.steps_until_trusted -= 1
-        period = self._settings.checkpoint_every
-        if newest.steps_until_trusted or newest.step // period <= self._last_on_disk // period:
-            return None
-        self._last_on_disk = newest.step
-        return newest
+        return None
+
+    def discard_newest(self) -> None:
+        """Keep its memory for the next. The only one is never discarded."""
+        if len(self._kept) > 1:
+            self.wait()
+            self._spare = [self._kept.pop()]
 
     def for_rollback(self, step: int, again: bool) -> Snapshot | None:
         """Return the good one, or the one before if going back to it has just failed."""
         if (good := self.good) is None:
             return None
         self.wait()
-        if len(self._kept) > 1 and (good is self._kept[0] or (again and good.restored)):
-            self._spare.append(self._kept.pop())
+        if good is self._kept[0] or (again and good.restored):
+            self.discard_newest()
         chosen = self._kept[-1]
         chosen.restored, chosen.steps_until_trusted, self._last = True, 0, step
         return chosen

@@ -10,6 +10,7 @@ import hashlib
 import json
 import os
 import re
+import secrets
 import shutil
 import tempfile
 from collections.abc import Callable
@@ -24,9 +25,10 @@ from precision_plugin.reporting.incidents import logger
 
 FORMAT = 1
 
-_KEPT = 2
 _NAME = re.compile(r"(\d{6,})-step-\d+")
 _MANIFEST = "manifest.json"
+_HELD = "held"
+_UNREADABLE = (OSError, ValueError, LookupError, TypeError)
 
 
 class _Fault(NamedTuple):
@@ -40,10 +42,12 @@ class _Fault(NamedTuple):
 class Store:
     """Writes checkpoints in the background, deletes old ones, and finds the newest whole one."""
 
-    def __init__(self, folder: Path, ranks: Ranks) -> None:
-        self.folder, self._ranks = folder, ranks
-        self._run: str | None = None
-        """The name of this run's first checkpoint. Those of other runs are never deleted."""
+    def __init__(self, folder: Path, ranks: Ranks, keep: int = 2) -> None:
+        self.folder, self._ranks, self._keep = folder, ranks, keep
+        self._run = secrets.token_hex(8)
+        """Marks this run's checkpoints. Those of other runs are never deleted."""
+        self._serial = 0
+        """The highest number of a checkpoint, when the ranks last agreed on it."""
         self._damaged: set[Path] = set()
         self._writing: Future[str | None] | None = None
 
@@ -59,7 +63,9 @@ class Store:
                 name = Path(token.name).name
             except OSError as error:
                 logger.error("No checkpoint can be written in %s: %s", self.folder, error.strerror)
-            name = self._ranks.broadcast_object(name)
+            name, self._run, self._serial = self._ranks.broadcast_object(
+                (name, self._run, self._highest_serial())
+            )
             if name is not None and not self._ranks.all((self.folder / name).exists()):
                 raise SettingsError(
                     f"checkpoint_dir must be one folder that every rank sees. Rank "
@@ -71,16 +77,47 @@ class Store:
         found = {path: _NAME.fullmatch(path.name) for path in self.folder.glob("*-step-*")}
         return [path for _, path in sorted((int(m[1]), p) for p, m in found.items() if m)]
 
-    def write(self, step: int, fill: Callable[[Path], None]) -> tuple[Path, Future[str | None]]:
-        """Have `fill` write this rank's part in the background. The future says what went wrong."""
+    def write(
+        self, step: int, fill: Callable[[Path], None], together: bool = True
+    ) -> tuple[Path, Future[str | None]]:
+        """Have `fill` write this rank's part in the background. The future says what went wrong.
+
+        Unless they are `together`, the ranks come to the same name without communicating.
+        """
         self.wait()
-        serial = max((int(path.name.partition("-")[0]) for path in self.listing()), default=0)
-        name = self._ranks.broadcast_object(f"{serial + 1:06}-step-{step}")
-        self._run = self._run or name
+        if together or self._ranks.size == 1:
+            self._serial = self._ranks.broadcast_object(self._highest_serial())
+        self._serial += 1
+        name = f"{self._serial:06}-step-{step}"
         pool = ThreadPoolExecutor(1, "precision-plugin")  # Python waits for it before exiting
         self._writing = pool.submit(self._write, self.folder / name, fill)
         pool.shutdown(wait=False)
         return self.folder / name, self._writing
+
+    def hold(self, step: int) -> Path | None:
+        """Keep this run's newest checkpoint up to `step`, in place of any that was held before."""
+        self.wait()
+        if self._ranks.rank > 0:
+            return None
+        own = [path for path in self.listing() if self._is_whole_and_ours(path)]
+        if not (earlier := [p for p in own if int(p.name.rpartition("-")[2]) <= step]):
+            return None
+        try:
+            (earlier[-1] / _HELD).touch()
+            for path in set(own) - {earlier[-1]}:
+                (path / _HELD).unlink(missing_ok=True)
+        except OSError as error:
+            logger.error("%s could not be marked as held: %s", earlier[-1], error)
+            return None
+        return earlier[-1]
+
+    def count_runs(self) -> int:
+        """Return how many runs have a checkpoint in the folder."""
+        runs = set()
+        for path in self.listing():
+            with suppress(*_UNREADABLE):
+                runs.add(_manifest(path / "rank-0")["run"])
+        return len(runs)
 
     def wait(self) -> None:
         if self._writing is not None:
@@ -135,20 +172,28 @@ class Store:
         return None
 
     def _prune(self) -> None:
-        """Keep this run's two newest whole checkpoints, and all that came after them."""
+        """Keep this run's newest whole checkpoints, all that came after them, and the held one."""
         whole = 0
         for path in reversed(self.listing()):
-            try:
-                if _manifest(path / "rank-0")["run"] != self._run:
-                    continue
-                sound = path not in self._damaged and all(map(Path.is_dir, _parts(path)))
-            except FileNotFoundError:
-                sound = False
-            except (OSError, ValueError, LookupError, TypeError):
-                continue  # there is no telling whose it is
-            if whole >= _KEPT:
+            if (sound := self._is_whole_and_ours(path)) is None:
+                continue
+            if whole >= self._keep and not (path / _HELD).exists():
                 shutil.rmtree(path, ignore_errors=True)
             whole += sound
+
+    def _is_whole_and_ours(self, path: Path) -> bool | None:
+        """None means that it is another run's, or that there is no telling whose it is."""
+        try:
+            if _manifest(path / "rank-0")["run"] != self._run:
+                return None
+            return path not in self._damaged and all(map(Path.is_dir, _parts(path)))
+        except FileNotFoundError:
+            return False
+        except _UNREADABLE:
+            return None
+
+    def _highest_serial(self) -> int:
+        return max((int(path.name.partition("-")[0]) for path in self.listing()), default=0)
 
     def _find_fault(self, path: Path) -> _Fault | None:
         """Check this rank's share of the parts."""
@@ -162,7 +207,7 @@ class Store:
                         return _Fault(f"{part.name}/{name} does not match its checksum")
         except SettingsError:
             raise
-        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        except (*_UNREADABLE, AttributeError) as error:
             return _Fault(f"it cannot be read ({error!r})")
         return None
 

@@ -1,18 +1,21 @@
 """Everything that training changes: how to check it, and how to put it back."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import SGD, Optimizer
 
 from precision_plugin import nested
+from precision_plugin.isolation.undo import overwrite
 from precision_plugin.model import ModelTree
 from precision_plugin.numerics import gradients
 from precision_plugin.numerics.finite import can_overflow, checksum, is_plain, largest, non_finite
 from precision_plugin.parallel import local, pieces
 from precision_plugin.ranks import Ranks
+from precision_plugin.recovery.buffers import BufferWrites
 from precision_plugin.recovery.copies import HostCopy
 
 SCHEDULED = ("lr", "initial_lr", "momentum", "betas", "weight_decay")
@@ -47,7 +50,9 @@ class TrainingState:
         self.frozen: dict[str, Tensor] = {}
         self.only_device: torch.device | None = None
         """The device of the trained weights, if they are all on one."""
-        self._checksums: dict[str, int] = {}
+        self.checksums: dict[str, int] = {}
+        """Those of the frozen weights, at the latest call of `frozen_checksums`."""
+        self.buffer_writes = BufferWrites()
         self._group_sizes: list[int] = []
         self._exempt: set[str] = set()
         self._seen: set[str] = set()
@@ -94,7 +99,7 @@ class TrainingState:
         known = set(self.trained.values())
         self.trained = {name: p for name, p in weights.items() if p.requires_grad or p in known}
         self.frozen = {name: p for name, p in weights.items() if name not in self.trained}
-        self._group_sizes, self._checksums = self._sizes(), {}
+        self._group_sizes, self.checksums = self._sizes(), {}
         devices = {p.device for p in self.trained.values()}
         self.only_device = devices.pop() if len(devices) == 1 else None
 
@@ -107,24 +112,25 @@ class TrainingState:
         own = {name: checksum(local(p)) * pieces(p) for name, p in floats.items()}
         everyone = self.ranks.gather(own)
         sums = {name: sum(each.get(name, 0) for each in everyone) // len(everyone) for name in own}
-        self.thaw([name for name in sums if self._checksums.get(name, sums[name]) != sums[name]])
-        self._checksums = {name: value for name, value in sums.items() if name in self.frozen}
-        return self._checksums
+        self.thaw([name for name in sums if self.checksums.get(name, sums[name]) != sums[name]])
+        self.checksums = {name: value for name, value in sums.items() if name in self.frozen}
+        return self.checksums
 
     @property
     def checked(self) -> bool:
         return bool(self._seen)
 
-    def first_nonfinite(self) -> str | None:
-        """Return the name of a tensor that has become non-finite on this rank, if there is one.
+    def find_nonfinite(self) -> tuple[str | None, list[str]]:
+        """Return a weight or moment that has become non-finite on this rank, and spoilt buffers.
 
         A mask or an observer's minimum is infinite on purpose. So what was non-finite when first
         seen is exempt, unless it is a NaN in a trained weight.
         """
-        moments = dict(self._optimizer_tensors())
-        named = self.weights() | moments
+        moments, buffers = dict(self._optimizer_tensors()), self._buffers_by_path()
+        named = {n: t for n, t in self.weights().items() if n in self.trained} | moments | buffers
         for label, each in self.registered.items():
-            named |= dict(nested.named(each.state_dict(), label))
+            tensors = nested.named(each.state_dict(), label)
+            named |= {n: t for n, t in tensors if f"registered/{n}" not in buffers}
         named = {name: local(tensor) for name, tensor in named.items()}
         bad = non_finite(named)
         for name in bad:
@@ -132,7 +138,16 @@ class TrainingState:
             if fresh and not (name in self.trained and named[name].isnan().any()):
                 self._exempt.add(name)
         self._seen |= named.keys()
-        return next((name for name in bad if name not in self._exempt), None)
+        bad = [name for name in bad if name not in self._exempt]
+        spoilt = [path for path in bad if path in buffers and self._is_spoilt(path, named[path])]
+        return next((name for name in bad if name not in buffers), None), spoilt
+
+    def _is_spoilt(self, path: str, buffer: Tensor) -> bool:
+        """A NaN is damage unless the user put it there. Only in a statistic is +inf damage too."""
+        name, writes = path.removeprefix("model/"), self.buffer_writes
+        if writes.is_statistic(name):
+            return bool((buffer.isnan() | (buffer == math.inf)).any())
+        return not writes.was_set_between_steps(name) and bool(buffer.isnan().any())
 
     def largest_weight(self) -> float:
         weights = [local(p) for name, p in self.trained.items() if name not in self._exempt]
@@ -163,12 +178,34 @@ class TrainingState:
 
     @torch.inference_mode(False)
     def restore(self, saved: HostCopy, keep: tuple[str, ...] = SCHEDULED) -> None:
-        """Put back a copy of `live()`, but for the optimizer options to `keep`."""
+        """Put back a copy of `live()`, but for the optimizer options to `keep`.
+
+        If any are kept this is a rollback, which also keeps the buffers that the user has set.
+        """
         self.tree.wrappers.reshard()
-        saved.copy_into("model", self.weights())
+        weights = self.weights()
+        for name, buffer in self.tree.buffers().items() if keep else ():
+            if name in weights and self.buffer_writes.is_users(name, buffer):
+                del weights[name]
+        saved.copy_into("model", weights)
         self._restore_optimizers(saved, keep)
         for label, state in saved.rebuild("registered", spare={}).items():
             self.registered[label].load_state_dict(state)
+
+    def restore_buffers(self, saved: HostCopy, paths: Sequence[str]) -> None:
+        """Put back these buffers alone. All ranks call this together."""
+        buffers = self._buffers_by_path()
+        for path in paths:
+            overwrite(local(buffers[path]), saved.tensor(path))
+
+    def _buffers_by_path(self) -> dict[str, Tensor]:
+        """The model's and the registered modules', by their paths in `live()`."""
+        found = {f"model/{n}": t for n, t in self.weights().items() if n not in self.trained}
+        for label, each in self.registered.items():
+            if isinstance(each, nn.Module):
+                buffers, saved = dict(each.named_buffers()), each.state_dict()
+                found |= {f"registered/{label}/{n}": t for n, t in buffers.items() if n in saved}
+        return found
 
     def _registered_states(self) -> dict[str, Any]:
         return {label: each.state_dict() for label, each in self.registered.items()}

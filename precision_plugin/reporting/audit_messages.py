@@ -1,22 +1,22 @@
 """What the audit says of a fault that stays finite, and of what it could not check."""
 
-import json
 import math
 from collections.abc import Sequence
 
 from precision_plugin.auditing.findings import Finding
 from precision_plugin.auditing.suspects import Harm
-from precision_plugin.model import ROOT
+from precision_plugin.model import ROOT, ModelTree
+from precision_plugin.reporting.exclude_rules import exclude_setting
 from precision_plugin.reporting.messages import describe
 from precision_plugin.settings import DTYPE_NAMES
 
 _NAMED = 3
 
 
-def promoted(name: str, finding: Finding) -> str:
+def promoted(name: str, finding: Finding, tree: ModelTree | None = None) -> str:
     """`name` is one of `finding.modules`."""
     subject = "It" if name == finding.origin.module and finding.victim is None else _label(name)
-    advice = f"\n  To start that way: {_exclude([name])}" if name != ROOT else ""
+    advice = f"\n  To start that way: {exclude_setting([name], tree)}" if name != ROOT else ""
     return f"{_fault(finding)}\n  {subject} now runs in fp32, and {_after(finding)}.{advice}"
 
 
@@ -30,13 +30,14 @@ def buffer_widened(finding: Finding) -> str:
     return f"{_fault(finding)}\n  It is now kept in fp32, and {_after(finding)}."
 
 
-def not_healed(finding: Finding) -> str:
-    return f"{_fault(finding)}\n  Healing is off, so training goes on as it is. {_advice(finding)}"
+def not_healed(finding: Finding, tree: ModelTree | None = None) -> str:
+    advice = _advice(finding, tree)
+    return f"{_fault(finding)}\n  Healing is off, so training goes on as it is. {advice}"
 
 
-def advised(finding: Finding) -> str:
+def advised(finding: Finding, tree: ModelTree | None = None) -> str:
     """For a finding whose cure is left to the user."""
-    return f"{_fault(finding)}\n  {_advice(finding)}"
+    return f"{_fault(finding)}\n  {_advice(finding, tree)}"
 
 
 def not_audited(cause: str) -> str:
@@ -90,8 +91,8 @@ def _after(finding: Finding) -> str:
     return f"a replay is {finding.after:.2%} off"
 
 
-def _advice(finding: Finding) -> str:
-    cures = [_exclude(finding.modules)] if finding.modules else []
+def _advice(finding: Finding, tree: ModelTree | None) -> str:
+    cures = [exclude_setting(finding.modules, tree)] if finding.modules else []
     if finding.scale is not None:
         cures.append(f"init_scale={finding.scale:.0f}")
     if finding.harm is Harm.BUFFER:
@@ -103,7 +104,3 @@ def _label(name: str) -> str:
     if name == ROOT:
         return "The top-level code"
     return f"module {name}" if name[0].isdigit() else name
-
-
-def _exclude(names: Sequence[str]) -> str:
-    return f"exclude={json.dumps(list(names), ensure_ascii=False)}"

@@ -63,7 +63,7 @@ def draw(run: Run) -> str:
             _draw_series(panel, columns[~redone], _LINE)
             _draw_axis(panel, name, columns[:, 3:])
             _draw_rules(panel, marks)
-        panels[-1].set_xlabel("ClosureStep")
+        panels[-1].set_xlabel("Step")
         panels[-1].xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
         panels[-1].xaxis.set_major_formatter("{x:,.0f}")
         figure.align_ylabels(panels)

@@ -9,9 +9,11 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from precision_plugin.diagnosis.origin import Origin
+from precision_plugin.model import ModelTree
 from precision_plugin.ranks import process_rank
-from precision_plugin.reporting import messages
+from precision_plugin.reporting import rollback_messages as messages
 from precision_plugin.reporting.batches import MicroBatches
+from precision_plugin.reporting.exclude_rules import anchored_rules
 from precision_plugin.reporting.folding import Repeats
 from precision_plugin.reporting.run_folder import RunFolder
 from precision_plugin.settings import Settings
@@ -59,11 +61,18 @@ class IncidentLog:
         self._folder = RunFolder(self.counts)
 
     def open(
-        self, settings: Settings, default_dir: str | None, choice: dict[str, Any], rank: int
+        self,
+        settings: Settings,
+        default_dir: str | None,
+        choice: dict[str, Any],
+        rank: int,
+        tree: ModelTree | None = None,
     ) -> None:
         """Begin a stretch of training. `default_dir` is the framework's own run folder."""
         self.is_open = True
-        self._folder.start(settings, default_dir, choice, rank)
+        self._folder.start(
+            settings, default_dir, choice, rank, anchored_rules(tree) if tree else {}
+        )
         # Plain loops seldom close. This runs when the log is collected, or else at exit.
         weakref.finalize(self, self._folder.abandon, os.getpid())
 

@@ -1,16 +1,15 @@
 """What each diagnosis says to someone who has just lost a run: the cause, and what to do."""
 
-import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
-from torch.optim import Optimizer
 
 from precision_plugin.diagnosis.origin import Kind, Origin
 from precision_plugin.diagnosis.search import NoRepair, Repair, Why
-from precision_plugin.model import ROOT
+from precision_plugin.model import ROOT, ModelTree
 from precision_plugin.numerics.regions import Scope
+from precision_plugin.reporting.exclude_rules import exclude_setting
 from precision_plugin.settings import DTYPE_NAMES
 
 NOT_REPRODUCED = (
@@ -41,12 +40,6 @@ MID_UPDATE = "{}\n  The optimizer was in the middle of its update."
 BACKWARD_FAULT = "the loss is finite but a gradient is not. The next steps look for the cause."
 PROMOTED_TOO_LATE = "its gradients were computed before the promotion."
 EDITED_GRADIENTS = "a gradient became non-finite between the backward and the step."
-EXPLODED = "the weights have blown up: a snapshot does far better on two batches."
-OUTGROWN = "step after step fails, and the weights have grown a hundredfold since the snapshot."
-OVERFLOWED_AND_OUTGROWN = (
-    "the model overflowed, and its weights have grown a hundredfold since the snapshot."
-)
-NOT_SAVED = "The model holds the last good state, but it could not be saved."
 
 
 def describe(origin: Origin) -> str:
@@ -71,7 +64,9 @@ def describe(origin: Origin) -> str:
     return f"{_label(origin.module)} {what}{size}{location}{rank}"
 
 
-def promoted(name: str, origin: Origin, sequel: str, scope: Scope = Scope.OWN) -> str:
+def promoted(
+    name: str, origin: Origin, sequel: str, tree: ModelTree, scope: Scope = Scope.OWN
+) -> str:
     cause = describe(origin)
     if name != ROOT and origin.module == ROOT and origin.field is None:
         what = cause.removeprefix(_label(ROOT))
@@ -82,7 +77,7 @@ def promoted(name: str, origin: Origin, sequel: str, scope: Scope = Scope.OWN) -
             f"{cause}\n  {_subject(name, origin)} now runs in fp32, with its own casts to half "
             f"overridden{sequel}.\n  To start that way, remove them: `exclude` does not."
         )
-    return f"{cause}\n  {_now_in_fp32(name, origin, sequel)}"
+    return f"{cause}\n  {_now_in_fp32(name, origin, sequel, tree)}"
 
 
 def not_put_back(names: Sequence[str]) -> str:
@@ -96,43 +91,11 @@ def rescaled(old: float, new: float, sequel: str) -> str:
     return f"the gradients overflowed at loss scale {old:,.10g}. It is now {new:,.10g}{sequel}."
 
 
-def diverged(level: float, loss: float, by_replay: bool) -> str:
-    evidence = "it stays there, and the gradient blames the updates since the snapshot"
-    if by_replay:
-        evidence = "a snapshot does far better both on this batch and on an earlier one"
-    return f"the loss rose from about {level:.4g} to {loss:.4g}, and {evidence}."
-
-
-def rolled_back(cause: str, step: int, lr_factor: float) -> str:
-    again = f"\n  This came soon after another rollback. {backed_off(lr_factor)}"
-    return (
-        f"{cause}\n  Model and optimizer are back where they were before step {step}. "
-        f"The data and the schedule go on.{again if lr_factor != 1 else ''}"
-    )
-
-
-def backed_off(lr_factor: float) -> str:
-    return f"Updates now use {lr_factor:g} times the scheduled learning rate."
-
-
-def advice(optimizers: Iterable[Optimizer], lr_factor: float) -> str:
-    """Say what most likely keeps a run diverging, and what to try."""
-    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
-    if any(group.get("eps") == 0 for group in groups):
-        return "The likely cause is the optimizer's eps of 0, which allows 0 / 0. Try 1e-8."
-    rates = [float(group["lr"]) for group in groups if group.get("lr") is not None]
-    tried = f", which is {max(rates):g}" if rates else ""
-    tried += f" (and {lr_factor:g} times that was tried)" if lr_factor != 1 else ""
-    return (
-        f"The likely cause is the learning rate{tried}. Try a lower learning rate, a longer "
-        "warm-up or gradient clipping."
-    )
-
-
-def not_healed(repair: Repair) -> str:
+def not_healed(repair: Repair, tree: ModelTree) -> str:
     cause = describe(next(iter(repair.blamed.values())))
     whole = ' ("" is the whole model)' if ROOT in repair.blamed else ""
-    return f"{cause}\n  Healing is off. This makes it finite: {_exclude(repair.blamed)}{whole}"
+    setting = exclude_setting(repair.blamed, tree)
+    return f"{cause}\n  Healing is off. This makes it finite: {setting}{whole}"
 
 
 def no_repair(finding: NoRepair, missed: Sequence[str] = ()) -> str:
@@ -154,8 +117,8 @@ def no_repair(finding: NoRepair, missed: Sequence[str] = ()) -> str:
     return f"{cause}\n  {reason[finding.why]}"
 
 
-def _now_in_fp32(name: str, origin: Origin, sequel: str) -> str:
-    advice = f"\n  To start that way: {_exclude([name])}" if name != ROOT else ""
+def _now_in_fp32(name: str, origin: Origin, sequel: str, tree: ModelTree) -> str:
+    advice = f"\n  To start that way: {exclude_setting([name], tree)}" if name != ROOT else ""
     return f"{_subject(name, origin)} now runs in fp32{sequel}.{advice}"
 
 
@@ -167,10 +130,6 @@ def _label(name: str | None) -> str:
     if not name:
         return "The top-level code"
     return f"module {name}" if name[0].isdigit() else name
-
-
-def _exclude(names: Iterable[str]) -> str:
-    return f"exclude={json.dumps(list(names), ensure_ascii=False)}"
 
 
 def _figure(value: float) -> str:

@@ -8,6 +8,7 @@ import jinja2
 
 from precision_plugin.model import ROOT
 from precision_plugin.reporting import chart, summary
+from precision_plugin.reporting.exclude_rules import exclude_rules
 from precision_plugin.reporting.reader import Run
 
 _MOST_CAUSES = 200
@@ -41,7 +42,7 @@ def render(run: Run, title: str) -> str:
 def _snippet(run: Run) -> str:
     start = run.starts[-1]
     keywords = {"dtype": start.dtype, **start.settings}
-    rules = summary.exclude_rules(keywords.pop("exclude"), run.promotions)
+    rules = exclude_rules(keywords.pop("exclude"), run.promotions, run.rules)
     lines = [f"    {name}={_literal(value)}," for name, value in keywords.items()]
     if rules:
         lines += ["    exclude=[", *(f"        {_literal(rule)}," for rule in rules), "    ],"]

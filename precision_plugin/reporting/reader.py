@@ -1,6 +1,7 @@
 """Read `incidents.jsonl` in one pass, keeping little more than its numbers."""
 
 import json
+import math
 from array import array
 from collections import defaultdict
 from collections.abc import Hashable
@@ -14,6 +15,11 @@ from precision_plugin.reporting.folding import cause_of
 from precision_plugin.reporting.jsonl_writer import FILE_NAME, FORMAT
 
 SPAN_WIDTH = 3 + 3 * len(SERIES)
+
+_DAMAGE = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
+_MOST_STEPS = 10**12
+_LARGEST_FIGURE = 1e100
+"""An axis needs room to compute with. Past this a figure is drawn as infinite."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +57,8 @@ class Run:
         self.causes: dict[Hashable, Cause] = {}
         self.promotions: dict[str, Cause | None] = {}
         """Those in force at the end. One from a checkpoint may have no cause in this file."""
+        self.rules: dict[str, str] = {}
+        """The `exclude` rule of each module whose name would match others too."""
         self.steps = 0
         self.ended = False
         self.damaged_lines = 0
@@ -70,26 +78,33 @@ class Run:
                 self._add_end(row)
 
     def _add_start(self, row: dict[str, Any]) -> None:
-        if row["format"] != FORMAT:
+        if type(row["format"]) is int and row["format"] > FORMAT:
             raise _OtherFormat(row["format"])
+        if row["format"] != FORMAT:
+            raise ValueError(row["format"])
         hardware, reasons, warnings = map(
             _texts, (row["hardware"], row["reasons"], row["warnings"])
         )
         settings = {**row["settings"], "exclude": _texts(row["settings"].get("exclude", []))}
+        if any(isinstance(v, list | dict) for k, v in settings.items() if k != "exclude"):
+            raise TypeError(settings)
+        rules = row.get("rules", {})
+        self.rules = dict(zip(rules, _texts(list(rules.values())), strict=True))
         time, dtype = _texts([row["time"], row["dtype"]])
         self.starts.append(Start(time, dtype, hardware, reasons, warnings, settings))
         self.ended, self._just_started = False, True
 
     def _add_span(self, row: dict[str, Any]) -> None:
         loss, scale, norm = row["loss"], row["scale"], row["grad_norm"]
-        figures = [*map(float, (row["step"], row["last"], row["count"], *loss, *scale, *norm))]
-        if not (len(loss) == len(scale) == len(norm) == 3 and figures[2] >= 1):
+        first, last, count = map(_count, (row["step"], row["last"], row["count"]))
+        figures = [first, last, count, *map(_figure, (*loss, *scale, *norm))]
+        if not (len(loss) == len(scale) == len(norm) == 3 and count >= 1):
             raise ValueError(row)
-        self._reach(int(row["step"]), int(row["last"]))
+        self._reach(first, last)
         self.spans.fromlist(figures)
 
     def _add_incident(self, row: dict[str, Any]) -> None:
-        step, action, key = int(row["step"]), str(row["action"]), cause_of(row)
+        step, action, key = _count(row["step"]), str(row["action"]), cause_of(row)
         if action != "upcast":  # which comes before a checkpoint has set the step
             self._reach(step, step)
         text = row["message"].removeprefix(f"step {step}: ")
@@ -106,7 +121,7 @@ class Run:
     def _add_end(self, row: dict[str, Any]) -> None:
         if row["promoted"] is not None:
             self._keep_only(row["promoted"])
-        self.steps, self.ended = int(row["step"]), True
+        self.steps, self.ended = _count(row["step"]), True
 
     def _keep_only(self, names: list[str]) -> None:
         self.promotions = {name: self.promotions.get(name) for name in _texts(names)}
@@ -123,9 +138,7 @@ class Run:
 
 
 class _OtherFormat(Exception):
-    """The log is from a release with another format."""
-
-    pass
+    """The log is from a release with a later format."""
 
 
 def read(path: Path) -> Run:
@@ -139,11 +152,27 @@ def read(path: Path) -> Run:
                     f"{path} has format {found.args[0]!r}, and this version of precision-plugin "
                     f"reads format {FORMAT}. Upgrade it."
                 ) from None
-            except (ValueError, LookupError, TypeError, AttributeError, OverflowError):
+            except _DAMAGE:
                 run.damaged_lines += 1
+    if not run.starts and (run.spans or run.marks):  # the header itself was damaged
+        unknown = Start("at an unknown time", "auto", ["unknown hardware"], [], [], {"exclude": []})
+        run.starts.append(unknown)
     if not run.starts:
         raise SettingsError(f'{path} is not an {FILE_NAME}: it has no "start" line in UTF-8 JSON.')
     return run
+
+
+def _count(value: Any) -> int:
+    if not 0 <= (count := int(value)) <= _MOST_STEPS:
+        raise ValueError(value)
+    return count
+
+
+def _figure(value: Any) -> float:
+    figure = float(value)
+    if abs(figure) > _LARGEST_FIGURE:
+        return math.copysign(math.inf, figure)
+    return 0.0 if abs(figure) < 1 / _LARGEST_FIGURE else figure
 
 
 def _texts(value: Any) -> list[str]:

@@ -26,16 +26,23 @@ class RunFolder:
         self._spans = Downsampler()
         self._batches: BatchStore | None = None
         self._exclude: list[str] = []
+        self._rules: dict[str, str] = {}
         self._promoted: dict[str, None] = {}
         self._steps = 0
         self._has_news = False
         self._write_failed = False
 
     def start(
-        self, settings: Settings, default_dir: str | None, choice: dict[str, Any], rank: int
+        self,
+        settings: Settings,
+        default_dir: str | None,
+        choice: dict[str, Any],
+        rank: int,
+        rules: dict[str, str],
     ) -> None:
+        self._rules, header = rules, choice | ({"rules": rules} if rules else {})
         folder = settings.log_dir or _local(default_dir)
-        self._writer.start(folder if rank == 0 else None, settings, choice)
+        self._writer.start(folder if rank == 0 else None, settings, header)
         self._batches = BatchStore(settings.log_dir, rank) if settings.log_dir else None
         self._exclude = keywords(settings).get("exclude", [])
         self._has_news = True
@@ -71,7 +78,7 @@ class RunFolder:
         if promoted is not None:
             self._promoted = dict.fromkeys(promoted)
         self._write(self._spans.cut(), {"type": "end", "step": steps, "promoted": promoted})
-        text = summary(steps, self._counts, self._exclude, list(self._promoted))
+        text = summary(steps, self._counts, self._exclude, list(self._promoted), self._rules)
         if self._batches is not None and self._batches.used:
             text += f"\n  The first failing batches are in {self._batches.folder}"
         if (path := self._writer.path) is not None and not self._write_failed:

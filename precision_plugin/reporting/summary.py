@@ -1,10 +1,10 @@
 """What a run amounted to, in the words that the last message and the report share."""
 
-import glob
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from precision_plugin.model import ROOT
+from precision_plugin.reporting.exclude_rules import exclude_rules
 
 NOUNS = {
     "promote": "promotion",
@@ -24,15 +24,16 @@ def needed_repair(counts: Mapping[str, int]) -> bool:
     return any(counts.get(action) for action in ("promote", "rollback", "skip"))
 
 
-def exclude_rules(given: Iterable[str], promoted: Iterable[str]) -> list[str]:
-    """Return the whole of `exclude` for a next run. As a rule, ROOT would be the whole model."""
-    return list(dict.fromkeys([*given, *(glob.escape(name) for name in promoted if name != ROOT)]))
-
-
-def summary(steps: int, counts: Mapping[str, int], given: list[str], promoted: list[str]) -> str:
+def summary(
+    steps: int,
+    counts: Mapping[str, int],
+    given: list[str],
+    promoted: list[str],
+    anchored: Mapping[str, str],
+) -> str:
     tally = [counted(counts[action], noun) for action, noun in NOUNS.items() if counts.get(action)]
     lines = [f"After {counted(steps, 'step')}: {', '.join(tally) or 'no incidents'}."]
-    if (rules := exclude_rules(given, promoted)) != exclude_rules(given, ()):
+    if (rules := exclude_rules(given, promoted, anchored)) != exclude_rules(given, (), {}):
         pasted = json.dumps(rules, ensure_ascii=False)
         lines.append(f"To start with the promoted modules in fp32: exclude={pasted}")
     if ROOT in promoted:

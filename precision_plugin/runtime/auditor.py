@@ -154,7 +154,9 @@ class Auditor:
             self._say_once(Exception, audit_messages.not_audited(verdict.unsettled), alone)
         if not self._settings.heal:
             for finding in verdict.findings:
-                self._say_once(finding.origin.module, audit_messages.not_healed(finding), alone)
+                self._say_once(
+                    finding.origin.module, audit_messages.not_healed(finding, regions.tree), alone
+                )
         elif verdict.findings:
             self._schedule.note_promotions(unit, verdict.plan.keys() - regions.plan.keys())
             self._act(verdict, alone)
@@ -165,7 +167,7 @@ class Auditor:
         self._precision.regions.apply(verdict.plan)
         for finding in verdict.findings:
             for name in finding.modules:
-                text = audit_messages.promoted(name, finding)
+                text = audit_messages.promoted(name, finding, self._precision.tree)
                 promotion = Promotion(text, replace(finding.origin, module=name))
                 self._promotions.announce([promotion], alone)
             if finding.scale is not None:

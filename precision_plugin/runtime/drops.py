@@ -12,8 +12,8 @@ from precision_plugin.recovery.dropped_step import DroppedStep
 from precision_plugin.recovery.guard_state import GuardState
 from precision_plugin.recovery.manager import RollbackManager
 from precision_plugin.recovery.training_state import TrainingState
-from precision_plugin.reporting import messages
-from precision_plugin.reporting.incidents import IncidentLog
+from precision_plugin.reporting import rollback_messages as messages
+from precision_plugin.reporting.incidents import IncidentLog, logger
 from precision_plugin.runtime.precision import Precision
 from precision_plugin.runtime.run_state import RunState
 from precision_plugin.settings import Settings
@@ -35,35 +35,52 @@ class DropHandler:
     guard_state: Callable[[], GuardState]
 
     def find_nonfinite_state(self, ranks: Ranks) -> DroppedStep | None:
-        """Return a rollback if a weight, a buffer or optimizer state is non-finite on any rank."""
-        name, world = self.state.first_nonfinite(), self.state.ranks
-        where = f" on rank {world.rank}" if world.size > 1 else ""
-        found = DroppedStep("rollback", f"{name} is no longer finite{where}.") if name else None
-        return ranks.first(found)
+        """Return a rollback if weights, statistics or optimizer state are non-finite on a rank."""
+        found = self.rollback.find_nonfinite()
+        if ranks.all(found is None):
+            return None
+        drops = [drop for drop in ranks.gather(found) if drop is not None]
+        if whole := [drop for drop in drops if not drop.buffers]:
+            return whole[0]
+        return replace(drops[0], buffers=tuple(sorted({p for d in drops for p in d.buffers})))
 
     def end_step(self, drop: DroppedStep) -> None:
         """Act on the verdict of a step whose traces have been erased."""
         try:
-            persistent = self.run.dropped_in_a_row + 1 >= PERSISTENT
-            if drop.action == "rollback":
+            persistent = self.run.dropped_in_a_row + 1 >= PERSISTENT and not drop.on_weak_evidence
+            if drop.buffers:
                 self.roll_back(drop)
-            elif persistent and self.rollback.weights_have_outgrown():
-                self.roll_back(DroppedStep("rollback", messages.OUTGROWN))
+                self._skip(drop)
+            elif drop.on_weak_evidence and drop.action == "rollback" and self._is_spent():
+                self.rollback.stop_being_eager(self.run.step)
+                self._skip(drop)
+            elif drop.action == "rollback":
+                self.roll_back(drop)
+            elif persistent and (outgrown := self.rollback.check_outgrown(self.run.step)):
+                self.roll_back(outgrown)
             elif drop.action == "skip":
                 self._skip(drop)
             else:
                 self.log.record(self.run.step, drop.action, drop.cause)
         finally:
+            self.rollback.note_step_ends()
             self.run.count_dropped()
 
     def roll_back(self, drop: DroppedStep) -> None:
+        """Go back to a snapshot, or put back only the `buffers` that the drop names."""
         run, settings = self.run, self.settings
-        spent = run.spend_rollback()
+        if drop.buffers:
+            step = self.rollback.restore_buffers(run.step, drop)
+            text = messages.buffers_restored(drop.cause, len(drop.buffers), step)
+            logger.warning("step %d: %s", run.step, text)
+            return
+        on_trial, spent = run.budgets.lr_on_trial, run.spend_rollback()
         step = self._restore(drop, again=spent > 1)
-        backing_off = 1 < spent <= settings.max_rollbacks and settings.lr_backoff != 1
-        if backing_off:
+        can_back_off = spent <= settings.max_rollbacks and settings.lr_backoff != 1
+        if backing_off := can_back_off and (spent > 1 or on_trial):
             run.back_off()
-        text = messages.rolled_back(drop.cause, step, run.lr_factor if backing_off else 1)
+        factor, for_good = run.lr_factor if backing_off else 1, backing_off and on_trial
+        text = messages.rolled_back(drop.cause, step, not drop.non_finite, factor, for_good)
         self.log.record(run.step, "rollback", text)
         if spent > settings.max_rollbacks:
             self._stop(
@@ -72,11 +89,16 @@ class DropHandler:
                 f"  {messages.advice(self.state.optimizers, run.lr_factor)}"
             )
 
+    def _is_spent(self) -> bool:
+        return self.run.budgets.rollbacks >= self.settings.max_rollbacks
+
     def _skip(self, drop: DroppedStep) -> None:
         run, limit = self.run, self.settings.max_skips
         self.log.record(run.step, "skip", f"{drop.cause}\n  The step was skipped.", drop.origin)
+        if drop.on_weak_evidence or self.rollback.is_suspended():
+            return
         if (spent := run.spend_skip()) > limit:
-            normal = self.rollback.loss_is_normal(run.step)
+            normal = self.settings.divergence == "warn" or self.rollback.loss_is_normal(run.step)
             if not normal or self.find_nonfinite_state(self.state.ranks):
                 self._restore(drop, again=False)
             self._stop(
@@ -94,5 +116,6 @@ class DropHandler:
 
     def _stop(self, why: str) -> NoReturn:
         # Whoever resumes it has been told, and starts with full budgets.
-        where = self.rollback.save_before_stopping(replace(self.guard_state(), budgets=Budgets()))
+        budgets = Budgets(lr_ceiling=self.run.budgets.lr_ceiling)
+        where = self.rollback.save_before_stopping(replace(self.guard_state(), budgets=budgets))
         raise RecoveryError(f"step {self.run.step}: {why}\n  {where}")

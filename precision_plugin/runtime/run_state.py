@@ -1,7 +1,11 @@
 """The counters of a run."""
 
+import math
+
 from precision_plugin.numerics.loss_scale import LossScale
 from precision_plugin.recovery.budgets import Budgets
+from precision_plugin.reporting import rollback_messages
+from precision_plugin.reporting.incidents import logger
 from precision_plugin.settings import Settings
 
 
@@ -54,7 +58,8 @@ class RunState:
         self.set_scale(earlier.value, earlier.good_steps)
 
     def count_applied(self) -> None:
-        self._budgets.note_applied(self._settings.snapshot_every)
+        if self._budgets.note_applied(self._settings.snapshot_every):
+            self._undo_back_off()
         self._scale = self._scale.after_good_step()
         self._dropped_in_a_row = 0
         self._step += 1
@@ -72,7 +77,10 @@ class RunState:
         return self._budgets.spend_rollback()
 
     def back_off(self) -> None:
+        """If a back-off was undone not long ago, this one is permanent."""
         self._lr_factor *= self._settings.lr_backoff
+        if self._budgets.lr_on_trial:
+            self._budgets.lr_ceiling, self._budgets.lr_on_trial = self._lr_factor, False
 
     def jump_to(self, step: int) -> None:
         """Take the step from a framework's checkpoint."""
@@ -82,3 +90,13 @@ class RunState:
         self.jump_to(step)
         self._lr_factor = lr_factor if self._settings.lr_backoff != 1 else 1.0
         self._budgets = budgets.copy()
+
+    def _undo_back_off(self) -> None:
+        budgets = self._budgets
+        budgets.lr_on_trial = self._lr_factor < budgets.lr_ceiling
+        if budgets.lr_on_trial:
+            higher = self._lr_factor / self._settings.lr_backoff
+            all_undone = higher > budgets.lr_ceiling or math.isclose(higher, budgets.lr_ceiling)
+            self._lr_factor = budgets.lr_ceiling if all_undone else higher
+            text = rollback_messages.backed_off(self._lr_factor)
+            logger.info("step %d: the run has long been healthy. %s", self._step, text)

@@ -126,11 +126,11 @@ class Runtime:
         master_weights.prepare(self.tree, self.settings, self.log, self.run.step, optimizers)
         self.state.optimizers = list(optimizers)
         self.rescan_model()
-        self.rollback.snapshots.clear()  # older ones do not cover these optimizers
+        self.rollback.forget_snapshots(self.run.step)  # they do not cover these optimizers
 
     def register(self, objects: dict[str, Stateful]) -> None:
         self.state.registered.update(objects)
-        self.rollback.snapshots.clear()
+        self.rollback.forget_snapshots(self.run.step)
 
     def rescan_model(self) -> None:
         """Read the model again, since it has moved, gained a part or been wrapped."""
@@ -201,7 +201,7 @@ class Runtime:
     def finish(self) -> None:
         """Training has ended, though it may begin again."""
         self.promotions.confirm()
-        self.rollback.finish()
+        self.rollback.finish(self.guard_state())
         self.latest = None
         self.log.close(self.run.step, promoted_in(self.regions.plan))
 
@@ -238,7 +238,8 @@ class Runtime:
         self.latest = None
         if not self.log.is_open:
             selection = self.precision.selection.report()
-            self.log.open(self.settings, self.host.log_dir, selection, self.ranks.rank)
+            self.log.open(self.settings, self.host.log_dir, selection, self.ranks.rank, self.tree)
+        self.rollback.note_step_begins(self.run.step)
         due = self.rollback.snapshot_is_due(self.run.step)
         if (due or not self.state.checked) and self.check_state() and due:
             self.rollback.take_snapshot(self.guard_state())
@@ -248,7 +249,7 @@ class Runtime:
         self.promotions.share()
         if (drop := self.drops.find_nonfinite_state(self.ranks)) is not None:
             self.drops.roll_back(drop)
-        return drop is None
+        return drop is None or bool(drop.buffers)  # statistics are restored alone
 
     def update(self, apply: Callable[[], T], factor: float | Tensor = 1.0) -> T:
         """Call `apply`, which steps the optimizers, with the gradients multiplied by `factor`."""

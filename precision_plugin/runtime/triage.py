@@ -74,7 +74,7 @@ def triage(
         note = messages.not_put_back(runtime.isolation.missed) if runtime.isolation.missed else ""
         promotions = [
             Promotion(
-                messages.promoted(name, origin, ending, scopes[name]) + note,
+                messages.promoted(name, origin, ending, runtime.tree, scopes[name]) + note,
                 replace(origin, module=name),
             )
             for name, origin in blamed.items()
@@ -131,7 +131,9 @@ def _redo(
             return _skip(runtime, finding)
         if not runtime.settings.heal:
             name, origin = next(iter(finding.blamed.items()))
-            return DroppedStep("skip", messages.not_healed(finding), replace(origin, module=name))
+            return DroppedStep(
+                "skip", messages.not_healed(finding, runtime.tree), replace(origin, module=name)
+            )
         blamed |= finding.blamed
         runtime.regions.apply(finding.plan)
         outcome = attempt(runtime.run.scale.value)
@@ -169,7 +171,7 @@ def check_weights(runtime: Runtime, replay: Replay | None) -> DroppedStep | None
         replay.reset()
         replay = replace(replay, batches=[each.from_any_state() for each in replay.batches])
     with runtime.regions.trying({**runtime.regions.plan, ROOT: Scope.TREE}):
-        return runtime.rollback.check_overflow(replay)
+        return runtime.rollback.check_overflow(runtime.run.step, replay)
 
 
 def _may_be_weights(finding: Repair | NoRepair) -> bool:

@@ -17,8 +17,8 @@ from precision_plugin.integrations.accelerate import compat
 from precision_plugin.integrations.accelerate.launcher import launch_block
 from precision_plugin.integrations.accelerate.scaler import Scaler
 from precision_plugin.integrations.model_registry import ModelRegistry
+from precision_plugin.integrations.rotation import guarded_rotation
 from precision_plugin.model import unwrap
-from precision_plugin.patches import Patches
 from precision_plugin.ranks import ALONE
 from precision_plugin.reporting.incidents import logger
 
@@ -158,14 +158,15 @@ class Protected(_Accelerator):  # type: ignore[misc, valid-type]
     def save_state(self, *args: Any, **kwargs: Any) -> Any:
         """Damaged weights are not saved, and no older folder makes way for doubtful ones."""
         runtime, project = self._registry.runtime, self.project_configuration
-        with Patches() as patches:
-            if runtime.ranks.size == 1 or project.automatic_checkpoint_naming or self.is_fsdp2:
-                if not runtime.before_save():
-                    patches.set(project, "total_limit", None)
-            elif drop := runtime.drops.find_nonfinite_state(ALONE):  # others may not save
-                logger.error("The state was not saved: %s", drop.cause, extra={"own": True})
-                return None
-            return super().save_state(*args, **kwargs)
+        if runtime.ranks.size == 1 or project.automatic_checkpoint_naming or self.is_fsdp2:
+            deletes = project.automatic_checkpoint_naming and self.is_main_process
+            pattern = Path(self.project_dir, "checkpoints", "checkpoint_*") if deletes else None
+            with guarded_rotation(runtime, project, "total_limit", pattern):
+                return super().save_state(*args, **kwargs)
+        if drop := runtime.drops.find_nonfinite_state(ALONE):  # others may not save
+            logger.error("The state was not saved: %s", drop.cause, extra={"own": True})
+            return None
+        return super().save_state(*args, **kwargs)
 
     def load_state(self, *args: Any, **kwargs: Any) -> Any:
         """A stock checkpoint has a scaler's file only if it is from fp16."""

@@ -13,6 +13,7 @@ from precision_plugin.errors import PrecisionError, SettingsError
 from precision_plugin.guard import Guard, guard_for
 from precision_plugin.integrations.lightning import compat
 from precision_plugin.integrations.lightning.checkpoint_gate import CheckpointGate
+from precision_plugin.integrations.lightning.lr_find import suspend_during_lr_find
 from precision_plugin.model import ModelTree
 from precision_plugin.parallel import is_a
 from precision_plugin.patches import Patches
@@ -92,6 +93,7 @@ class LightningAdapter:
         self.runtime.patches.on_close(self.patches.close)
         if fitting:
             CheckpointGate(self.runtime, trainer.strategy, self.patches)
+            suspend_during_lr_find(self.runtime, trainer, self.patches)
 
     def watch_calls(self) -> AbstractContextManager[None]:
         return (self.loop or self._too_early()).watcher.watching()

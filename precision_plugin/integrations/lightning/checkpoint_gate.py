@@ -12,9 +12,12 @@ class CheckpointGate:
     """Stands in front of a strategy's saving and deleting, until `patches` closes."""
 
     def __init__(self, runtime: Runtime, strategy: Any, patches: Patches) -> None:
-        self._runtime = runtime
+        self._runtime, self._hold = runtime, runtime.rollback.hold
         self._sound = True
+        self._kept: list[str] = []
+        """Files that Lightning wanted to delete. They go once they are no longer needed."""
         patches.wrap(strategy, "lightning_module_state_dict", self._state_dict)
+        patches.wrap(strategy, "save_checkpoint", self._save)
         patches.wrap(strategy, "remove_checkpoint", self._remove)
 
     def _state_dict(self, original: Callable[[], Any]) -> Any:
@@ -22,8 +25,21 @@ class CheckpointGate:
         self._sound = self._runtime.before_save()
         return original()
 
+    def _save(
+        self, original: Callable[..., None], checkpoint: Any, filepath: Any, *args: Any, **kw: Any
+    ) -> None:
+        original(checkpoint, filepath, *args, **kw)
+        self._hold.note_saved(filepath, self._runtime.run.step)
+        self._kept = [path for path in self._kept if path != str(filepath)]
+
     def _remove(self, original: Callable[[Any], None], filepath: Any) -> None:
-        if self._sound:
+        if self._runtime.rollback.is_suspended():  # lr_find deletes its own temporary file
             original(filepath)
-        else:
+            return
+        self._kept.append(str(filepath))
+        for path in [path for path in self._kept if self._sound and not self._hold.holds(path)]:
+            original(path)
+            self._kept.remove(path)
+            self._hold.note_removed(path)
+        if str(filepath) in self._kept:
             logger.warning("%s is kept, since the run may be diverging.", filepath)
