@@ -18,6 +18,7 @@ Floats = NDArray[np.float64]
 COLOURS = {
     "promote": "#7c3aed",
     "rollback": "#dc2626",
+    "restore": "#db2777",
     "skip": "#d97706",
     "rescale": "#0d9488",
     "upcast": "#64748b",

@@ -20,7 +20,7 @@ from precision_plugin.settings import Settings
 
 logger = logging.getLogger("precision_plugin")
 
-Action = Literal["upcast", "rescale", "promote", "skip", "rollback"]
+Action = Literal["upcast", "rescale", "promote", "skip", "rollback", "restore"]
 
 _KEPT = 10_000
 

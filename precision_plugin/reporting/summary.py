@@ -9,10 +9,13 @@ from precision_plugin.reporting.exclude_rules import exclude_rules
 NOUNS = {
     "promote": "promotion",
     "rollback": "rollback",
+    "restore": "restore",
     "skip": "skip",
     "rescale": "rescale",
     "upcast": "upcast",
 }
+REPAIRS = ("promote", "rollback", "restore", "skip")
+"""The actions that a healthy run never needs."""
 ROOT_NOTE = "The top-level code was promoted. It has no rule, so each run finds that again."
 
 
@@ -21,7 +24,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def needed_repair(counts: Mapping[str, int]) -> bool:
-    return any(counts.get(action) for action in ("promote", "rollback", "skip"))
+    return any(counts.get(action) for action in REPAIRS)
 
 
 def summary(

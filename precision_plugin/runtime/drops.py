@@ -13,7 +13,7 @@ from precision_plugin.recovery.guard_state import GuardState
 from precision_plugin.recovery.manager import RollbackManager
 from precision_plugin.recovery.training_state import TrainingState
 from precision_plugin.reporting import rollback_messages as messages
-from precision_plugin.reporting.incidents import IncidentLog, logger
+from precision_plugin.reporting.incidents import IncidentLog
 from precision_plugin.runtime.precision import Precision
 from precision_plugin.runtime.run_state import RunState
 from precision_plugin.settings import Settings
@@ -72,7 +72,7 @@ class DropHandler:
         if drop.buffers:
             step = self.rollback.restore_buffers(run.step, drop)
             text = messages.buffers_restored(drop.cause, len(drop.buffers), step)
-            logger.warning("step %d: %s", run.step, text)
+            self.log.record(run.step, "restore", text)
             return
         on_trial, spent = run.budgets.lr_on_trial, run.spend_rollback()
         step = self._restore(drop, again=spent > 1)

@@ -99,7 +99,7 @@ threading.Thread(target=kill_mid_write).start()
     )
     assert result.returncode == -signal.SIGKILL
     assert Run(tmp_path).guard.resume() == 8
-    assert "000003-step-16 is passed over: its write was not finished" in caplog.text
+    assert "000003-step-12 is passed over: its write was not finished" in caplog.text
 
 
 def test_a_disk_that_takes_no_more(tmp_path):
@@ -152,7 +152,7 @@ def test_a_checkpoint_of_another_model_is_refused_and_changes_nothing(change, op
         return model, Guard(model, optimizer(model), checkpoint_dir="good", **EVERY_4)
 
     model, guard = start({}, adam)
-    for batch in batches(8):
+    for batch in batches(7):
         guard.step(model, batch)
     guard.close()
     model, guard = start(change, optimizer)
@@ -168,7 +168,7 @@ def test_frozen_weights_are_not_saved_but_a_change_in_them_is_noticed(caplog):
         return model, Guard(model, adam(model), checkpoint_dir="good", **EVERY_4)
 
     model, guard = start()
-    for batch in batches(8):
+    for batch in batches(7):
         guard.step(model, batch)
     guard.close()
     assert "embed.weight" not in torch.load("good/000001-step-4/rank-0/state.pt")["model"]

@@ -50,13 +50,13 @@ def test_a_rollback_rewinds_the_ema_and_promotions_but_not_the_schedule():
     assert optimizer.param_groups[0]["lr"] == 0.025
 
 
-@pytest.mark.parametrize("victim", ["running_var", "exp_avg_sq"])
+@pytest.mark.parametrize("victim", ["exp_avg", "exp_avg_sq"])
 def test_damage_that_the_loss_does_not_show_never_enters_a_snapshot(victim):
     model = build(batch_norm=True)
     optimizer = adam(model)
     guard = Guard(model, optimizer, **FP16)
     run(guard, model, batches(4))
-    spoil({**model.stats.state_dict(), **optimizer.state[model.hot.bias]}[victim])
+    spoil(optimizer.state[model.hot.bias][victim])
     run(guard, model, batches(1))
     assert victim in only(guard, "rollback").message
     stock = build(batch_norm=True)

@@ -211,10 +211,14 @@ def test_states_move_both_ways_between_this_and_stock(dtype):
     assert dtype == "bf16" or after[0].scaler.get_scale() == 64
 
 
-@pytest.mark.parametrize(("factor", "kept"), [(math.nan, ["1"]), (1e6, ["0", "1"])])
-def test_a_good_state_is_not_traded_for_a_damaged_one(factor, kept):
+@pytest.mark.parametrize(
+    ("factor", "divergence", "kept"),
+    [(math.nan, "warn", ["1"]), (1e6, "warn", ["0", "1"]), (1e6, "rollback", ["1"])],
+)
+def test_a_good_state_is_not_traded_for_a_damaged_one(factor, divergence, kept):
     project = ProjectConfiguration(".", automatic_checkpoint_naming=True, total_limit=1)
-    accelerator, _, model, optimizer = start(build(), options={"project_config": project})
+    options = {"project_config": project}
+    accelerator, _, model, optimizer = start(build(), options=options, divergence=divergence)
     train(accelerator, model, optimizer, batches(5))
     accelerator.save_state()
     model.head.weight.data *= factor

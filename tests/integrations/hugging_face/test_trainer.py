@@ -54,10 +54,14 @@ class Spoil(transformers.TrainerCallback):
             model.head.weight.data *= self.factor
 
 
-@pytest.mark.parametrize(("factor", "good"), [(math.nan, 12), (1e6, 6)])
-def test_save_total_limit_never_trades_a_good_checkpoint_for_a_bad_one(factor, good):
+@pytest.mark.parametrize(
+    ("factor", "divergence", "good"),
+    [(math.nan, "warn", 12), (1e6, "warn", 6), (1e6, "rollback", 12)],
+)
+def test_save_total_limit_never_trades_a_good_checkpoint_for_a_bad_one(factor, divergence, good):
     saving = {"save_strategy": "steps", "save_steps": 6, "save_total_limit": 1}
-    start(build(), batches(12), callbacks=[Spoil(factor)], **saving)[0].train()
+    settings = {"divergence": divergence}
+    start(build(), batches(12), settings, callbacks=[Spoil(factor)], **saving)[0].train()
     found = {path.parent.name: load_file(path) for path in Path("out").glob("*/model.safetensors")}
     assert [n for n, saved in found.items() if saved["head.weight"].abs().max() < 1] == [
         f"checkpoint-{good}"
