@@ -93,5 +93,5 @@ def test_a_fit_can_go_on_from_the_guards_own_checkpoint():
     plugin, model = fp16(**settings), build(gain=LOUD)
     resume = LambdaCallback(on_train_start=lambda *_: plugin.guard.resume())
     trainer = make_trainer(precision=plugin, callbacks=resume)
-    trainer.fit(Task(model, adam(model)), loader((batches(3) * 3)[4:]))
+    trainer.fit(Task(model, adam(model)), loader((batches(3) * 3)[8:]))
     assert_same(model, whole)
