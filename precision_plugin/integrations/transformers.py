@@ -93,9 +93,8 @@ class _TrainerAdapter(TrainerCallback):
         runtime, scheduler = self._loop.runtime, self._trainer.lr_scheduler
         schedulers = [scheduler] if isinstance(scheduler, Stateful) else []
         owners = [self._trainer]
-        runtime.bind(
-            replace(runtime.host, owners=owners, schedulers=schedulers, log_dir=args.output_dir)
-        )
+        host = replace(runtime.host, log_dir=args.output_dir, has_logger=bool(args.report_to))
+        runtime.bind(replace(host, owners=owners, schedulers=schedulers))
         for optimizer in self._registry.optimizers:
             validation.check_needs_no_closure(optimizer)
         take_in_companions(self._trainer, self._loop, self._registry.model_patches)

@@ -67,12 +67,12 @@ class IncidentLog:
         choice: dict[str, Any],
         rank: int,
         tree: ModelTree | None = None,
+        has_logger: bool = True,
     ) -> None:
         """Begin a stretch of training. `default_dir` is the framework's own run folder."""
         self.is_open = True
-        self._folder.start(
-            settings, default_dir, choice, rank, anchored_rules(tree) if tree else {}
-        )
+        rules = anchored_rules(tree) if tree else {}
+        self._folder.start(settings, default_dir, choice, rank, rules, has_logger)
         # Plain loops seldom close. This runs when the log is collected, or else at exit.
         weakref.finalize(self, self._folder.abandon, os.getpid())
 

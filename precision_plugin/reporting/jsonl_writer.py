@@ -14,28 +14,38 @@ FORMAT = 1
 FILE_NAME = "incidents.jsonl"
 
 _BACKLOG = 1000
+_LAZY_BACKLOG = 10_000
+"""Enough for the spans and rescales of ten million healthy steps."""
 
 
 class JsonlWriter:
     """Rows wait, up to a limit, until there is a file that takes them. None is held open."""
 
+    is_lazy = False
+    """Whether the rows wait until the run has something to report."""
+
     def __init__(self) -> None:
         self.path: Path | None = None
         self._backlog: deque[dict[str, Any]] = deque()
 
-    def start(self, folder: Path | None, settings: Settings, choice: dict[str, Any]) -> None:
+    def start(
+        self, folder: Path | None, settings: Settings, choice: dict[str, Any], lazy: bool
+    ) -> None:
+        if self.is_lazy:
+            self._backlog.clear()  # the last stretch was healthy, and needs no record
         self.path = folder and folder / FILE_NAME
+        self.is_lazy = lazy and self.path is not None and not os.path.exists(self.path)
         if self.path is not None:
             time = datetime.now(UTC).isoformat(timespec="seconds")
             header = {"type": "start", "format": FORMAT, "time": time, **choice}
             self._backlog.appendleft(header | {"settings": keywords(settings)})
 
     def add(self, row: dict[str, Any]) -> None:
-        if len(self._backlog) < _BACKLOG:
+        if len(self._backlog) < (_LAZY_BACKLOG if self.is_lazy else _BACKLOG):
             self._backlog.append(row)
 
     def flush(self) -> None:
-        if self.path is None or not self._backlog:
+        if self.path is None or self.is_lazy or not self._backlog:
             return
         if self._backlog[0]["type"] == "start":
             self.path.parent.mkdir(parents=True, exist_ok=True)

@@ -11,7 +11,7 @@ from typing import Any
 from precision_plugin.reporting.batches import BatchStore, MicroBatches
 from precision_plugin.reporting.downsampling import Downsampler
 from precision_plugin.reporting.jsonl_writer import JsonlWriter, keywords
-from precision_plugin.reporting.summary import needed_repair, summary
+from precision_plugin.reporting.summary import NOTHING_APPLIED, REPAIRS, needed_repair, summary
 from precision_plugin.settings import Settings
 
 logger = logging.getLogger("precision_plugin")
@@ -19,6 +19,9 @@ logger = logging.getLogger("precision_plugin")
 
 class RunFolder:
     """No failure to write ends a run. It holds only plain data, so it can be pickled."""
+
+    _any_applied = _any_dropped = False
+    """Of the steps since `start`."""
 
     def __init__(self, counts: Mapping[str, int]) -> None:
         self._counts = counts
@@ -39,17 +42,20 @@ class RunFolder:
         choice: dict[str, Any],
         rank: int,
         rules: dict[str, str],
+        has_logger: bool,
     ) -> None:
+        """A framework's own folder gets a file at once only if its logger is writing ours too."""
         self._rules, header = rules, choice | ({"rules": rules} if rules else {})
         folder = settings.log_dir or _local(default_dir)
-        self._writer.start(folder if rank == 0 else None, settings, header)
+        lazy = settings.log_dir is None and not (has_logger and settings.log_metrics)
+        self._writer.start(folder if rank == 0 else None, settings, header, lazy)
         self._batches = BatchStore(settings.log_dir, rank) if settings.log_dir else None
         self._exclude = keywords(settings).get("exclude", [])
-        self._has_news = True
+        self._has_news, self._any_applied, self._any_dropped = True, False, False
         self._write()
 
     def add_step(self, step: int, loss: float, scale: float, grad_norm: float) -> None:
-        self._steps = step + 1
+        self._steps, self._any_applied = step + 1, True
         if span := self._spans.add(step, loss, scale, grad_norm):
             self._write(span)
 
@@ -57,6 +63,10 @@ class RunFolder:
         self._steps, self._has_news = row["step"] + 1, True
         if row["action"] == "promote" and row["module"] is not None:
             self._promoted[row["module"]] = None
+        self._any_dropped |= row["action"] in ("skip", "rollback", "rescale")
+        if self._writer.is_lazy and row["action"] in REPAIRS:
+            self._writer.is_lazy = False
+            self._write()
         changes_model = row["action"] in ("promote", "rollback")
         self._write(self._spans.cut() if changes_model else None, row)
 
@@ -81,9 +91,14 @@ class RunFolder:
         text = summary(steps, self._counts, self._exclude, list(self._promoted), self._rules)
         if self._batches is not None and self._batches.used:
             text += f"\n  The first failing batches are in {self._batches.folder}"
-        if (path := self._writer.path) is not None and not self._write_failed:
+        written = not (self._write_failed or self._writer.is_lazy)
+        if (path := self._writer.path) is not None and written:
             text += f"\n  To see the run: precision-plugin report {shlex.quote(str(path.parent))}"
-        logger.log(logging.WARNING if needed_repair(self._counts) else logging.INFO, "%s", text)
+        level = logging.WARNING if needed_repair(self._counts) else logging.INFO
+        if self._any_dropped and not self._any_applied:
+            level, text = logging.ERROR, f"{text}\n  {NOTHING_APPLIED}"
+        self._any_dropped = False
+        logger.log(level, "%s", text)
 
     def abandon(self, owner_pid: int) -> None:
         """End a run that nobody closed. A fork's copy of it has nothing to add."""

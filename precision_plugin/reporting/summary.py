@@ -16,6 +16,7 @@ NOUNS = {
 }
 REPAIRS = ("promote", "rollback", "restore", "skip")
 """The actions that a healthy run never needs."""
+NOTHING_APPLIED = "No step was applied, so the model has learned nothing."
 ROOT_NOTE = "The top-level code was promoted. It has no rule, so each run finds that again."
 
 

@@ -31,5 +31,7 @@ class Host:
     """Averaged copies of the weights, which are rolled back with the model."""
     log_dir: str | None = None
     """The framework's own run folder, for when the `log_dir` setting is not given."""
+    has_logger: bool = True
+    """If not, a healthy run writes nothing in `log_dir`."""
     rescue_dir: str | None = None
     """Where to save if the device dies and no `checkpoint_dir` is set."""

@@ -237,8 +237,10 @@ class Runtime:
         widen_buffers(self.tree, self.promotions.wide_buffers)
         self.latest = None
         if not self.log.is_open:
-            selection = self.precision.selection.report()
-            self.log.open(self.settings, self.host.log_dir, selection, self.ranks.rank, self.tree)
+            selection, host = self.precision.selection.report(), self.host
+            self.log.open(
+                self.settings, host.log_dir, selection, self.ranks.rank, self.tree, host.has_logger
+            )
         self.rollback.note_step_begins(self.run.step)
         due = self.rollback.snapshot_is_due(self.run.step)
         if (due or not self.state.checked) and self.check_state() and due:

@@ -87,6 +87,7 @@ class LightningAdapter:
                 schedulers=schedulers or host.schedulers,
                 averages=compat.averaged_models(trainer) if fitting else {},
                 log_dir=trainer.log_dir if fitting else None,
+                has_logger=bool(trainer.loggers),
                 rescue_dir=trainer.default_root_dir,
             )
         )
