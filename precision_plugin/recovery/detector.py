@@ -217,7 +217,8 @@ class DivergenceDetector:
         if not self._is_eager(rise.step):
             self._warn(rise.step, rise.first_step, _describe(rise, test))
         elif test.is_not_refuted(replay, rise.baseline.margin / 2):
-            return DroppedStep("rollback", _describe(rise, test), on_weak_evidence=True)
+            cause = _describe(rise, test)
+            return DroppedStep("rollback", cause, on_weak_evidence=True, may_be_meant=True)
         else:
             rise.tests.clear()
         return None
@@ -251,7 +252,7 @@ class DivergenceDetector:
 
     def _on_strong_evidence(self, step: int, cause: str) -> DroppedStep | None:
         if self._mode != "warn":
-            return DroppedStep("rollback", cause)
+            return DroppedStep("rollback", cause, may_be_meant=True)
         rise = self._latest.rise
         self._warn(step, rise.first_step if rise else step, cause)
         return None

@@ -17,7 +17,7 @@ class DroppedStep:
     """Whether a replay in fp32 failed as well."""
     on_weak_evidence: bool = False
     """Whether only divergence="eager" would drop it. That never ends a run."""
-    non_finite: bool = False
-    """Whether the rollback is for state that is not finite, which nobody can have meant."""
+    may_be_meant: bool = False
+    """Whether the rollback is of finite weights, which the user may have changed on purpose."""
     buffers: tuple[str, ...] = ()
     """If any are given, the rollback is of these running statistics alone."""

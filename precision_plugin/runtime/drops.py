@@ -80,7 +80,7 @@ class DropHandler:
         if backing_off := can_back_off and (spent > 1 or on_trial):
             run.back_off()
         factor, for_good = run.lr_factor if backing_off else 1, backing_off and on_trial
-        text = messages.rolled_back(drop.cause, step, not drop.non_finite, factor, for_good)
+        text = messages.rolled_back(drop.cause, step, drop.may_be_meant, factor, for_good)
         self.log.record(run.step, "rollback", text)
         if spent > settings.max_rollbacks:
             self._stop(
