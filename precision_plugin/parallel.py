@@ -115,7 +115,16 @@ class Wrappers:
     @property
     def forward_may_communicate(self) -> bool:
         training = any(norm.training for norm in self._norms)
-        return bool(self.shards_weights or training or (self.ddp and torch.is_grad_enabled()))
+        syncing = any(
+            w.require_backward_grad_sync or w.will_sync_module_buffers() for w in self.ddp
+        )
+        return bool(self.shards_weights or training or (syncing and torch.is_grad_enabled()))
+
+    @property
+    def backward_stays_on_rank(self) -> bool:
+        """Whether this is inside DDP's `no_sync`, with nothing else that needs the other ranks."""
+        syncing = any(wrapper.require_backward_grad_sync for wrapper in self.ddp)
+        return bool(self.ddp) and not (syncing or self.fsdp or self._zero or self._norms)
 
     @property
     def shards_weights(self) -> bool:

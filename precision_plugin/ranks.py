@@ -27,7 +27,8 @@ T = TypeVar("T")
 ERROR_TIMEOUT = timedelta(seconds=20)
 """How long a rank that has raised waits for the others, which may be stuck waiting for it."""
 
-_WIDTH = 3
+_WIDTH = 6
+"""Whether a rank has raised, whether it has news, and four figures."""
 _ERRORS = (
     *(torch.OutOfMemoryError, MemoryError, AssertionError, TypeError, KeyError, IndexError),
     *(ValueError, RuntimeError, Exception),
@@ -41,6 +42,10 @@ class Ranks:
         self._group = group
         self.rank: int = group.rank() if group else 0
         self.size: int = group.size() if group else 1
+        self.has_news: Callable[[], bool] = bool
+        """Whether this rank has something to share. The answer goes along with every sum."""
+        self.heard_news = False
+        """Whether any rank had, at the latest sum."""
 
     @classmethod
     def world(cls) -> Self:
@@ -51,11 +56,14 @@ class Ranks:
         self.all_reduce_sum()
 
     def all_reduce_sum(self, *figures: float) -> list[float]:
-        """Sum up to two floats over the ranks. If a rank came with an error, all raise that."""
+        """Sum up to four floats over the ranks. If a rank came with an error, all raise that."""
         if self.size == 1:
             return list(figures)
-        padded = [0, *figures, *[0] * _WIDTH][:_WIDTH]
-        failed, *sums = self._sum(torch.tensor(padded, dtype=torch.float64, device="cpu")).tolist()
+        padded = [0, self.has_news(), *figures, *[0] * _WIDTH][:_WIDTH]
+        failed, news, *sums = self._sum(
+            torch.tensor(padded, dtype=torch.float64, device="cpu")
+        ).tolist()
+        self.heard_news = news > 0
         if failed:
             self._raise_first(None)
         return sums[: len(figures)]

@@ -44,6 +44,8 @@ class Settings:
     """Whether a module found at fault is promoted, or only named."""
     audit: bool = True
     """Whether the half run is compared with fp32 now and then, for faults that stay finite."""
+    check: Literal["call", "step"] = "call"
+    """Whether to wait for the device after each model call, or once for each optimizer step."""
     init_scale: float = 65536.0
     """The loss scale that an fp16 run starts with."""
     growth_interval: int = 2000
@@ -216,6 +218,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "exclude": _rules,
     "heal": _flag,
     "audit": _flag,
+    "check": _one_of("call", "step"),
     "init_scale": _scale,
     "growth_interval": _count(1),
     "min_scale": _scale,

@@ -10,19 +10,21 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from precision_plugin import parallel
 from precision_plugin.auditing.replays import shadowed
-from precision_plugin.diagnosis.replay import MicroBatch, Outcome, Replay
+from precision_plugin.diagnosis.replay import MicroBatch, Outcome, Replay, run_checked, scaled
 from precision_plugin.isolation.inputs import Inputs
 from precision_plugin.isolation.save_point import SavePoint
 from precision_plugin.isolation.undo import Undo, chain_undo
 from precision_plugin.numerics import gradients
+from precision_plugin.ranks import ALONE
 from precision_plugin.recovery.dropped_step import DroppedStep
 from precision_plugin.runtime.attempt import Attempt
 from precision_plugin.runtime.auditor import AuditedPass, Conclusion
 from precision_plugin.runtime.runtime import Runtime
 from precision_plugin.runtime.triage import triage
 
-Check = Literal["nothing", "loss", "gradients"]
+Check = Literal["nothing", "later", "loss", "gradients"]
 
 
 class ClosureStep:
@@ -36,6 +38,13 @@ class ClosureStep:
         self._points: list[SavePoint] = []
         self._follows_on = False
         """Whether the next micro-batch comes straight after the last, with no user code between."""
+        self._unchecked = False
+        """Whether a micro-batch has run since the last check."""
+        self._held: Exception | None = None
+        """Raised on this rank in a micro-batch that the ranks ran apart."""
+        self._first_doubtful = 0
+        """The save point after the last check."""
+        self._communicated = False
         self.carried: gradients.Stash = []
         """Unscaled gradients from before the first micro-batch, which a redo must add to."""
 
@@ -54,7 +63,8 @@ class ClosureStep:
         """Run one micro-batch, whose inputs are `values`.
 
         Check "gradients" after the last. Check the "loss" of an earlier one if the framework will
-        show it to a logger before the step ends; each check costs a host read. `capture_result`
+        show it to the user; each check costs a host read. Otherwise check "nothing" if the next
+        comes straight after it, or "later" if the user's code runs between them. `capture_result`
         covers whatever else `forward` hands back, which the replays of an audit must not replace.
         """
         runtime, attempt = self.runtime, self.attempt
@@ -63,19 +73,28 @@ class ClosureStep:
                 forward, Inputs(values, runtime.edit_tracker), chain_undo(), backward
             )
             self._save_state(batch)
+            if not self._unchecked:
+                self._first_doubtful = len(self._points) - 1
             self._batches.append(batch)
             self._follows_on = check == "nothing"
+            self._unchecked = check in ("nothing", "later")
             if len(self._batches) == 1 and (audit := attempt.begin_audit(self._replay)):
                 outcome = self._run_audited(batch, check, audit, capture_result)
+            elif self._unchecked and self._runs_apart:
+                outcome = run_checked(runtime.tree, ALONE, partial(self._run, batch, check, False))
+                self._held, outcome = self._held or outcome.error, Outcome()
             else:
-                outcome = attempt.run(partial(self._run, batch, check))
+                outcome = attempt.run(partial(self._run, batch, check, self._must_meet(check)))
             batch.inputs.note_edits()
             if not self._follows_on or outcome.error:
                 self._points[-1].seal()
-                if attempt.drop is None:
-                    attempt.note(outcome if outcome.ok else self._triage(outcome))
-                else:
-                    self._points[-1].restore()  # the step is lost already, and this may be why
+            if self._unchecked and outcome.error is None:
+                return
+            self._unchecked = False
+            if attempt.drop is None:
+                attempt.note(outcome if outcome.ok else self._triage(outcome))
+            else:
+                self._points[-1].restore()  # the step is lost already, and this may be why
 
     def factor(self, max_norm: float | None = None) -> float:
         """Return the one number that both unscales and clips the gradients."""
@@ -90,19 +109,54 @@ class ClosureStep:
             return
         batch.restore_rng = runtime.capture_rng()
         if not self._follows_on:
-            self._points.append(runtime.isolation.capture())
-            batch.restore_state, attempt.undo_rng = self._points[-1].restore, chain_undo()
+            self._points.append(point := runtime.isolation.capture())
+            batch.restore_state = point.restore_attributes if self._unchecked else point.restore
+            attempt.undo_rng = chain_undo()
 
-    def _run(self, batch: MicroBatch, check: Check) -> Outcome:
-        runtime = self.runtime
-        scale = runtime.run.scale.value if self.attempt.drop is None else None
-        if (loss := batch.run(runtime.ranks, scale)) is not None:
-            self._losses.append(loss)
-        if check == "nothing":
-            runtime.ranks.sync()
+    @property
+    def _runs_apart(self) -> bool:
+        """Whether a rank that raises in an early micro-batch can wait for the last to say so."""
+        return self.runtime.micro_batches_communicate is False
+
+    def _must_meet(self, check: Check) -> bool:
+        """Whether the ranks meet before the backward, which would miss one that has raised."""
+        if check == "gradients" or self.runtime.micro_batches_communicate is None:
+            return True
+        return self.runtime.checks_each_call and not self._runs_apart
+
+    def _run(self, batch: MicroBatch, check: Check, meet: bool = True) -> Outcome:
+        runtime, ranks = self.runtime, self.runtime.ranks
+        before = self._collectives()
+        loss = batch.forward()
+        # DDP broadcasts buffers in the first forward, before any code of the user's can raise.
+        self._communicated |= len(self._batches) > 1 and self._collectives() != before
+        if meet and ranks.size > 1:
+            self._meet(check)
+        if loss is not None:
+            before = self._collectives()
+            if self.attempt.drop is None:
+                batch.backward(scaled(loss, runtime.run.scale.value))
+            self._communicated |= self._collectives() != before
+            self._losses.append(loss.detach())
+        if check in ("nothing", "later"):
+            if meet:
+                ranks.sync()
             return Outcome()
         measured = runtime.state.optimized() if check == "gradients" else ()
-        return Outcome(*gradients.read(runtime.ranks, self._losses, measured))
+        return Outcome(*gradients.read(ranks, self._losses, measured))
+
+    def _meet(self, check: Check) -> None:
+        runtime = self.runtime
+        if (error := self._held) is not None:
+            self._held = None
+            raise error
+        (communicated,) = runtime.ranks.all_reduce_sum(self._communicated)
+        if check == "gradients" and len(self._batches) > 1 and self.attempt.drop is None:
+            sharded = runtime.tree.wrappers.shards_weights
+            runtime.micro_batches_communicate = communicated > 0 or sharded
+
+    def _collectives(self) -> int:
+        return parallel.collectives_so_far() if self.runtime.ranks.size > 1 else 0
 
     def _run_audited(
         self,
@@ -134,7 +188,7 @@ class ClosureStep:
         verdict = triage(self.runtime, self._replay(), failed)
         if isinstance(verdict, DroppedStep):
             self.attempt.drop = verdict
-            self._points[-1].restore()
+            self._points[self._first_doubtful].restore()
             self.attempt.undo()
             return Outcome(failed.loss, math.nan)
         self._losses = [torch.tensor(verdict.loss)]

@@ -59,11 +59,11 @@ class _LossTally:
 
     def __init__(self) -> None:
         self._sum, self._applied = 0.0, 0
-        self.dropped = self.last_was_dropped = False
+        self.stock_is_wrong = self.last_was_dropped = False
 
-    def add(self, result: StepResult) -> None:
+    def add(self, result: StepResult, healed_late: bool) -> None:
         self.last_was_dropped = not result.applied
-        self.dropped |= self.last_was_dropped
+        self.stock_is_wrong |= self.last_was_dropped or healed_late
         if result.applied:
             self._sum, self._applied = self._sum + result.loss, self._applied + 1
 
@@ -123,12 +123,12 @@ class _TrainerAdapter(TrainerCallback):
     @override
     def on_step_end(self, args: Any, *_: Any, **__: Any) -> None:
         if (result := self._loop.last_result) is not None:
-            self._tally.add(result)
-            self._since_log.add(result)
+            self._tally.add(result, self._loop.healed_late)
+            self._since_log.add(result, self._loop.healed_late)
 
     def _train(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         output = original(*args, **kwargs)
-        if not self._tally.dropped:
+        if not self._tally.stock_is_wrong:
             return output
         return type(output)(output.global_step, self._tally.mean, output.metrics)
 
@@ -136,13 +136,13 @@ class _TrainerAdapter(TrainerCallback):
         self, original: Callable[..., Any], logs: dict[str, Any], *args: Any, **kwargs: Any
     ) -> Any:
         """The stock log shows a skipped step as a loss of 0.0, or as the mean so far."""
-        if "train_loss" in logs and self._tally.dropped:
+        if "train_loss" in logs and self._tally.stock_is_wrong:
             logs["train_loss"] = self._tally.mean  # in place: `train` returns this dict
         if ("loss" in logs or "train_loss" in logs) and self._loop.runtime.settings.log_metrics:
             logs = logs | self._loop.runtime.metrics()
         if "loss" in logs:
             steps, self._since_log = self._since_log, _LossTally()
-            if steps.dropped:
+            if steps.stock_is_wrong:
                 logs["loss"] = steps.mean
             if steps.last_was_dropped:
                 logs["grad_norm"] = math.nan

@@ -151,11 +151,15 @@ class SavePoint:
         self._restore_rng = chain_undo()
 
     def restore(self) -> None:
+        self.restore_attributes()
+        self.restore_statistics()
+        self._restore_rng()
+
+    def restore_attributes(self) -> None:
+        """Leave the running statistics, in which an earlier run may have left a NaN."""
         self._attributes.restore()
         for value in self._values.values():
             value.restore()
-        self.restore_statistics()
-        self._restore_rng()
 
     def seal(self) -> None:
         """Call when the first run has ended, or has raised."""

@@ -88,7 +88,7 @@ class Attempt:
         """Count the step as applied, or else erase its traces and act on its `drop`."""
         runtime, run = self.runtime, self.runtime.run
         if self.drop is None:
-            runtime.promotions.share()
+            runtime.promotions.share_if_any()
             runtime.log.note_step(run.step, self.loss, run.scale.value, self.norm)
             replay = self._evidence()
             reference = ReferenceBatch(replay.batches, self.loss) if replay else None
@@ -104,6 +104,7 @@ class Attempt:
         if self.drop.action == "rollback" or (self.drop.origin and self.drop.origin.field):
             self.undo_rng()
         runtime.drops.end_step(self.drop)
+        runtime.be_wary()
 
     def _evidence(self) -> Replay | None:
         """Return what computes the step's loss under whichever weights the model then has."""

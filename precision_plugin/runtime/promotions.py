@@ -31,6 +31,7 @@ class PromotionLog:
         self._unshared_buffers: dict[str, Promotion] = {}
         self.wide_buffers: list[str] = []
         """Half buffers that all ranks keep in fp32, from the start of the next step."""
+        ranks.has_news = lambda: self.has_unshared or bool(self._unshared_buffers)
 
     @property
     def has_unshared(self) -> bool:
@@ -51,6 +52,11 @@ class PromotionLog:
     def confirm(self) -> None:
         confirmed, self.provisional = self.provisional, []
         self.announce(confirmed, alone=True)
+
+    def share_if_any(self) -> None:
+        """Like `share`, with no collective unless the ranks' latest sum told of a promotion."""
+        if self._ranks.size == 1 or self._ranks.heard_news:
+            self.share()
 
     def share(self) -> None:
         """Take over what other ranks have promoted by themselves. All ranks call this together."""

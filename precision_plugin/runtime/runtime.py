@@ -38,6 +38,8 @@ from precision_plugin.settings import Settings
 
 T = TypeVar("T")
 
+_WARY_STEPS = 8
+
 
 class Runtime:
     """Holds the owners of a run's state. There is one for each run and rank."""
@@ -85,6 +87,9 @@ class Runtime:
         self.edit_tracker = InplaceEditTracker()
         self.latest: Replay | None = None
         """The last step that was applied, until the next begins."""
+        self.micro_batches_communicate: bool | None = None
+        """Whether the early ones of the last accumulation needed the other ranks."""
+        self._wary_steps = range(0)
         self._waiting_optimizers: list[Optimizer] | None = [] if more_to_come else None
         self._after_rescan(dtype_before=None)
 
@@ -216,6 +221,18 @@ class Runtime:
         self.patches.close()
 
     # What drivers call.
+
+    @property
+    def checks_each_call(self) -> bool:
+        return self.settings.check == "call" or self.is_wary
+
+    @property
+    def is_wary(self) -> bool:
+        """After a dropped step no check is put off, so a fault that returns is met where it is."""
+        return self.run.step in self._wary_steps
+
+    def be_wary(self) -> None:
+        self._wary_steps = range(self.run.step, self.run.step + _WARY_STEPS)
 
     def refresh_if_moved(self) -> None:
         """Call before any use: the model may have been moved to another device."""

@@ -1,6 +1,5 @@
 """`audit()` measures, advises, and changes nothing."""
 
-from tests.helpers.kit import rms_norm
 import copy
 import io
 import math
@@ -21,6 +20,7 @@ from tests.helpers.kit import (
     batches,
     build,
     half_only,
+    rms_norm,
     sgd,
     silent,
     to_device,

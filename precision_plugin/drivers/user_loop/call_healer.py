@@ -11,7 +11,13 @@ from torch import Tensor, nn
 
 from precision_plugin import nested, parallel
 from precision_plugin.diagnosis import error_kinds
-from precision_plugin.diagnosis.replay import MicroBatch, Outcome, Replay, run_checked
+from precision_plugin.diagnosis.replay import (
+    InputsChanged,
+    MicroBatch,
+    Outcome,
+    Replay,
+    run_checked,
+)
 from precision_plugin.diagnosis.sites import next_node_number
 from precision_plugin.isolation.inputs import InplaceEditTracker, Inputs
 from precision_plugin.isolation.undo import Undo, chain_undo, unless_drawn_from
@@ -44,6 +50,10 @@ class Call:
     drop: DroppedStep | None = None
     """Why the output is not finite, if it could not be healed."""
     healed: bool = False
+    is_checked: bool = True
+    """False if nobody has looked at the output yet."""
+    ranks: Ranks = ALONE
+    """Those that made the call together."""
     undo_rng: Undo = field(default_factory=chain_undo)
     """After a `drop`, gives back the random numbers that the call drew."""
     audit: AuditedPass | None = None
@@ -58,6 +68,8 @@ class CallHealer:
         self._edit_trackers: dict[nn.Module, InplaceEditTracker] = defaultdict(InplaceEditTracker)
         self._masking: set[nn.Module] = set()
         """Modules whose output holds -inf on purpose, as masked logits do."""
+        self._checked_once: set[nn.Module] = set()
+        """The first call of a module is always checked, to learn whether it masks."""
         self._warned: set[tuple[nn.Module, str]] = set()
         self._dtypes_elsewhere: dict[nn.Module, list[torch.dtype]] = {}
         """What a module returns on the other ranks, until they have this rank's promotions."""
@@ -79,6 +91,10 @@ class CallHealer:
             next_node_number(),
             ddp,
         )
+        # No step follows a call that needs no gradient, so that cannot be left for the step.
+        can_wait = torch.is_grad_enabled() and module in self._checked_once and not is_audited
+        call.is_checked = runtime.checks_each_call or not can_wait
+        self._checked_once.add(module)
         with runtime.on_error(point.restore_statistics):
             call.audit = self._begin_audit(call, unit) if is_audited else None
             output, outcome, ranks = self._attempt(call)
@@ -88,7 +104,32 @@ class CallHealer:
                 output, outcome = self._conclude_audit(call, call.audit, output, outcome, ranks)
             if not outcome.ok:
                 output = self._recover(call, output, outcome, ranks)
+            elif not call.is_checked:
+                call.restore, call.ranks = point.restore_attributes, ranks
         return call, self._as_on_other_ranks(call, output)
+
+    def heal_late(self, calls: list[Call]) -> DroppedStep | None:
+        """Repeat unchecked calls, and heal the first that fails. Its step is lost in any case."""
+        drop = None
+        for call in calls:
+            if not call.is_checked and (drop is None or call.ranks.size > 1):
+                found = self._repeat(call)  # the other ranks need this one, whatever was found
+                drop = drop or found
+        for call in calls[:1] if drop else ():
+            call.restore()
+        return drop
+
+    def _repeat(self, call: Call) -> DroppedStep | None:
+        masking = call.module in self._masking
+        try:
+            outcome = self._replay_for_output(call, call.ranks, masking)[0].attempt(None)
+        except InputsChanged:
+            return DroppedStep("skip", messages.INPUTS_CHANGED)
+        if outcome.ok:
+            return None
+        verdict, _ = self._heal(call, call.ranks, outcome, masking, sequel="")
+        too_late = DroppedStep("skip", messages.PROMOTED_TOO_LATE)
+        return verdict if isinstance(verdict, DroppedStep) else too_late
 
     def _attempt(self, call: Call) -> tuple[Any, Outcome, Ranks]:
         """Also return who takes part. Only a call that communicates is made by every rank."""
@@ -110,6 +151,8 @@ class CallHealer:
         def measure() -> Outcome:
             if raised is not None:
                 raise raised
+            if not call.is_checked:
+                return Outcome(0.0, 0.0)
             return _measure(ranks, output, call.module in self._masking)
 
         return output, run_checked(runtime.tree, ranks, measure), ranks
@@ -192,7 +235,12 @@ class CallHealer:
         return output
 
     def _heal(
-        self, call: Call, ranks: Ranks, failed: Outcome, masking: bool
+        self,
+        call: Call,
+        ranks: Ranks,
+        failed: Outcome,
+        masking: bool,
+        sequel: str = ", and the call was redone",
     ) -> tuple[Outcome | DroppedStep, Any]:
         runtime = self.runtime
         replay, outputs = self._replay_for_output(call, ranks, masking)
@@ -204,7 +252,7 @@ class CallHealer:
             failed,
             backward=False,
             provisional=weights_have_changed and torch.is_grad_enabled(),
-            sequel=lambda _: ", and the call was redone",
+            sequel=lambda _: sequel,
         )
         return verdict, outputs[0] if outputs else None
 

@@ -44,7 +44,7 @@ class CallWatcher:
         self._listed: dict[nn.Module, _Slot] = {}
         self._listed_for: object = None
         self._displaced: dict[nn.Module, Any] = {}
-        self._healer = CallHealer(runtime)
+        self.healer = CallHealer(runtime)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -104,5 +104,5 @@ class CallWatcher:
         with self.paused(subtree):
             if in_backward() or not in_mixed_precision(self.runtime.tree.device.type):
                 return module(*args, **kwargs)
-            call, output = self._healer.run(module, args, kwargs)
+            call, output = self.healer.run(module, args, kwargs)
             return output if self._on_call is None else self._on_call(call, output)

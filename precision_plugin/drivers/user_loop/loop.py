@@ -1,7 +1,7 @@
 """A loop that the user owns: their forward under our autocast, our backward, our step.
 
-Gradients are checked and unscaled inside each `backward`, so whatever the user does with them
-afterwards, such as clipping, sees true and finite values.
+By default gradients are checked and unscaled inside each `backward`, so whatever the user does with
+them afterwards, such as clipping, sees true and finite values.
 """
 
 import math
@@ -18,7 +18,7 @@ from precision_plugin.drivers.user_loop.backward_faults import BackwardFaultTrac
 from precision_plugin.drivers.user_loop.call_healer import Call
 from precision_plugin.drivers.user_loop.calls import CallWatcher
 from precision_plugin.drivers.user_loop.loss_graph import LossGraph, tag, with_graph
-from precision_plugin.drivers.user_loop.window import Window
+from precision_plugin.drivers.user_loop.window import Position, Window
 from precision_plugin.errors import PrecisionError
 from precision_plugin.numerics import gradients
 from precision_plugin.runtime.closure_update import ClosureUpdate
@@ -39,6 +39,8 @@ class UserLoop:
         self.watcher = CallWatcher(runtime, self._note_call)
         self.last_result: StepResult | None = None
         """That of the latest step, until the next backward."""
+        self.healed_late = False
+        """Whether the losses that the user was given in that step were not the ones trained on."""
         self._window: Window | None = None
         self._pending: weakref.WeakSet[Call] = weakref.WeakSet()
         """Calls whose graph is waiting for a backward."""
@@ -46,7 +48,7 @@ class UserLoop:
 
     @property
     def in_progress(self) -> bool:
-        return self._window is not None and bool(self._window.losses)
+        return self._window is not None and self._window.backwards > 0
 
     @contextmanager
     def autocast(self) -> Iterator[None]:
@@ -54,12 +56,14 @@ class UserLoop:
             # An earlier window with nothing in it was an evaluation that did not use no_grad.
             idle = not (self.in_progress or self._pending or self.watcher.active)
             if self._window is None or idle:
-                self._window = Window(self.runtime)
+                self._window = self._new_window()
         with self.runtime.on_error(), self.watcher.watching():
             yield
 
-    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
-        window = self._window = self._window or Window(self.runtime)
+    def backward(
+        self, loss: Tensor, *args: Any, position: Position = Position.UNKNOWN, **kwargs: Any
+    ) -> None:
+        window = self._window = self._window or self._new_window()
         self.last_result = None
         graph = LossGraph.of(loss)
         try:
@@ -70,30 +74,33 @@ class UserLoop:
                 # A call is healed eagerly, so a checkpoint must not recompute it compiled.
                 torch.compiler.set_stance("force_eager") if graph.healed else nullcontext(),
             ):
-                if window.drop is None:
-                    window.backward(loss, graph, self._backward_faults, args, kwargs)
-                else:
-                    window.losses.append(
-                        gradients.read(self.runtime.ranks, [loss.detach().sum()])[0]
-                    )
+                window.backward(loss, graph, position, args, kwargs)
         finally:
             if not kwargs.get("retain_graph"):
                 graph.release()
+
+    def check(self) -> bool:
+        """Make the check that backwards have put off. Returns False if there was none."""
+        if self._window is None or not self._window.awaits_check:
+            return False
+        with self.runtime.on_error(self._abandon), self.watcher.paused(), torch.enable_grad():
+            self._window.check()
+        return True
 
     def step(
         self, apply: Callable[[], object], max_norm: float | None = None, optimizer: Hashable = None
     ) -> StepResult:
         """Call `apply` if the gradients are sound. Several optimizers may share one backward."""
         runtime, window = self.runtime, self._window
-        if window is None or not window.losses:
+        if window is None or not window.backwards:
             if self.last_result is None:
                 raise PrecisionError("There is nothing to step: call backward(loss) first.")
             if self.last_result.applied:
                 runtime.update(apply)
             return self.last_result
-        self._window = None
+        is_fresh, self._window = self.check(), None
         with runtime.on_error(runtime.state.discard_gradients):
-            norm, factor = window.measure(max_norm)
+            norm, factor = window.measure(max_norm, is_fresh)
             with self.watcher.paused():
                 window.commit(apply, factor, optimizer)
         return self._conclude(window, norm)
@@ -113,10 +120,11 @@ class UserLoop:
         update, checked = ClosureUpdate(runtime), []
 
         def check() -> None:
+            is_fresh = self.check()
             window, self._window = self._window, None
-            if window is None or not window.losses:
+            if window is None or not window.backwards:
                 return
-            checked.append((window, window.measure(None)[0]))
+            checked.append((window, window.measure(None, is_fresh)[0]))
             if len(checked) == 1:
                 with self.watcher.paused():
                     window.check_divergence(optimizer)
@@ -144,6 +152,7 @@ class UserLoop:
 
     def clip(self, original: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         """Call a framework's own clipping. What was finite before it needs no check after it."""
+        self.check()
         window, weights = self._window, self.runtime.unscaled_weights()
         sound = window is not None and window.known_finite(weights)
         result = original(*args, **kwargs)
@@ -155,8 +164,11 @@ class UserLoop:
         """Forget the last step, and any forward that has had no backward."""
         self._window = self.last_result = None
 
+    def _new_window(self) -> Window:
+        return Window(self.runtime, self.watcher.healer, self._backward_faults)
+
     def _conclude(self, window: Window, norm: float) -> StepResult:
-        applied = window.drop is None
+        applied, self.healed_late = window.drop is None, window.healed_late
         self.last_result = StepResult(applied, window.loss, norm if applied else math.nan)
         if applied:
             self._backward_faults.note_applied()

@@ -11,6 +11,7 @@ from precision_plugin import nested
 from precision_plugin.drivers.user_loop.call_healer import Call
 
 _TAG = "precision_plugin.outputs"
+_LINEAR = ("Add", "Sub", "Neg", "Sum", "Mean", "ToCopy", "View", "Stack", "Squeeze", "Clone")
 
 
 class Output(NamedTuple):
@@ -83,6 +84,11 @@ class LossGraph:
         scalars = all(output.is_scalar for output in self.outputs.values())
         return one_each and scalars and not self.weights and not self.chained
 
+    @property
+    def is_linear(self) -> bool:
+        """Whether the loss is a weighted sum of the outputs, with weights that are constants."""
+        return all(map(_is_linear, self.nodes))
+
     def differentiate(self, loss: Tensor) -> tuple[dict[Output, Tensor], list[Tensor]] | None:
         """Return the gradients of `loss` for the outputs and the weights, or None if unknown.
 
@@ -111,6 +117,14 @@ class LossGraph:
         """Let go of the batches, even if the user keeps the loss."""
         for edge in self.outputs:
             edge.node.metadata.pop(_TAG, None)  # type: ignore[attr-defined]
+
+
+def _is_linear(node: Any) -> bool:
+    op = type(node).__name__.partition("Backward")[0]
+    if op not in ("Mul", "Div"):
+        return op in _LINEAR
+    constants = [parent is None for parent, _ in node.next_functions]
+    return len(constants) == 1 or constants[1] or (op == "Mul" and constants[0])
 
 
 def _is_torchs_own(node: Any) -> bool:

@@ -57,9 +57,10 @@ class SurrogateLoss:
             for hook in hooks:
                 hook.remove()
 
-    def is_usable(self, call: Call) -> bool:
-        """Whether the gradients for this call's outputs are known, and finite."""
-        return _all_finite(self._gradients(call).values())
+    def is_usable(self, call: Call | None = None) -> bool:
+        """Whether the gradients for the outputs of this call, or of all, are finite."""
+        calls = self.calls if call is None else [call]
+        return all(_all_finite(self._gradients(each).values()) for each in calls)
 
     @property
     def fails_in_users_code(self) -> bool:

@@ -1,24 +1,35 @@
-"""The backwards of one optimizer step in a loop that the user owns."""
+"""The backwards of one optimizer step in a loop that the user owns.
+
+A check reads the device, asks the other ranks, and triages what is not finite. By default each
+backward has one. These backwards leave it to a later one, or to the step:
+
+- any but the last, with `check="step"`
+- one whose gradients no user code can see
+- one that DDP does not average
+"""
 
 import math
 from collections.abc import Sequence
-from contextlib import closing, nullcontext
-from dataclasses import replace
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from typing import Any
 
 from torch import Tensor
 
-from precision_plugin.diagnosis.replay import MicroBatch, Outcome, Replay, scaled
+from precision_plugin.diagnosis.replay import MicroBatch, Outcome, Replay, run_checked, scaled
+from precision_plugin.drivers.user_loop.backward_audit import BackwardAudit
 from precision_plugin.drivers.user_loop.backward_faults import BackwardFaultTracker
-from precision_plugin.drivers.user_loop.call_healer import Call
+from precision_plugin.drivers.user_loop.call_healer import Call, CallHealer
 from precision_plugin.drivers.user_loop.loss_graph import LossGraph
 from precision_plugin.drivers.user_loop.surrogate import SurrogateLoss
 from precision_plugin.isolation.undo import chain_undo
 from precision_plugin.numerics import gradients
+from precision_plugin.ranks import ALONE
 from precision_plugin.recovery.dropped_step import DroppedStep
 from precision_plugin.reporting import messages
 from precision_plugin.runtime.attempt import Attempt
-from precision_plugin.runtime.auditor import AuditedPass, Conclusion
+from precision_plugin.runtime.auditor import Conclusion
 from precision_plugin.runtime.runtime import Runtime
 from precision_plugin.runtime.triage import check_weights, triage
 
@@ -26,13 +37,44 @@ _LARGEST_NORM = 1e18
 """Past this, the squares in a norm overflow fp32."""
 
 
-class Window(Attempt):
-    """Checks and unscales the gradients after each backward, and redoes the calls if it can."""
+class Position(Enum):
+    """What a framework knows of a backward's place in the accumulation."""
 
-    def __init__(self, runtime: Runtime) -> None:
+    UNKNOWN = auto()
+    EARLY = auto()
+    HIDDEN = auto()
+    """Early, and no code of the user's will look at the gradients."""
+    LAST = auto()
+
+
+@dataclass
+class _Unchecked:
+    """What has been backpropagated since the last check."""
+
+    losses: list[Tensor] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
+    surrogates: list[SurrogateLoss | None] = field(default_factory=list)
+    is_linear: bool = True
+    """Whether the gradients for the calls' outputs hold whatever those outputs are."""
+    error: Exception | None = None
+    """Raised on this rank while the others were out of reach."""
+
+
+class Window(Attempt):
+    """Checks and unscales the gradients of its backwards, and redoes the calls if it can."""
+
+    def __init__(self, runtime: Runtime, healer: CallHealer, faults: BackwardFaultTracker) -> None:
         super().__init__(runtime)
+        self._healer, self._faults = healer, faults
+        self._audit = BackwardAudit(runtime.auditor)
         self.undo_effects = runtime.isolation.capture_statistics()
-        self.losses: list[float] = []
+        self.backwards = 0
+        self.healed_late = False
+        """Whether the user has been given a loss that is not the one which was trained on."""
+        self._total = 0.0
+        """The sum of the losses that have been checked."""
+        self._unchecked = _Unchecked()
+        self._is_scaled = self._any_healed = self._all_audited = False
         self._plan = runtime.regions.plan
         self._redo: list[MicroBatch] | None = []
         """What would make the present gradients again, or None if nothing can."""
@@ -45,175 +87,239 @@ class Window(Attempt):
         self.sound = self._left
         """Their fingerprint when they were last known to be finite."""
 
+    @property
+    def awaits_check(self) -> bool:
+        return bool(self._unchecked.losses)
+
     def known_finite(self, weights: Sequence[Tensor]) -> bool:
         return self.norm < _LARGEST_NORM and gradients.fingerprint(weights) == self.sound
 
     def backward(
-        self, loss: Tensor, graph: LossGraph, faults: BackwardFaultTracker, args: Any, kwargs: Any
+        self, loss: Tensor, graph: LossGraph, position: Position, args: Any, kwargs: Any
     ) -> None:
-        """Add the unscaled gradients of `loss`, or set `drop`."""
-        runtime, weights = self.runtime, self.runtime.unscaled_weights()
-        plain = not args and kwargs.keys() <= {"retain_graph"} and loss.numel() == 1
-        # DDP averages once for each backward, so calls that share one cannot be redone apart.
-        complete = graph.complete and (runtime.ranks.size == 1 or len(graph.calls) == 1)
-        audited = [call for call in graph.calls if call.audit is not None]
-        untouched, none_healed, redoable, auditable = runtime.ranks.everywhere(
-            [
-                gradients.fingerprint(weights) == self._left,
-                not runtime.promotions.provisional,
-                plain and complete,
-                plain and bool(audited),
-            ]
-        )
-        if not untouched:  # a replay could not make these gradients again, so keep a copy
-            self._carried, self._redo, self._whole = gradients.copy(weights), [], not self.losses
-        gradients.multiply(weights, runtime.run.scale.value)
+        """Add the gradients of `loss`, or set `drop`."""
+        runtime, self.backwards = self.runtime, self.backwards + 1
+        if self.drop is not None:
+            self._total += gradients.read(runtime.ranks, [loss.detach().sum()])[0]
+            return
+        weights = runtime.unscaled_weights()
+        self._note_edits(weights)
+        if not self._is_scaled:
+            gradients.multiply(weights, runtime.run.scale.value)
+        self._is_scaled = True
+        is_alone = runtime.ranks.size > 1 and runtime.tree.wrappers.backward_stays_on_rank
+        raised = self._backpropagate(loss, graph, is_alone, args, kwargs)
+        is_lazy = not runtime.checks_each_call and position is not Position.LAST
+        can_wait = is_lazy or is_alone or position is Position.HIDDEN
+        if raised is not None or not can_wait or self._faults.is_tracking or runtime.is_wary:
+            self._check(weights, raised)
+            return
+        if not (position is Position.HIDDEN or (is_lazy and position is Position.EARLY)):
+            self._unscale(weights)
+        self._left = gradients.fingerprint(weights)
 
-        surrogate = None
-        if plain and graph.outputs and (redoable or auditable or faults.is_tracking):
-            surrogate = SurrogateLoss(graph, runtime.autocast, runtime.state.backpropagator(True))
-        if surrogate is not None and redoable and self._redo is not None:
-            self._redo += [surrogate.micro_batch(call, for_real=True) for call in graph.calls]
-        else:
-            self._redo = None
+    def check(self) -> None:
+        """Make the check that was put off. The gradients are then unscaled, or `drop` is set."""
+        self._note_edits(weights := self.runtime.unscaled_weights())
+        self._check(weights, None)
 
-        can_replay = runtime.gradients_survive_replays or self._redo is not None
-        audit = self._take_audit(audited, auditable and none_healed and can_replay)
-        with closing(audit) if audit else nullcontext():
-            outcome = self._backpropagate(loss, surrogate, audit, args, kwargs)
-            if audit is not None and surrogate is not None:
-                outcome = self._conclude_audit(audit, surrogate.micro_batch(audited[0]), outcome)
-        self.note(outcome)
-        self.losses.append(outcome.loss)
-        if self.drop is None and not none_healed:
-            self.drop = self._check_weights()
-        if self.drop is None and not outcome.ok:
-            self.drop = self._triage(graph, surrogate, faults, outcome)
-        if self.drop is None:
-            gradients.multiply(weights, 1 / runtime.run.scale.value)
-            self._left = self.sound = gradients.fingerprint(weights)
-        else:
-            runtime.state.discard_gradients()
+    def measure(self, max_norm: float | None, is_fresh: bool) -> tuple[float, float | Tensor]:
+        """Call at the step. Return the gradients' norm, and the factor that clips them.
 
-    def measure(self, max_norm: float | None) -> tuple[float, float | Tensor]:
-        """Call at the step. Return the gradients' norm, and the factor that clips them."""
+        `is_fresh` says that no code of the user's has run since the check.
+        """
         runtime, ranks, weights = self.runtime, self.runtime.ranks, self.runtime.state.visible()
-        self.loss, self.batches = sum(self.losses), self._redo if self._whole else None
-        known = self.known_finite(runtime.unscaled_weights())
-        known = known and not (weights and runtime.outside_optimizers())  # they are in our norm
-        if ranks.all(known) and (max_norm is None or ranks.size == 1):
+        self.loss, self.batches = self._total, self._redo if self._whole else None
+        is_ours = not (weights and runtime.outside_optimizers())  # those are in our norm too
+        if is_fresh and is_ours:
+            return self.norm, gradients.clip_factor(self.norm, max_norm)
+        known = is_ours and self.known_finite(runtime.unscaled_weights())
+        if known and ranks.size == 1:
             # Not from the norm that we have: an edit through `.data` would have gone unseen.
             return self.norm, gradients.clip_factor_on_device(weights, max_norm)
-        _, norm = gradients.read(ranks, (), weights)
+        unread = known and (max_norm is None or not weights)
+        own = self.norm if unread else gradients.read(ALONE, (), weights)[1]
+        norm = math.sqrt(ranks.all_reduce_sum(own * own)[0] / ranks.size)
         if self.drop is None and not math.isfinite(norm):
             self.drop = DroppedStep("skip", messages.EDITED_GRADIENTS)
         return norm, gradients.clip_factor(norm, max_norm)
 
-    def _take_audit(self, calls: list[Call], wanted: bool) -> AuditedPass | None:
-        """One backward serves the audit of one call, the first. The others wait a step."""
-        audits = [call.audit for call in calls if call.audit is not None]
-        for call in calls:
-            call.audit = None
-        for audit in audits[wanted:]:
-            self.runtime.auditor.postpone(audit)
-        return audits[0] if wanted else None
+    def _note_edits(self, weights: list[Tensor]) -> None:
+        """A replay could not make edited gradients again, so keep a copy if they are sound."""
+        if gradients.fingerprint(weights) != self._left:
+            self._whole = self.backwards == 1 and not self.awaits_check
+            self._carried = [] if self.awaits_check else gradients.copy(weights)
+            self._redo = None if self.awaits_check else []
 
-    def _conclude_audit(self, audit: AuditedPass, batch: MicroBatch, outcome: Outcome) -> Outcome:
-        """If the gradients cannot be made again, a cure counts from the next backward."""
-        runtime, scale = self.runtime, self.runtime.run.scale.value
-        if not outcome.ok:
-            runtime.auditor.postpone(audit)
-            return outcome
-        replay = runtime.replay([batch], self.undo, self._measured)
-        conclusion = runtime.auditor.conclude(audit, replay, backward=True)
-        lost = conclusion is Conclusion.REPLAYED and not runtime.gradients_survive_replays
-        if self._redo is not None and (lost or conclusion is Conclusion.CURED):
-            now = runtime.isolation.capture_everything()
-            try:
-                return self._replay(self._redo).attempt(runtime.run.scale.value)
-            finally:
-                now.restore()
-        rise = runtime.run.scale.value / scale
-        gradients.multiply(runtime.unscaled_weights(), rise)
-        return Outcome(outcome.loss, outcome.norm * rise)
-
-    def _replay(self, batches: list[MicroBatch]) -> Replay:
-        replay = self.runtime.replay(batches, self.undo, self._measured)
-        return replace(replay, carried=self._carried)
+    def _unscale(self, weights: list[Tensor]) -> None:
+        if weights and self._is_scaled:
+            gradients.multiply(weights, 1 / self.runtime.run.scale.value)
+            self._is_scaled = False
 
     def _backpropagate(
-        self,
-        loss: Tensor,
-        surrogate: SurrogateLoss | None,
-        audit: AuditedPass | None,
-        args: Any,
-        kwargs: Any,
-    ) -> Outcome:
-        runtime, scale = self.runtime, self.runtime.run.scale.value
+        self, loss: Tensor, graph: LossGraph, is_alone: bool, args: Any, kwargs: Any
+    ) -> Outcome | None:
+        """Return the outcome if there was an exception, and all the ranks know of it."""
+        runtime, unchecked, calls = self.runtime, self._unchecked, graph.calls
+        scale, is_audited = runtime.run.scale.value, any(call.audit for call in calls)
+        surrogate = self._surrogate(graph, is_audited) if _is_plain(loss, args, kwargs) else None
+        # DDP averages once for each backward, so calls that share one cannot be redone apart.
+        complete = graph.complete and (runtime.ranks.size == 1 or len(calls) == 1)
+        if surrogate is not None and complete and self._redo is not None:
+            self._redo += [surrogate.micro_batch(call, for_real=True) for call in calls]
+        else:
+            self._redo = None
+        unchecked.losses.append(loss.detach().sum() if loss.ndim else loss.detach().clone())
+        unchecked.calls += calls
+        unchecked.surrogates.append(surrogate)
+        unchecked.is_linear &= graph.is_linear
 
         def work() -> Outcome:
             with (
                 surrogate.noting(loss, scale) if surrogate else nullcontext(),
-                audit.watching(scale) if audit else nullcontext(),
+                self._audit.watching(calls, surrogate, scale) if is_audited else nullcontext(),
             ):
                 runtime.state.backpropagator(False)(scaled(loss, scale), *args, **kwargs)
-            return Outcome(*gradients.read(runtime.ranks, [loss.detach().sum()], self._measured()))
+            return Outcome()
 
-        outcome = self.run(work)
+        outcome = run_checked(runtime.tree, ALONE if is_alone else runtime.ranks, work)
+        if is_alone:
+            unchecked.error = unchecked.error or outcome.error
+        return None if is_alone or outcome.error is None else outcome
+
+    def _surrogate(self, graph: LossGraph, is_audited: bool) -> SurrogateLoss | None:
+        if not (graph.outputs and (graph.complete or is_audited or self._faults.is_tracking)):
+            return None
+        return SurrogateLoss(graph, self.runtime.autocast, self.runtime.state.backpropagator(True))
+
+    def _check(self, weights: list[Tensor], raised: Outcome | None) -> None:
+        runtime = self.runtime
+        outcome = raised or self.run(lambda: self._read(self._measured()))
         if outcome.error is not None:
             # A checkpoint cannot recompute a forward whose dtypes a later call has changed.
             same_plan = runtime.ranks.all(runtime.regions.plan == self._plan)
             if str(outcome.error).startswith("torch.utils.checkpoint: ") and not same_plan:
                 self.drop = DroppedStep("skip", messages.PROMOTED_TOO_LATE)
-            outcome.loss = gradients.read(runtime.ranks, [loss.detach().sum()])[0]
-        return outcome
+            outcome.loss = self._read(()).loss
+        unchecked, self._unchecked = self._unchecked, _Unchecked()
+        if self._all_audited and outcome.ok and not self._any_healed:
+            outcome = self._conclude_audit(weights, outcome)
+        else:
+            self._audit.postpone()
+        self._audit.watched = None
+        self.note(outcome)
+        earlier, self._total = self._total, self._total + outcome.loss
+        if self.drop is None and self._any_healed:
+            self.drop = self._check_weights()
+        if self.drop is None and not outcome.ok:
+            self.drop = self._triage(unchecked, outcome)
+            if self.drop is None and self.healed_late:
+                self._total = self.loss if self._whole else earlier + self.loss
+        if self.drop is None:
+            self._unscale(weights)
+            self._left = self.sound = gradients.fingerprint(weights)
+        else:
+            runtime.state.discard_gradients()
+
+    def _read(self, measured: Sequence[gradients.HasGradient]) -> Outcome:
+        """One host read, and one collective."""
+        runtime, unchecked, size = self.runtime, self._unchecked, self.runtime.ranks.size
+        if (error := unchecked.error) is not None:
+            unchecked.error = None
+            raise error
+        loss, norm = gradients.read(ALONE, unchecked.losses, measured)
+        norm *= 1 if self._is_scaled else runtime.run.scale.value
+        loss, squares, healed, audited = runtime.ranks.all_reduce_sum(
+            loss, norm * norm, bool(runtime.promotions.provisional), bool(self._audit.watched)
+        )
+        self._any_healed, self._all_audited = healed > 0, audited == size
+        return Outcome(loss / size, math.sqrt(squares / size))
+
+    def _conclude_audit(self, weights: list[Tensor], outcome: Outcome) -> Outcome:
+        """If the gradients cannot be made again, a cure counts from the next backward."""
+        runtime, watched, scale = self.runtime, self._audit.watched, self.runtime.run.scale.value
+        if watched is None or not self._audit.has_suspect(runtime.ranks):
+            return outcome
+        redo, survive = self._redo_on_all_ranks(), runtime.gradients_survive_replays
+        if redo is None and not survive:
+            self._audit.postpone()
+            return outcome
+        conclusion = self._audit.settle(runtime.replay([watched.batch], self.undo, self._measured))
+        lost = conclusion is Conclusion.REPLAYED and not survive
+        if redo is not None and (lost or conclusion is Conclusion.CURED):
+            now, self._is_scaled = runtime.isolation.capture_everything(), True
+            try:
+                return replace(redo.attempt(runtime.run.scale.value), loss=outcome.loss)
+            finally:
+                now.restore()
+        rise = runtime.run.scale.value / scale
+        gradients.multiply(weights, rise if self._is_scaled else 1)
+        return Outcome(outcome.loss, outcome.norm * rise)
+
+    def _redo_on_all_ranks(self) -> Replay | None:
+        counts = set(self.runtime.ranks.gather(len(self._redo or ())))
+        if not self._redo or len(counts) > 1:
+            self._redo = None
+            return None
+        replay = self.runtime.replay(self._redo, self.undo, self._measured)
+        return replace(replay, carried=self._carried)
 
     def _measured(self) -> list[gradients.HasGradient]:
-        state = self.runtime.state
-        return [*state.measured(), *(self.runtime.outside_optimizers() if state.visible() else ())]
+        state, outside = self.runtime.state, self.runtime.outside_optimizers()
+        return [*state.measured(), *(outside if outside and state.visible() else ())]
 
     def _check_weights(self) -> DroppedStep | None:
         """A call has been healed. Announce that, unless it was the weights that had blown up."""
-        runtime = self.runtime
-        batches = [each.from_any_state() for each in self._redo or ()]
+        runtime, redo = self.runtime, self._redo_on_all_ranks()
+        batches = [each.from_any_state() for each in redo.batches] if redo else []
         drop = check_weights(runtime, runtime.replay(batches, chain_undo()) if batches else None)
         if drop is None:
             runtime.promotions.confirm()
         return drop
 
-    def _triage(
-        self,
-        graph: LossGraph,
-        surrogate: SurrogateLoss | None,
-        faults: BackwardFaultTracker,
-        outcome: Outcome,
-    ) -> DroppedStep | None:
+    def _triage(self, unchecked: _Unchecked, outcome: Outcome) -> DroppedStep | None:
         """Return why the step is lost, or None if a redo has put good gradients in place."""
-        runtime, ranks = self.runtime, self.runtime.ranks
-        now = runtime.isolation.capture_everything()
+        runtime, ranks, calls = self.runtime, self.runtime.ranks, unchecked.calls
+        is_forward = not math.isfinite(outcome.loss) and outcome.error is None
+        is_late = is_forward and not ranks.all(all(call.is_checked for call in calls))
+        # What an unchecked forward left in the model may be NaN, so that is not put back.
+        put_back = (
+            runtime.capture_rng() if is_late else runtime.isolation.capture_everything().restore
+        )
         try:
             self.undo()
-            unhealed = next((call for call in graph.calls if call.drop is not None), None)
-            if unhealed is not None and len(self.losses) == len(graph.calls) == 1:
+            unhealed = next((call for call in calls if call.drop is not None), None)
+            if unhealed is not None and self.backwards == len(calls) == 1:
                 self.undo_rng = unhealed.undo_rng
             damage = runtime.drops.find_nonfinite_state(ranks)
             if drop := damage or ranks.first(unhealed and unhealed.drop):
                 return drop
-            if not math.isfinite(outcome.loss) and outcome.error is None:
-                unseen = ranks.all(not graph.outputs)
+            redo = self._redo_on_all_ranks()
+            usable = all(each is not None and each.is_usable() for each in unchecked.surrogates)
+            can_redo = ranks.all(usable and (unchecked.is_linear or not is_forward))
+            if redo is not None and can_redo and (is_late or not is_forward):
+                self.healed_late |= is_late
+                return self._redo_batches(redo, outcome)
+            if is_late and (drop := ranks.first(self._healer.heal_late(calls))):
+                return self._check_weights() or drop
+            if is_forward:
+                unseen = ranks.all(not calls)
                 cause = messages.NO_CALL_SEEN if unseen else messages.IN_USER_CODE.format("loss")
                 return DroppedStep("skip", cause)
-            usable = surrogate is not None and all(map(surrogate.is_usable, surrogate.calls))
-            if self._redo is None or not ranks.all(usable):
-                alike = len(set(ranks.gather(surrogate and len(surrogate.calls)))) == 1
-                return faults.diagnose(outcome, surrogate if alike else None, self.undo)
-            replay = self._replay(self._redo)
-            verdict = triage(
-                runtime, replay, outcome, sequel=lambda _: ", and the batch was redone"
-            )
-            if isinstance(verdict, DroppedStep):
-                return verdict
-            self.note(verdict)
-            return None
+            last = unchecked.surrogates[-1]
+            alike = len(set(ranks.gather(last and len(last.calls)))) == 1
+            return self._faults.diagnose(outcome, last if alike else None, self.undo)
         finally:
-            now.restore()
+            put_back()
+
+    def _redo_batches(self, redo: Replay, failed: Outcome) -> DroppedStep | None:
+        verdict = triage(self.runtime, redo, failed, sequel=lambda _: ", and the batch was redone")
+        if isinstance(verdict, DroppedStep):
+            return verdict
+        self._is_scaled = True
+        self.note(verdict)
+        return None
+
+
+def _is_plain(loss: Tensor, args: Any, kwargs: Any) -> bool:
+    return not args and kwargs.keys() <= {"retain_graph"} and loss.numel() == 1

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from precision_plugin import config
+from precision_plugin.drivers.user_loop.window import Position
 from precision_plugin.errors import SettingsError
 from precision_plugin.integrations import entry
 from precision_plugin.integrations.accelerate import compat
@@ -135,7 +136,16 @@ class Protected(_Accelerator):  # type: ignore[misc, valid-type]
         return prepared
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
-        self._registry.loop.backward(loss / self.gradient_accumulation_steps, **kwargs)
+        steps, is_trainer = self.gradient_accumulation_steps, self._owner is not None
+        if not self.sync_gradients:
+            position = Position.HIDDEN if is_trainer else Position.EARLY
+        else:  # with one step, the user may be accumulating by hand
+            position = Position.LAST if is_trainer or steps > 1 else Position.UNKNOWN
+        self._registry.loop.backward(loss / steps, position=position, **kwargs)
+
+    def unscale_gradients(self, *args: Any, **kwargs: Any) -> None:
+        """Clipping by value, and clipping by hand, begin with this."""
+        self._registry.loop.check()
 
     def clip_grad_norm_(self, *args: Any, **kwargs: Any) -> Any:
         return self._registry.loop.clip(super().clip_grad_norm_, *args, **kwargs)

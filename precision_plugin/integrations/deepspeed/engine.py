@@ -12,6 +12,7 @@ from torch import Tensor
 from precision_plugin import nested
 from precision_plugin.config import KEY
 from precision_plugin.drivers.user_loop.loop import UserLoop
+from precision_plugin.drivers.user_loop.window import Position
 from precision_plugin.errors import SettingsError
 from precision_plugin.guard import guard_for
 from precision_plugin.integrations import entry
@@ -105,7 +106,8 @@ class _EngineAdapter:
     ) -> Tensor:
         engine = self._engine
         loss = loss / engine.gradient_accumulation_steps() if scale_wrt_gas else loss
-        self._loop.backward(loss, retain_graph=retain_graph)
+        position = Position.LAST if engine.is_gradient_accumulation_boundary() else Position.EARLY
+        self._loop.backward(loss, position=position, retain_graph=retain_graph)
         if engine.monitor.enabled:
             engine.losses = loss.detach().float() + (0 if engine.losses is None else engine.losses)
         return loss

@@ -111,7 +111,8 @@ class AutomaticOptimization:
             return closure.step()
         step, last = self._step_for(closure), not compat.is_accumulating(self.trainer)
         forward = _Forward(self.runtime, closure)
-        check: Check = "gradients" if last else "loss"
+        early: Check = "loss" if self.runtime.checks_each_call else "later"
+        check: Check = "gradients" if last else early
         step.add(forward, {"batch": closure.batch}, check, forward.capture, closure.backward)
         first, latest = forward.take_results()
         if last and step is self._step and step.has_loss:
@@ -121,6 +122,8 @@ class AutomaticOptimization:
             step.attempt.undo()
             compat.forget_step_logs(self.trainer)
             latest = first or compat.failed_result(self.trainer)
+        elif latest is None:  # it raised, and the ranks will deal with that at the step
+            latest = compat.failed_result(self.trainer)
         elif last:
             gradients.multiply(self.runtime.outside_optimizers(), step.factor())
             if not self._stays_scaled:

@@ -54,6 +54,7 @@ class SafeMixedPrecision(*compat.in_every_namespace("plugins.Precision")):  # ty
         exclude: Any = Settings.exclude,
         heal: bool = Settings.heal,
         audit: bool = Settings.audit,
+        check: str = Settings.check,
         init_scale: float = Settings.init_scale,
         growth_interval: int = Settings.growth_interval,
         min_scale: float = Settings.min_scale,
