@@ -30,10 +30,10 @@ every_entry_point = pytest.mark.parametrize("train", entry_points.ALL)
 
 @every_entry_point
 def test_the_users_code_runs_once_for_each_batch(train):
-    model, calls = build(), itertools.count()
-    model.hot.register_forward_hook(lambda *_: next(calls) and None)
+    model, calls = build(), []
+    model.hot.register_forward_hook(lambda *_: calls.append(None))
     train(model, adam(model), batches(102), dtype="bf16")
-    assert next(calls) == 102
+    assert len(calls) == 102
 
 
 @every_entry_point

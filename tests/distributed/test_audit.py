@@ -39,6 +39,6 @@ def test_a_healthy_run_is_bit_identical(pair, loop, wrap):
 
 
 @pytest.mark.parametrize("loop", [closure, own_loop])
-def test_one_rank_has_no_room_for_the_reference(pair, loop):
-    assert agreed(pair(train, loop, ddp, {"no_room": True})).actions == []
-    assert "".join(pair.logs).count("the audit could not run") == 1
+def test_one_rank_has_no_room_for_a_replay(pair, loop):
+    assert agreed(pair(train, loop, ddp, {"no_room": True, "gain": 100})).actions == []
+    assert "".join(pair.logs).count("out of memory") == 1
