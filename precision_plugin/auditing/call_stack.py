@@ -139,6 +139,8 @@ def made_by_compiled_code(results: list[Tensor]) -> bool:
 
 
 def _is_compiled_function(function: Any) -> bool:
+    if (behind := getattr(function, "previous", None)) is not None:  # a wrapper of ours
+        return _is_compiled_function(behind)
     disabled = getattr(function, "_torchdynamo_disable", False)
     return hasattr(function, "_torchdynamo_orig_callable") and not disabled
 

@@ -23,6 +23,8 @@ from precision_plugin.model import ModelTree, join, unwrap
 
 _FIRST_COPIES = 16 * 2**20
 """How many bytes of tensors are copied while it is not yet known which a step edits."""
+_FIRST_HOST_COPIES = 256 * 2**20
+"""In the very first run, larger buffers and frozen weights are copied to the host, up to this."""
 
 
 class Place(NamedTuple):
@@ -74,9 +76,10 @@ class Isolation:
         point = SavePoint(self, self._modules_in(module))
         unit = None if module is None else (id(module), module.training)
         if study or unit not in self._studied:
+            is_first = unit not in self._studied
             self._studied.add(unit)
             point.save(self._all_places(point.holders), stepped)
-            point.study()
+            point.study(is_first)
         elif self._written:
             within = set(map(id, point.holders))
             point.save([place for place in self._written if place.holder in within], stepped)
@@ -190,13 +193,16 @@ class SavePoint:
                 for each in value.tensors if self._isolation.edits_in_place(place) else ():
                     each.keep_copy()
 
-    def study(self) -> None:
+    def study(self, is_first: bool) -> None:
         """Get ready to learn, at `seal`, what the run writes."""
-        room = _FIRST_COPIES
+        room, host_room = _FIRST_COPIES, _FIRST_HOST_COPIES * is_first
         for each in self._tensors():
             if each.data.numel() <= undo.LARGEST_SAVED and each.data.nbytes <= room:
                 room -= each.data.nbytes
                 each.keep_copy()
+            elif each.data.nbytes <= host_room and not each.tensor.requires_grad:
+                host_room -= each.data.nbytes
+                each.keep_copy("cpu")
         self._attributes.save_hooks()
         self._detector = EditDetector(self._tensors())
 

@@ -28,7 +28,11 @@ every_entry_point = pytest.mark.parametrize("train", entry_points.ALL)
 
 def counted(model):
     calls = itertools.count()
-    model.embed.register_forward_pre_hook(lambda *_: next(calls) and None)
+
+    def count(*_):
+        next(calls)
+
+    model.embed.register_forward_pre_hook(count)
     return calls
 
 

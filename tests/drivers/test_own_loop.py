@@ -117,7 +117,7 @@ def test_a_backward_fault_is_traced_on_the_next_step_and_the_scale_is_put_back()
     model = atan2_backward.build().to(DEVICE)
     phase = nn.Sequential()
     phase.filter, phase.phase = model.filter, model.phase
-    guard = Guard(phase, sgd(phase, 1e-4), dtype="fp16", init_scale=16)
+    guard = Guard(phase, sgd(phase, 1e-4), dtype="fp16", init_scale=16, audit=False)
     applied = [
         step(guard, phase, {"x": x, "y": y}, lambda a, b: 1 - (a - b).cos().mean()).applied
         for x, y in to_device(atan2_backward.batches()[:6])

@@ -97,10 +97,10 @@ def test_looking_for_evidence_of_divergence_leaves_no_trace(train):
         model, data = build(middle=Stateful()), batches(45)
         for batch in data[15:]:
             batch["y"] *= 100
-        calls = itertools.count()
-        model.register_forward_hook(lambda *_: next(calls) and None)
+        calls = []
+        model.register_forward_hook(lambda *_: calls.append(None))
         assert train(model, sgd(model, 1e-4), data, dtype="bf16", **settings).incidents == []
-        return model, next(calls)
+        return model, len(calls)
 
     (model, calls), (expected, fewer) = run(), run(snapshot_every=None)
     assert calls > fewer == 45
@@ -206,7 +206,7 @@ def test_is_replaying_tells_every_later_run_from_the_first(train):
     def look(x):
         forward.append(is_replaying())
         x.register_hook(
-            lambda _: backward.append((was, is_replaying())) and None
+            lambda _: backward.append((was, is_replaying()))
         ) if x.requires_grad else None
         was = forward[-1]
         thread = threading.Thread(target=lambda: elsewhere.append(is_replaying()))
