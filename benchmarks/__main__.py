@@ -12,5 +12,7 @@ for name in (
     "growth",
     "start_up",
     "report_time",
+    "divergence",
+    "false_alarms",
 ):
     subprocess.run([sys.executable, Path(__file__).with_name(f"{name}.py")], check=True)

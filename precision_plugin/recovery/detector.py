@@ -6,8 +6,11 @@
     a spike            nothing    nothing      skip the update
 
 Weak evidence is a loss that stays raised while the gradient blames the updates since the snapshot.
-A warm restart looks like that too. It becomes strong when the loss is also worse than at the start
-of the run and the weights have grown, or by the tests of `divergence.py` on a very high loss.
+A warm restart looks like that too. It becomes strong in any of three ways:
+
+- The loss is also worse than at the start of the run, and the weights have grown.
+- Half of what was learned stays lost, after a learning rate far above any that the run has borne.
+- The loss is very high, and passes the tests of `divergence.py`.
 """
 
 from collections import defaultdict, deque
@@ -16,7 +19,7 @@ from typing import NamedTuple
 
 from precision_plugin.diagnosis.replay import Replay
 from precision_plugin.isolation.undo import Undo
-from precision_plugin.recovery.divergence import DivergenceTest, margins_needed
+from precision_plugin.recovery.divergence import DivergenceTest, learning_rate_of, margins_needed
 from precision_plugin.recovery.dropped_step import DroppedStep
 from precision_plugin.recovery.loss_monitor import LossMonitor
 from precision_plugin.recovery.loss_rise import Baseline, LossRise
@@ -42,6 +45,8 @@ _BLOW_UPS = (
     _BlowUp(steps=25, excess=0, growth=8),
     _BlowUp(steps=2, excess=3, growth=2, overflows=2),
 )
+_RATE_JUMP = 3
+_STEPS_AFTER_RATE_JUMP = 25
 _WEAK_STEPS = 5
 _PATIENCE = 50
 """For how many raised steps snapshots wait for a verdict, and "eager" skips spikes."""
@@ -102,6 +107,8 @@ class DivergenceDetector:
         self._losses: dict[Hashable, _Loss] = defaultdict(_Loss)
         self._latest = _Loss()
         self._relapse_until = self._patient_until = 0
+        self._highest_rate = 0.0
+        """The highest learning rate of any trusted snapshot."""
         self._innocent_norms: Norms | None = None
         """The weights' norms when the updates since the snapshot were last seen to help."""
 
@@ -163,6 +170,7 @@ class DivergenceDetector:
     def note_trusted(self, snapshot: Snapshot, step: int) -> None:
         """Measure each loss against this snapshot from now on."""
         self._innocent_norms = None
+        self._highest_rate = max(self._highest_rate, learning_rate_of(snapshot))
         for key, each in self._losses.items():
             each.rise = None
             if each.recent:
@@ -226,7 +234,9 @@ class DivergenceDetector:
     def _check_blow_up(
         self, rise: LossRise, test: DivergenceTest, replay: Replay | None
     ) -> DroppedStep | None:
-        first, unit = self._latest.first, max(abs(rise.baseline.level), rise.baseline.margin)
+        if (first := self._latest.first) is None:
+            return None
+        unit = max(abs(rise.baseline.level), rise.baseline.margin)
         relapse = rise.step < self._relapse_until and len(rise.tests) > 1
         blown_up = any(
             rise.lasted >= least.steps
@@ -235,13 +245,20 @@ class DivergenceDetector:
             and len(rise.overflows) >= least.overflows
             for least in _BLOW_UPS
         )
-        if first is None or rise.loss <= first or not (blown_up or relapse):
+        rate_jumped = (
+            rise.lasted >= _STEPS_AFTER_RATE_JUMP
+            and rise.learning_rate > _RATE_JUMP * self._highest_rate > 0
+            and rise.excess >= max(unit, (first - rise.baseline.level) / 2)
+        )
+        worse_than_first = rise.loss > first
+        if not (rate_jumped or (worse_than_first and (blown_up or relapse))):
             return None
         if self._mode != "warn" and not test.is_not_refuted(replay, rise.baseline.margin):
             return None
         if blown_up:
             self._relapse_until = rise.step + _RELAPSE_STEPS
-        return self._on_strong_evidence(rise.step, _describe(rise, test, first))
+        cause = _describe(rise, test, first if worse_than_first else None)
+        return self._on_strong_evidence(rise.step, cause)
 
     def _skip_if_spike(self, rise: LossRise) -> DroppedStep | None:
         baseline = rise.baseline

@@ -107,9 +107,8 @@ class DivergenceTest:
 
     def learning_rates(self) -> tuple[float, float]:
         """Return the highest learning rate at the snapshot, and the highest now."""
-        then = [g for each in self.snapshot.copy.value["optimizers"] for g in each["param_groups"]]
         now = [group for each in self.state.optimizers for group in each.param_groups]
-        return _highest_rate(then), _highest_rate(now)
+        return learning_rate_of(self.snapshot), _highest_rate(now)
 
     def outgrown(self) -> bool:
         """Whether the weights are far larger than they were. Alone, this proves nothing."""
@@ -170,6 +169,11 @@ class DivergenceTest:
             undo()
             self.state.tree.wrappers.reshard()
         return outcome.loss if outcome.error is None else None
+
+
+def learning_rate_of(snapshot: Snapshot) -> float:
+    optimizers = snapshot.copy.value["optimizers"]
+    return _highest_rate([group for each in optimizers for group in each["param_groups"]])
 
 
 def _highest_rate(groups: list[dict[str, Any]]) -> float:
