@@ -8,6 +8,8 @@ from collections.abc import Iterable
 
 from torch import Tensor, nn
 
+from precision_plugin.numerics.finite import can_overflow, checksum, is_plain
+
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 _Slot = tuple[str, nn.Module, str]
@@ -16,7 +18,8 @@ _Slot = tuple[str, nn.Module, str]
 class BufferWrites:
     """Counts in how many steps, and between how many, each buffer was edited or replaced.
 
-    It looks at version counters, and never at the device.
+    At each step it looks only at version counters. A write through `.data` bumps none, so at each
+    snapshot it also takes checksums.
     """
 
     def __init__(self) -> None:
@@ -25,14 +28,27 @@ class BufferWrites:
         self._in_steps: Counter[str] = Counter()
         self._between_steps: Counter[str] = Counter()
         self._steps = 0
+        self._checksums: dict[str, int] = {}
+        self._intervals: Counter[str] = Counter()
+        """How many intervals between snapshots each buffer was seen through."""
+        self._intervals_changed: Counter[str] = Counter()
 
     def watch(self, modules: Iterable[tuple[str, nn.Module]]) -> None:
+        """Call at each snapshot."""
         self._slots = [
             (f"{name}.{key}" if name else key, module, key)
             for name, module in modules
             for key in module._buffers
             if key not in _STATISTICS
         ]
+        before, self._checksums = self._checksums, {}
+        for name, module, key in self._slots:
+            buffer = module._buffers[key]
+            if buffer is not None and can_overflow(buffer) and is_plain(buffer):
+                self._checksums[name] = checksum(buffer)
+        seen = before.keys() & self._checksums.keys()
+        self._intervals.update(seen)
+        self._intervals_changed.update(n for n in seen if before[n] != self._checksums[n])
 
     def note_step_begins(self) -> None:
         self._between_steps.update(self._changed())
@@ -55,8 +71,11 @@ class BufferWrites:
         """
         if self.is_statistic(name):
             return False
-        scalar = buffer.numel() == 1 and buffer.is_floating_point()
-        return scalar or 0 < self._between_steps[name] + self._in_steps[name] <= self._steps / 2
+        if buffer.numel() == 1 and buffer.is_floating_point():
+            return True
+        if writes := self._between_steps[name] + self._in_steps[name]:
+            return writes <= self._steps / 2
+        return self._intervals_changed[name] < self._intervals[name] / 2
 
     def _changed(self) -> list[str]:
         before, self._marks = self._marks, {}

@@ -178,6 +178,17 @@ class RollbackManager:
             extra={"own": True},
         )
 
+    def find_spoilt_statistics(self, step: int) -> DroppedStep | None:
+        """At the end of a run, return those that would cost it the checkpoint that is due.
+
+        Several ranks cannot restore them, since none may wait for another.
+        """
+        alone = self._state.ranks.size == 1 and not self._rescued
+        if not (alone and self.snapshots.good and self._checkpointer.is_asked_for(step)):
+            return None
+        drop = self.find_nonfinite()
+        return drop if drop is not None and drop.buffers else None
+
     def finish(self, guard: GuardState) -> None:
         """Write the checkpoint that is due, and free the snapshots. No rank waits for another."""
         allocate, began = self.snapshots.allocate, self.snapshots.last_step

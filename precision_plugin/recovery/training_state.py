@@ -184,8 +184,10 @@ class TrainingState:
         """
         self.tree.wrappers.reshard()
         weights = self.weights()
-        for name, buffer in self.tree.buffers().items() if keep else ():
-            if name in weights and self.buffer_writes.is_users(name, buffer):
+        buffers = {n: local(t) for n, t in weights.items() if keep and n not in self.trained}
+        spoilt = [name for name in non_finite(buffers) if self._is_spoilt(name, buffers[name])]
+        for name, buffer in buffers.items():
+            if name not in spoilt and self.buffer_writes.is_users(name, buffer):
                 del weights[name]
         saved.copy_into("model", weights)
         self._restore_optimizers(saved, keep)

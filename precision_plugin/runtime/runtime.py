@@ -206,6 +206,8 @@ class Runtime:
     def finish(self) -> None:
         """Training has ended, though it may begin again."""
         self.promotions.confirm()
+        if (spoilt := self.rollback.find_spoilt_statistics(self.run.step)) is not None:
+            self.drops.roll_back(spoilt)
         self.rollback.finish(self.guard_state())
         self.latest = None
         self.log.close(self.run.step, promoted_in(self.regions.plan))
