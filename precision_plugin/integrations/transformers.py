@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 from transformers import TrainerCallback
 from typing_extensions import override
@@ -21,7 +22,9 @@ from precision_plugin.integrations.rotation import guarded_rotation
 from precision_plugin.recovery.training_state import Stateful
 from precision_plugin.runtime import validation
 
-PRIVATE_NAMES = ("_save_checkpoint", "_inner_training_loop")
+PRIVATE_NAMES = ("_save_checkpoint", "_inner_training_loop", "_save_scaler", "_load_scaler")
+_STATE_FILE = "safe_precision.pt"
+"""What scaler.pt is called outside fp16, where a stock Trainer would crash on finding one."""
 
 
 def protect_trainer(trainer: Any, keywords: Mapping[str, Any]) -> Guard:
@@ -73,7 +76,7 @@ class _LossTally:
 
 
 class _TrainerAdapter(TrainerCallback):
-    """A callback of the Trainer, which also stands in for four of its methods."""
+    """A callback of the Trainer, which also stands in for some of its methods."""
 
     def __init__(self, trainer: Any, registry: ModelRegistry) -> None:
         self._trainer, self._registry, self._loop = trainer, registry, registry.loop
@@ -85,6 +88,8 @@ class _TrainerAdapter(TrainerCallback):
         patches.wrap(trainer, "compute_loss", self._compute_loss)
         patches.wrap(trainer, "log", self._log)
         patches.wrap(trainer, "_save_checkpoint", self._save_checkpoint)
+        patches.wrap(trainer, "_save_scaler", self._save_scaler)
+        patches.wrap(trainer, "_load_scaler", self._load_scaler)
         trainer.add_callback(self)
         patches.on_close(trainer.pop_callback, self)
 
@@ -156,3 +161,16 @@ class _TrainerAdapter(TrainerCallback):
             runtime, options, "save_total_limit", pattern, lambda: state.best_model_checkpoint
         ):
             original(*args, **kwargs)
+
+    def _save_scaler(self, original: Callable[[str], None], output_dir: str) -> None:
+        scaler = self._trainer.accelerator.scaler
+        if scaler is None or self._registry.guard.dtype == torch.float16:
+            original(output_dir)
+        elif self._trainer.args.should_save:
+            torch.save(scaler.state_dict(), Path(output_dir, _STATE_FILE))
+
+    def _load_scaler(self, original: Callable[[str | None], None], checkpoint: str | None) -> None:
+        scaler = self._trainer.accelerator.scaler
+        if scaler is not None and checkpoint and (path := Path(checkpoint, _STATE_FILE)).exists():
+            scaler.load_state_dict(torch.load(path, weights_only=True))
+        original(checkpoint)
