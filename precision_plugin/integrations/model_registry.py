@@ -7,6 +7,7 @@ from torch.optim import Optimizer
 from precision_plugin.drivers.user_loop.loop import UserLoop
 from precision_plugin.guard import guard_for
 from precision_plugin.model import ROOT, ModelTree, unwrap
+from precision_plugin.numerics.device_memory import Placement
 from precision_plugin.patches import Patches
 from precision_plugin.runtime import master_weights, validation
 from precision_plugin.runtime.runtime import Runtime
@@ -31,10 +32,11 @@ class ModelRegistry:
     def runtime(self) -> Runtime:
         return self.loop.runtime
 
-    def upcast(self, model: nn.Module) -> None:
+    def upcast(self, model: nn.Module, placement: Placement | None = None) -> None:
         """Call before the framework wraps it."""
-        runtime = self.runtime
-        master_weights.prepare(ModelTree(model), self._settings, runtime.log, runtime.run.step)
+        log, step = self.runtime.log, self.runtime.run.step
+        placement = placement or Placement(self._device)
+        master_weights.prepare(ModelTree(model), self._settings, log, step, placement=placement)
 
     def add_model(self, wrapped: nn.Module) -> None:
         known = (name for name, each in self.models.items() if unwrap(each) is unwrap(wrapped))

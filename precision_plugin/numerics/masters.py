@@ -62,25 +62,16 @@ def _half_buffers(module: nn.Module, trains: bool) -> Iterator[Tensor]:
 
 def refuse_wrapped(tree: ModelTree, weights: Sequence[Tensor]) -> None:
     half = set(weights)
+    in_bf16 = all(p.dtype == torch.bfloat16 for p in weights)
     for module in (*tree.wrappers.ddp, *tree.wrappers.fsdp) if half else ():
         if half.intersection(module.parameters()):
             wrapper = "FSDP" if module in tree.wrappers.fsdp else "DistributedDataParallel"
             raise SettingsError(
                 "The model has half-precision trainable weights and is already inside "
                 f"{wrapper}. Upcasting them now would silently stop the all-reduce. "
-                "Call precision_plugin.upcast(model) before you wrap it."
+                "Call precision_plugin.upcast(model) before you wrap it"
+                + (', or set master_weights="compensated".' if in_bf16 else ".")
             )
-
-
-def fits(weights: Sequence[Tensor], optimizers: Sequence[Optimizer]) -> bool:
-    """Whether each GPU has room for wider weights, fp32 gradients and Adam's two moments."""
-    bytes_each = 2 + 4 + 8 * any("betas" in optimizer.defaults for optimizer in optimizers)
-    for device in {p.device for p in weights if p.is_cuda}:
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        needed = bytes_each * sum(p.numel() for p in weights if p.device == device)
-        if needed > torch.cuda.mem_get_info(device)[0] + cached:
-            return False
-    return True
 
 
 def widen(tensors: Iterable[Tensor], optimizers: Sequence[Optimizer]) -> None:

@@ -33,7 +33,7 @@ class ClosureUpdate:
         if self._may_start_at_once():
             self._runtime.rollback.snapshots.wait()
         try:
-            with self._runtime.learning_rate_backed_off(), self._stack:
+            with self._runtime.optimizers_hooked(), self._stack:
                 return step()
         except _Abandoned:
             return None

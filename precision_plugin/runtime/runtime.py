@@ -84,6 +84,7 @@ class Runtime:
         self.auditor = Auditor(
             settings, run, precision, self.promotions, self.rollback, self.ranks, self.log
         )
+        self._compensation = master_weights.Compensation(self.tree, settings, self.ranks)
         self.edit_tracker = InplaceEditTracker()
         self.latest: Replay | None = None
         """The last step that was applied, until the next begins."""
@@ -125,10 +126,12 @@ class Runtime:
         """Train with these from now on, or with `more_to_come` from the next step."""
         self._waiting_optimizers = list(optimizers) if more_to_come else None
         if more_to_come:
+            self._compensation.add(optimizers)
             return
         self.tree.refresh()
         validation.check_optimizers(optimizers, self.tree)
         master_weights.prepare(self.tree, self.settings, self.log, self.run.step, optimizers)
+        self._compensation.set_optimizers(optimizers)
         self.state.optimizers = list(optimizers)
         self.rescan_model()
         self.rollback.forget_snapshots(self.run.step)  # they do not cover these optimizers
@@ -217,6 +220,7 @@ class Runtime:
         if not self.precision.closed:
             self.finish()
             self.precision.close()
+            self._compensation.close()
 
     def close(self) -> None:
         self.release_models()
@@ -274,7 +278,7 @@ class Runtime:
 
     def update(self, apply: Callable[[], T], factor: float | Tensor = 1.0) -> T:
         """Call `apply`, which steps the optimizers, with the gradients multiplied by `factor`."""
-        with self.gradients_multiplied(factor), self.learning_rate_backed_off():
+        with self.gradients_multiplied(factor), self.optimizers_hooked():
             return apply()
 
     def gradients_multiplied(self, factor: float | Tensor) -> AbstractContextManager[None]:
@@ -288,9 +292,11 @@ class Runtime:
             gradients.multiply(self.state.optimized(), factor)
         return nullcontext()
 
-    def learning_rate_backed_off(self) -> AbstractContextManager[None]:
+    def optimizers_hooked(self) -> AbstractContextManager[None]:
+        """Around an update: back off the learning rate and, inside that, compensate."""
         factor = self.run.lr_factor
-        return nullcontext() if factor == 1 else backed_off(self.state.optimizers, factor)
+        rates = nullcontext() if factor == 1 else backed_off(self.state.optimizers, factor)
+        return self._compensation.inside(rates)
 
     def unscaled_weights(self) -> list[Tensor]:
         """Return the weights whose gradients the user can see, and so must find unscaled."""

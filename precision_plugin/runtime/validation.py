@@ -10,6 +10,7 @@ from precision_plugin.model import ModelTree
 from precision_plugin.numerics import masters
 from precision_plugin.parallel import is_a, is_sharded
 from precision_plugin.ranks import Ranks
+from precision_plugin.runtime import master_weights
 from precision_plugin.settings import Settings
 
 _REFUSED = {
@@ -23,8 +24,7 @@ _REFUSED = {
 
 
 def check_model(tree: ModelTree, settings: Settings) -> None:
-    if settings.master_weights:
-        masters.refuse_wrapped(tree, masters.half_trainable(tree.parameters.values()))
+    master_weights.check_wrapped(tree, settings)
     under_fsdp = {p for module in tree.wrappers.fsdp for p in module.parameters()}
     stray = any(is_sharded(p) and p not in under_fsdp for p in tree.parameters.values())
     if stray or any(hasattr(module, "_distribute_module_applied") for module in tree.names):

@@ -14,7 +14,7 @@ from precision_plugin import config
 from precision_plugin.drivers.user_loop.window import Position
 from precision_plugin.errors import SettingsError
 from precision_plugin.integrations import entry
-from precision_plugin.integrations.accelerate import compat
+from precision_plugin.integrations.accelerate import compat, fsdp
 from precision_plugin.integrations.accelerate.launcher import launch_block
 from precision_plugin.integrations.accelerate.scaler import Scaler
 from precision_plugin.integrations.model_registry import ModelRegistry
@@ -101,8 +101,9 @@ class Protected(_Accelerator):  # type: ignore[misc, valid-type]
         """FSDP2 does not go through `prepare_model`."""
         sharding = [each for each in args if isinstance(each, nn.Module) and self.is_fsdp2]
         for model in sharding:
-            self._registry.upcast(model)
-        results = super().prepare(*args, **kwargs)
+            self._registry.upcast(model, fsdp.placement(self))
+        with fsdp.keeping_bf16(self, sharding):
+            results = super().prepare(*args, **kwargs)
         for each in (results if len(args) > 1 else [results]) if sharding else ():
             if isinstance(each, nn.Module):
                 self.take_in(each)

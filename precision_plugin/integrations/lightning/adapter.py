@@ -14,6 +14,7 @@ from precision_plugin.guard import Guard, guard_for
 from precision_plugin.integrations.lightning import compat
 from precision_plugin.integrations.lightning.checkpoint_gate import CheckpointGate
 from precision_plugin.integrations.lightning.lr_find import suspend_during_lr_find
+from precision_plugin.integrations.lightning.placement import placement_under
 from precision_plugin.model import ModelTree
 from precision_plugin.parallel import is_a
 from precision_plugin.patches import Patches
@@ -64,7 +65,8 @@ class LightningAdapter:
         return self.runtime
 
     def upcast(self, module: nn.Module) -> None:
-        master_weights.prepare(ModelTree(module), self.settings, self.log)
+        placement = placement_under(getattr(compat.trainer_of(module), "strategy", None))
+        master_weights.prepare(ModelTree(module), self.settings, self.log, placement=placement)
 
     def prepare_for_fit(self, module: Any) -> None:
         """Upcast before an EMA copies the model, and before a checkpoint is rounded into it.

@@ -13,6 +13,7 @@ from precision_plugin.drivers.step_result import StepResult
 from precision_plugin.guard import Guard
 from precision_plugin.integrations.lightning import compat
 from precision_plugin.integrations.lightning.adapter import LightningAdapter
+from precision_plugin.integrations.lightning.placement import placement_under
 from precision_plugin.integrations.model_registry import ModelRegistry
 from precision_plugin.numerics.masters import HALF
 from precision_plugin.numerics.wrappers import autocast, cast
@@ -65,7 +66,7 @@ class FabricPrecision:
         return self._started
 
     def convert_module(self, module: nn.Module) -> nn.Module:
-        self._registry.upcast(module)
+        self._registry.upcast(module, placement_under(self._fabric.strategy))
         return module
 
     def forward_context(self) -> AbstractContextManager[Any]:
