@@ -8,6 +8,7 @@ for name in (
     "gradient_pass",
     "step_time",
     "healing",
+    "compensation",
     "memory",
     "growth",
     "start_up",

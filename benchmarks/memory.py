@@ -1,6 +1,7 @@
 """Measure the device's peak memory in a healthy step, and the process's over a long run."""
 
 import gc
+from collections.abc import Callable
 from itertools import accumulate
 
 import models
@@ -21,14 +22,22 @@ def peak(loop: Steps) -> int:
     gc.collect()
     before = torch.cuda.memory_allocated() if GPU else 0
     advance(loop, 5)
+    held = torch.cuda.memory_allocated() - before if GPU else 0
+    return held + peak_of(lambda: next(loop))
+
+
+def peak_of(work: Callable[[], object]) -> int:
+    """Return the most that `work` has allocated at any one time."""
     if GPU:
+        before = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
-        next(loop)
+        work()
         return torch.cuda.max_memory_allocated() - before
     with profile(profile_memory=True) as recorded:
-        next(loop)
+        work()
     events = sorted(recorded.profiler.kineto_results.events(), key=lambda each: each.start_ns())
-    return max(accumulate(each.nbytes() for each in events if each.name() == "[memory]"))
+    sizes = (each.nbytes() for each in events if each.name() == "[memory]")
+    return max(accumulate(sizes, initial=0))
 
 
 def healthy_step(dtype: torch.dtype) -> None:
