@@ -1,10 +1,12 @@
 """`Guard`: protection for a plain PyTorch loop, and the handle that every framework gives back."""
 
 import math
+import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from numbers import Real
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -153,6 +155,13 @@ class Guard:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._runtime.load_guard_state(GuardState.from_dict(state))
         self._loop.reset()
+
+    def save_plan(self, path: str | os.PathLike[str]) -> Path:
+        """Write the promotions as JSON, for the `plan` setting, and return the file's path.
+
+        Given a folder, it writes `precision_plan.json` there.
+        """
+        return self._runtime.precision.save_plan(path)
 
     def resume(self) -> int | None:
         """Load the newest whole checkpoint in `checkpoint_dir`.

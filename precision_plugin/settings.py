@@ -46,6 +46,8 @@ class Settings:
     """Whether the half run is compared with fp32 now and then, for faults that stay finite."""
     check: Literal["call", "step"] = "call"
     """Whether to wait for the device after each model call, or once for each optimizer step."""
+    plan: Path | None = None
+    """Saved promotions to start with: a plan, a folder that has one, or a Lightning checkpoint."""
     init_scale: float = 65536.0
     """The loss scale that an fp16 run starts with."""
     growth_interval: int = 2000
@@ -193,6 +195,13 @@ def _folder(value: Any) -> Path:
     return expand_path(value).absolute()
 
 
+def _file_or_folder(value: Any) -> Path:
+    try:
+        return _folder(value)
+    except ValueError:
+        raise ValueError("it must be the path of a local file or folder.") from None
+
+
 def _optional(read: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return lambda value: (
         None if str(value).strip().lower() in ("none", "null", "false") else read(value)
@@ -219,6 +228,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "heal": _flag,
     "audit": _flag,
     "check": _one_of("call", "step"),
+    "plan": _optional(_file_or_folder),
     "init_scale": _scale,
     "growth_interval": _count(1),
     "min_scale": _scale,

@@ -19,6 +19,7 @@ from precision_plugin.integrations.companions import take_in_companions
 from precision_plugin.integrations.function_call import FunctionCall
 from precision_plugin.integrations.model_registry import ModelRegistry
 from precision_plugin.integrations.rotation import guarded_rotation
+from precision_plugin.plans.saved_plan import FILE_NAME
 from precision_plugin.recovery.training_state import Stateful
 from precision_plugin.runtime import validation
 
@@ -49,6 +50,7 @@ def protect_trainer(trainer: Any, keywords: Mapping[str, Any]) -> Guard:
             registry.upcast(trainer.model)
             accelerator.take_in(trainer.model)
             take_in_companions(trainer, registry.loop, registry.model_patches)
+            registry.runtime.precision.check_plan()
         _TrainerAdapter(trainer, registry)
     except BaseException:
         registry.guard.close()
@@ -90,6 +92,7 @@ class _TrainerAdapter(TrainerCallback):
         patches.wrap(trainer, "_save_checkpoint", self._save_checkpoint)
         patches.wrap(trainer, "_save_scaler", self._save_scaler)
         patches.wrap(trainer, "_load_scaler", self._load_scaler)
+        patches.wrap(trainer, "save_model", self._save_model)
         trainer.add_callback(self)
         patches.on_close(trainer.pop_callback, self)
 
@@ -174,3 +177,12 @@ class _TrainerAdapter(TrainerCallback):
         if scaler is not None and checkpoint and (path := Path(checkpoint, _STATE_FILE)).exists():
             scaler.load_state_dict(torch.load(path, weights_only=True))
         original(checkpoint)
+
+    def _save_model(
+        self, original: Callable[..., None], output_dir: Any = None, *args: Any, **kwargs: Any
+    ) -> None:
+        """The plan goes first, since this may also push the folder to the hub."""
+        if self._trainer.args.should_save:
+            folder = self._trainer.args.output_dir if output_dir is None else output_dir
+            self._registry.guard.save_plan(Path(folder, FILE_NAME))
+        original(output_dir, *args, **kwargs)

@@ -118,6 +118,13 @@ class Regions:
         ]
         return {**dict.fromkeys(pinned, Scope.HALF), **plan}
 
+    def spelt_out(self, plan: Plan, excluded: Iterable[str]) -> Plan:
+        """Return `plan` with the `excluded` modules in it, and the twins of both."""
+        excluded = (name for name in excluded if plan.get(name) is not Scope.FORCED)
+        own = {**plan, **dict.fromkeys(excluded, Scope.TREE)}
+        shared = ({twin: s} for name, s in own.items() for twin in self._twins.get(name, ()))
+        return merged([own, *shared])
+
     def apply(self, plan: Plan) -> None:
         """Put `plan` in force, in place of anything that any guard attached before."""
         self.close()
@@ -154,10 +161,7 @@ class Regions:
     def _scopes(self, plan: Plan) -> Plan:
         if self.dtype == torch.float32:
             plan = {}
-        excluded = (name for name in self.excluded if plan.get(name) is not Scope.FORCED)
-        own = {**plan, **dict.fromkeys(excluded, Scope.TREE)}
-        shared = ({twin: s} for name, s in own.items() for twin in self._twins.get(name, ()))
-        return merged([own, *shared])
+        return self.spelt_out(plan, self.excluded)
 
     def _assign(
         self, module: nn.Module, scopes: Plan, above: Scope | None, out: dict[nn.Module, Wrapper]

@@ -79,7 +79,7 @@ def _are_twins(first: _Model, second: _Model, roots: Collection[str]) -> bool:
     ours, theirs = first.weights(), second.weights()
     if not ours or ours.keys() != theirs.keys():
         return False
-    if any(_shape(ours[key]) != _shape(theirs[key]) for key in ours):
+    if any(true_shape(ours[key]) != true_shape(theirs[key]) for key in ours):
         return False
     if both_roots:
         return True
@@ -97,8 +97,8 @@ def _were_copied(first: nn.Parameter, second: nn.Parameter) -> bool:
     return torch.equal(ours, theirs.to(ours.dtype)) and bool((ours != ours[0]).any())
 
 
-def _shape(weight: nn.Parameter) -> tuple[int, ...]:
-    """ZeRO 3 and bitsandbytes keep the true shape elsewhere."""
+def true_shape(weight: nn.Parameter) -> tuple[int, ...]:
+    """ZeRO 3 and bitsandbytes keep it elsewhere than in `shape`."""
     packed = getattr(weight, "quant_state", None)
     return tuple(
         getattr(weight, "ds_shape", None) or getattr(packed, "shape", None) or weight.shape

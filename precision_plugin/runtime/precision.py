@@ -1,14 +1,19 @@
 """The precision that each module runs in. None of this needs an optimizer."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import torch
 
-from precision_plugin.errors import PrecisionError
+from precision_plugin.errors import PrecisionError, SettingsError
 from precision_plugin.model import ModelTree
 from precision_plugin.numerics.exclusions import excluded_names
-from precision_plugin.numerics.regions import Regions
+from precision_plugin.numerics.regions import Plan, Regions, merged
+from precision_plugin.plans.matching import OtherModel, match
+from precision_plugin.plans.reading import read_plan
+from precision_plugin.plans.saved_plan import SavedPlan
 from precision_plugin.ranks import Ranks
 from precision_plugin.runtime import compiled, validation
 from precision_plugin.runtime.dtype_selection import DtypeSelection
@@ -27,15 +32,20 @@ class Precision:
         needs_autocast: bool = True,
         complete: bool = True,
     ) -> None:
-        """Until the tree is `complete`, an `exclude` rule need not match any of it."""
+        """Until the tree is `complete`, an `exclude` rule or a saved plan need not match it."""
         self.tree, self._settings, self._ranks = tree, settings, ranks
         self._needs_autocast = needs_autocast
         self.depth = 0
         """How many of our autocast contexts are open."""
         self.closed = False
-        excluded = self._read_model(complete)
+        self._saved = None if settings.plan is None else read_plan(settings.plan)
+        """The `plan` setting's, until the tree is complete and it is in force."""
+        self._excluded = self._read_model(complete)
+        plan = self._match_saved(complete)
         self.selection = self._select_dtype()
-        self.regions = Regions(tree, self.dtype, excluded, needs_autocast)
+        self.regions = Regions(tree, self.dtype, self._excluded, needs_autocast)
+        if plan:
+            self.regions.apply(plan)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -48,13 +58,23 @@ class Precision:
 
     def rescan(self, complete: bool = True) -> None:
         """Read the model again, since it has moved or gained a part. Promotions are kept."""
-        excluded, plan = self._read_model(complete), self.regions.plan
+        self._excluded = self._read_model(complete)
+        plan = merged([self.regions.plan, self._match_saved(complete)])
         if self.selection.devices != self._devices():
             self.selection = self._select_dtype()
         (before := self.regions).close()
-        self.regions = Regions(self.tree, self.dtype, excluded, self._needs_autocast)
+        self.regions = Regions(self.tree, self.dtype, self._excluded, self._needs_autocast)
         self.regions.half_only_classes = before.half_only_classes
         self.regions.apply(plan)
+
+    def save_plan(self, path: str | os.PathLike[str]) -> Path:
+        """What `exclude` keeps in fp32 is saved too, since the model needs it just as much."""
+        plan = self.regions.spelt_out(self.regions.plan, self._excluded)
+        return SavedPlan.of(self.tree, plan).write(path)
+
+    def check_plan(self) -> None:
+        """Refuse now a saved plan that fits nothing here. Call it once no model is to come."""
+        self._match_saved(complete=True)
 
     def check_open(self) -> None:
         if self.closed:
@@ -87,6 +107,20 @@ class Precision:
         validation.check_model(self.tree, self._settings)
         self._anchor = [(p, p.device) for p in list(self.tree.parameters.values())[:1]]
         return excluded_names(self._settings.exclude, self.tree, strict=complete)
+
+    def _match_saved(self, complete: bool) -> Plan:
+        if self._saved is None:
+            return {}
+        try:
+            plan = match(self._saved, self.tree)
+        except OtherModel as difference:
+            if not complete:
+                return {}
+            raise SettingsError(
+                f"The plan {self._settings.plan} is for another model: {difference}"
+            ) from None
+        self._saved = None if complete else self._saved
+        return plan
 
     def _devices(self) -> list[torch.device]:
         return [each for each in self.tree.devices if each.type != "cpu"] or [self.tree.device]

@@ -39,6 +39,7 @@ def check_ranks(settings: Settings, ranks: Ranks) -> None:
     """Paths are left out: one folder may have another path on another node."""
     own = vars(settings) | {"log_dir": None, "source": None}
     own["checkpoint_dir"] = settings.checkpoint_dir and "set"
+    own["plan"] = settings.plan and "set"
     first, *others = ranks.gather({name: repr(value) for name, value in own.items()})
     for rank, theirs in enumerate(others, start=1):
         for name in first:
