@@ -9,6 +9,7 @@ for name in (
     "step_time",
     "healing",
     "compensation",
+    "generation",
     "memory",
     "growth",
     "start_up",

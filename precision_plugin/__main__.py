@@ -33,13 +33,13 @@ def main() -> None:
     if options.config is not None:
         os.environ[config.VARIABLE] = str(options.config.absolute())
     try:
-        config.resolve({})
+        settings = config.resolve({})
     except SettingsError as error:
         parser.error(str(error))
 
     rank = [f"--local_rank={options.local_rank}"] if options.local_rank is not None else []
     sys.argv = [script, *rank, *arguments]
-    unmodified.install()
+    unmodified.install(settings)
     try:
         if options.is_module:
             runpy.run_module(script, run_name="__main__", alter_sys=True)

@@ -119,8 +119,8 @@ def is_compiled(modules: Iterable[nn.Module]) -> bool:
     """Whether `torch.compile` has been applied to any of the modules, or to its `forward`."""
     return any(
         "_orig_mod" in module._modules
-        or _is_compiled_function(vars(module).get("_compiled_call_impl"))
-        or _is_compiled_function(module.forward)
+        or is_compiled_function(vars(module).get("_compiled_call_impl"))
+        or is_compiled_function(module.forward)
         for module in modules
         if not isinstance(module, torch.jit.ScriptModule)
     )
@@ -138,9 +138,9 @@ def made_by_compiled_code(results: list[Tensor]) -> bool:
     return False
 
 
-def _is_compiled_function(function: Any) -> bool:
+def is_compiled_function(function: Any) -> bool:
     if (behind := getattr(function, "previous", None)) is not None:  # a wrapper of ours
-        return _is_compiled_function(behind)
+        return is_compiled_function(behind)
     disabled = getattr(function, "_torchdynamo_disable", False)
     return hasattr(function, "_torchdynamo_orig_callable") and not disabled
 

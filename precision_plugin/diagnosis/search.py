@@ -65,6 +65,16 @@ def find_repair(
         return NoRepair(Why.OUT_OF_MEMORY, search.first_origin)
 
 
+def is_the_users_own(
+    replay: Replay, regions: Regions, scale: float | None, failed: Outcome
+) -> bool:
+    """Whether a replay in fp32 raises the same, and not because torch refused a NaN."""
+    traced = isinstance(failed.error, RuntimeError | ValueError)
+    with regions.trying(regions.around_half_only({**regions.plan, ROOT: Scope.FORCED})):
+        outcome = replay.probe(scale, traced=traced)
+    return outcome.repeats(failed) and not any(o.refused_by_torch for o in outcome.origins)
+
+
 def keeping_out_of_half(plan: Plan, outside: set[str]) -> Plan:
     """Keep out of half what the user runs `outside` autocast, when its caller is promoted."""
     kept = [

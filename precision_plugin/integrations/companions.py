@@ -3,14 +3,18 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import nn
 
 from precision_plugin.drivers.user_loop.loop import UserLoop
-from precision_plugin.integrations import entry
+from precision_plugin.integrations import entry, frozen_calls
 from precision_plugin.integrations.accelerate import compat
 from precision_plugin.model import unwrap
+from precision_plugin.numerics.masters import HALF
 from precision_plugin.parallel import is_a
 from precision_plugin.patches import Patches
+from precision_plugin.runtime import claims
+from precision_plugin.serving.found_models import serve_unasked
 
 
 def take_in_companions(trainer: Any, loop: UserLoop, patches: Patches) -> None:
@@ -23,11 +27,21 @@ def take_in_companions(trainer: Any, loop: UserLoop, patches: Patches) -> None:
         weights = set(model.parameters())
         if not weights or not weights.isdisjoint(known) or not _can_be_protected(model):
             continue
-        if is_engine or compat.is_prepared(held) or any(held is each for each in prepared):
+        if claims.is_held(model):  # it has a guard of its own
+            continue
+        is_prepared = compat.is_prepared(held) or any(held is each for each in prepared)
+        in_fp32_run = runtime.precision.dtype == torch.float32 and not (is_engine or is_prepared)
+        if in_fp32_run and any(weight.dtype in HALF for weight in weights):
+            # In the run's own tree it would be widened, though it has shown no fault.
+            patches.on_close(serve_unasked(model, runtime.settings))
+            continue
+        if is_engine or is_prepared:
             # It computes in the precision of the run, as it would have under Accelerate's own.
             compat.remove_stock_autocast(model)
             entry.attach(patches, model, loop, widen=not is_engine)
         runtime.add_companion(name, model)
+        if not is_engine:
+            frozen_calls.attach(patches, model, loop)
 
 
 def _candidates(trainer: Any, prepared: Sequence[Any]) -> Iterator[tuple[str, Any]]:

@@ -4,11 +4,15 @@ from typing import Any
 
 from precision_plugin.errors import SettingsError
 from precision_plugin.guard import Guard
+from precision_plugin.integrations.pipelines import models_in
 from precision_plugin.parallel import is_a
 
 
 def protect(target: Any, /, **settings: Any) -> Guard:
     """Protect an `Accelerator` before `prepare`, a `transformers.Trainer`, or a DeepSpeed engine.
+
+    For inference, give it a module, a dict of modules, or a pipeline of transformers or diffusers,
+    and then call that as before.
 
     The keywords are those of docs/settings.md, and win over a `safe_precision` block in the config.
     """
@@ -28,8 +32,12 @@ def protect(target: Any, /, **settings: Any) -> Guard:
         from precision_plugin.integrations.transformers import protect_trainer
 
         return protect_trainer(target, settings)
+    if (models := models_in(target)) is not None:
+        from precision_plugin.serving.served_guard import serve
+
+        return serve(models, settings)
     raise SettingsError(
-        "protect() takes an Accelerator, a transformers Trainer or a DeepSpeed engine, not "
-        f"{type(target).__name__}. For Lightning pass precision=SafeMixedPrecision(), and "
-        "for a plain loop use Guard."
+        "protect() takes an Accelerator, a transformers Trainer, a DeepSpeed engine, or a model or "
+        f"pipeline to serve, not {type(target).__name__}. For Lightning pass "
+        "precision=SafeMixedPrecision(), and for a plain loop use Guard."
     )

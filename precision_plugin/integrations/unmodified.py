@@ -11,11 +11,14 @@ from typing import Any
 
 from precision_plugin.integrations.protect import protect
 from precision_plugin.patches import PERMANENT
+from precision_plugin.serving.found_models import watch_for_frozen_models
+from precision_plugin.settings import Settings
 
 _OWNER = "_precision_plugin_owner"
 
 
-def install() -> None:
+def install(settings: Settings) -> None:
+    watch_for_frozen_models(settings)
     hooks: dict[str, Callable[[Any], None]] = {
         "accelerate.accelerator": _accelerate,
         "transformers.trainer": _transformers,

@@ -35,6 +35,18 @@ def largest(tensors: Iterable[Tensor]) -> float:
     return max((float(torch.stack(each).abs().max()) for each in spans.values()), default=0.0)
 
 
+def peak(tensors: Iterable[Tensor], masking: bool) -> Tensor:
+    """Return the largest magnitude, which is finite only if all is. `masking` lets -inf pass."""
+    floats = list(filter(can_overflow, tensors))
+    if not floats:
+        return torch.zeros(())
+    if len(floats) == 1 and not (floats[0].ndim or masking):
+        return floats[0].detach().abs()
+    spans = list(map(extremes, floats))
+    ends = torch.stack([span.to(spans[0].device) for span in spans])
+    return (ends[:, 1].clamp(min=0) if masking else ends.abs()).max()
+
+
 def can_overflow(tensor: Tensor) -> bool:
     """Whether this is a plain tensor of 16-bit or wider floats, with something in it."""
     return (

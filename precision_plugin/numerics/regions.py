@@ -74,22 +74,31 @@ class Regions:
         self.dtype = dtype
         self.excluded = [ROOT] if dtype == torch.float32 else excluded
         self.plan: Plan = {}
+        self.in_force: Plan = {}
+        """The plan, with the exclusions and the twins."""
+        self.wrapped: set[nn.Module] = set()
+        """The modules that have a wrapper, and their ancestors."""
         self.half_only_classes: set[type] = set()
         """Classes that were seen to have no fp32 kernel."""
         self._twins = find_twins(tree.modules, tree.tops)
         self._wrappers: list[Wrapper] = []
         self.apply({})
 
+    @property
+    def is_attached(self) -> bool:
+        """It is not, if another guard has used the model since."""
+        return all(wrapper.live for wrapper in self._wrappers)
+
     def autocast(self) -> torch.autocast:
         """Return the context for a forward. The code in it is the root's own ops.
 
         A model that is all half needs autocast only once a module hands it something in fp32.
         """
-        if not all(wrapper.live for wrapper in self._wrappers):
-            self.apply(self.plan)  # another guard has used the model since
+        if not self.is_attached:
+            self.apply(self.plan)
         if not (self._needs_autocast or self.plan or self.excluded):
             return autocast(self.tree.device.type, ALL_HALF)
-        promoted = ROOT in self._in_force
+        promoted = ROOT in self.in_force
         return autocast(self.tree.device.type, torch.float32 if promoted else self.dtype)
 
     def covers(self, plan: Plan, name: str, scope: Scope) -> bool:
@@ -129,15 +138,15 @@ class Regions:
         """Put `plan` in force, in place of anything that any guard attached before."""
         self.close()
         self.plan = dict(plan)
-        scopes = self._in_force = self._scopes(plan)
+        scopes = self.in_force = self._scopes(plan)
         wrappers: dict[nn.Module, Wrapper] = {}
         for root in self.tree.tops.values():
             self._assign(root, scopes, scopes.get(ROOT), wrappers)
         self._wrappers = [wrapper.attach() for wrapper in wrappers.values()]
-        for name in {each for module in wrappers for each in lineage(self.tree.names[module])}:
-            if (module := self.tree.modules.get(name)) is not None and not hasattr(
-                type(module), scripting.HOOK
-            ):
+        names = {each for module in wrappers for each in lineage(self.tree.names[module])}
+        self.wrapped = {self.tree.modules[name] for name in names & self.tree.modules.keys()}
+        for module in self.wrapped:
+            if not hasattr(type(module), scripting.HOOK):
                 vars(module)[scripting.HOOK] = partial(scripting.scriptable_copy, module)
 
     @contextmanager

@@ -31,7 +31,7 @@ class PlainNames:
         return _path(name) in self._layers
 
     def of(self, name: str) -> PlainName:
-        path, kept = _path(name), []
+        path, kept = _path(name), list[str]()
         for index, key in enumerate(path):
             above = path[:index]
             if above in self._layers:

@@ -30,7 +30,10 @@ NO_CALL_SEEN = (
     "  A compiled function hides the calls in it: compile the model in its place. Or call the\n"
     "  model under the guard's autocast, or pass the function to guard.step(loss_fn, batch)."
 )
-BAD_INPUT = "It was already non-finite when the model got it. Look at the data, or at what made it."
+BAD_INPUT = (
+    "It was already non-finite when the model got it. Look at the data, or at what made it.\n"
+    "  If that is a frozen model in half precision, such as a VAE: precision_plugin.protect(vae)"
+)
 UNFIT_FOR_OTHER_RANKS = (
     "a model call was healed on one rank, but its output does not fit in the half dtype that the "
     "other ranks expect. All ranks have the promotion from the next step on."

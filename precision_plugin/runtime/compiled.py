@@ -34,6 +34,8 @@ class Interceptor:
 
     __slots__ = ()
 
+    is_for_training = True
+
     def outside(self, wrapper: nn.Module) -> Callable[..., Any] | None:
         """Return what takes the call of a compiled wrapper around the module, if anything."""
         raise NotImplementedError

@@ -1,11 +1,12 @@
 """The precision that each module runs in. None of this needs an optimizer."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import torch
+from torch import nn
 
 from precision_plugin.errors import PrecisionError, SettingsError
 from precision_plugin.model import ModelTree
@@ -75,6 +76,12 @@ class Precision:
     def check_plan(self) -> None:
         """Refuse now a saved plan that fits nothing here. Call it once no model is to come."""
         self._match_saved(complete=True)
+
+    def holds(self, module: nn.Module) -> bool:
+        return not self.closed and module in self.tree.names
+
+    def give_way(self, modules: Collection[nn.Module], to_training: bool) -> None:
+        """There is no need: `Regions` puts its wrappers back when it is next used."""
 
     def check_open(self) -> None:
         if self.closed:

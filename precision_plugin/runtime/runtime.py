@@ -27,7 +27,7 @@ from precision_plugin.recovery.guard_state import GuardState
 from precision_plugin.recovery.manager import RollbackManager
 from precision_plugin.recovery.training_state import Stateful, TrainingState
 from precision_plugin.reporting.incidents import IncidentLog, metrics, speak_for
-from precision_plugin.runtime import master_weights, validation
+from precision_plugin.runtime import claims, master_weights, validation
 from precision_plugin.runtime.auditor import Auditor
 from precision_plugin.runtime.drops import DropHandler
 from precision_plugin.runtime.host import Host
@@ -63,6 +63,7 @@ class Runtime:
         self.patches = patches or Patches()
         self.host = Host()
         self.tree = ModelTree(models)
+        claims.take_over(self.tree.names, to_training=True)
         self.ranks = Ranks.world()
         speak_for(self.ranks.rank)
         validation.check_ranks(settings, self.ranks)
@@ -93,6 +94,7 @@ class Runtime:
         self._wary_steps = range(0)
         self._waiting_optimizers: list[Optimizer] | None = [] if more_to_come else None
         self._after_rescan(dtype_before=None)
+        claims.add(self.precision)
 
     @property
     def regions(self) -> Regions:
@@ -143,6 +145,8 @@ class Runtime:
     def rescan_model(self) -> None:
         """Read the model again, since it has moved, gained a part or been wrapped."""
         before = self.precision.dtype
+        tops = self.tree.tops.values()
+        claims.take_over({module for top in tops for module in top.modules()}, to_training=True)
         self.precision.rescan(complete=self._waiting_optimizers is None)
         self._after_rescan(before)
 

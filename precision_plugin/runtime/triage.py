@@ -16,7 +16,7 @@ from dataclasses import replace
 from precision_plugin.diagnosis import error_kinds
 from precision_plugin.diagnosis.origin import Origin
 from precision_plugin.diagnosis.replay import InputsChanged, Outcome, Replay
-from precision_plugin.diagnosis.search import NoRepair, Repair, Why, find_repair
+from precision_plugin.diagnosis.search import NoRepair, Repair, Why, find_repair, is_the_users_own
 from precision_plugin.model import ROOT
 from precision_plugin.numerics.regions import Scope
 from precision_plugin.recovery.dropped_step import DroppedStep
@@ -54,7 +54,8 @@ def triage(
     blamed: dict[str, Origin] = {}
     verdict = None
     try:
-        if failed.error is not None and _is_the_users_own(runtime, replay, failed, backward):
+        floor = scale.floor if backward else None
+        if failed.error is not None and is_the_users_own(replay, runtime.regions, floor, failed):
             raise failed.error
         verdict = _redo(runtime, replay, failed, backward, blamed)
     except InputsChanged:
@@ -87,15 +88,6 @@ def triage(
             text = messages.rescaled(scale.value, runtime.run.scale.value, sequel(verdict))
             runtime.log.record(runtime.run.step, "rescale", text)
     return verdict
-
-
-def _is_the_users_own(runtime: Runtime, replay: Replay, failed: Outcome, backward: bool) -> bool:
-    """Whether a replay in fp32 raises the same, and not because torch refused a NaN."""
-    regions = runtime.regions
-    traced = isinstance(failed.error, RuntimeError | ValueError)
-    with regions.trying(regions.around_half_only({**regions.plan, ROOT: Scope.FORCED})):
-        outcome = replay.probe(runtime.run.scale.floor if backward else None, traced=traced)
-    return outcome.repeats(failed) and not any(o.refused_by_torch for o in outcome.origins)
 
 
 def _redo(

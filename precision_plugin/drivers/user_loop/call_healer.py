@@ -22,7 +22,7 @@ from precision_plugin.diagnosis.sites import next_node_number
 from precision_plugin.isolation.inputs import InplaceEditTracker, Inputs
 from precision_plugin.isolation.undo import Undo, chain_undo, unless_drawn_from
 from precision_plugin.numerics import gradients
-from precision_plugin.numerics.finite import can_overflow, extremes
+from precision_plugin.numerics.finite import peak
 from precision_plugin.ranks import ALONE, Ranks
 from precision_plugin.recovery.dropped_step import DroppedStep
 from precision_plugin.reporting import messages
@@ -203,7 +203,7 @@ class CallHealer:
         def forward() -> Tensor:
             outputs.clear()
             outputs.append(self._forward(call))
-            return _peak(outputs[0], masking)
+            return peak(nested.tensors(outputs[0]), masking)
 
         return self._replay(call, ranks, forward), outputs
 
@@ -289,16 +289,4 @@ class CallHealer:
 
 
 def _measure(ranks: Ranks, output: Any, masking: bool) -> Outcome:
-    return Outcome(*gradients.read(ranks, [_peak(output, masking)]))
-
-
-def _peak(output: Any, masking: bool) -> Tensor:
-    """Return the largest magnitude in an output, which is finite only if all of it is."""
-    floats = list(filter(can_overflow, nested.tensors(output)))
-    if not floats:
-        return torch.zeros(())
-    if len(floats) == 1 and not (floats[0].ndim or masking):
-        return floats[0].detach().abs()
-    spans = list(map(extremes, floats))
-    ends = torch.stack([span.to(spans[0].device) for span in spans])
-    return (ends[:, 1].clamp(min=0) if masking else ends.abs()).max()
+    return Outcome(*gradients.read(ranks, [peak(nested.tensors(output), masking)]))

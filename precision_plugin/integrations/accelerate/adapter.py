@@ -13,8 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 from precision_plugin import config
 from precision_plugin.drivers.user_loop.window import Position
 from precision_plugin.errors import SettingsError
-from precision_plugin.integrations import entry
 from precision_plugin.integrations.accelerate import compat, fsdp
+from precision_plugin.integrations import entry, frozen_calls
 from precision_plugin.integrations.accelerate.launcher import launch_block
 from precision_plugin.integrations.accelerate.scaler import Scaler
 from precision_plugin.integrations.model_registry import ModelRegistry
@@ -123,6 +123,8 @@ class Protected(_Accelerator):  # type: ignore[misc, valid-type]
             self._registry.add_model(wrapped)
         else:
             self._registry.runtime.rescan_model()
+        if not any(weight.requires_grad for weight in wrapped.parameters()):
+            frozen_calls.attach(self._registry.model_patches, wrapped, self._registry.loop)
         return wrapped
 
     def prepare_optimizer(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:

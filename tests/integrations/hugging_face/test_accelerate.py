@@ -265,5 +265,5 @@ def test_protect_at_the_wrong_time_says_what_to_do():
     protect(accelerator := make_accelerator())
     with pytest.raises(SettingsError, match=r"already been called.*Keep the guard"):
         protect(accelerator)
-    with pytest.raises(SettingsError, match=r"not Net.*use Guard"):
-        protect(build())
+    with pytest.raises(SettingsError, match=r"not SGD.*use Guard"):
+        protect(sgd(build()))

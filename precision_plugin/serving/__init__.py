@@ -1,0 +1,1 @@
+"""Protect a model that has no optimizer. Start reading at `server.py`."""
