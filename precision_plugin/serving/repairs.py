@@ -132,7 +132,8 @@ class Repairer:
                     raise self._unhealed(found)
                 if not self._settings.heal:
                     name, origin = next(iter(found.blamed.items()))
-                    raise _Unhealed(messages.not_healed(found), replace(origin, module=name))
+                    cause = messages.not_healed(found, self._precision.tree)
+                    raise _Unhealed(cause, replace(origin, module=name))
                 blamed |= found.blamed
                 regions.apply(found.plan)
                 outcome = replay.attempt(None, same_draws=True)
@@ -149,9 +150,10 @@ class Repairer:
         return _Unhealed(cause, found.origin, in_fp32_too)
 
     def _announce(self, blamed: dict[str, Origin]) -> None:
-        scopes, missed = self._precision.regions.plan, self._isolation.missed
+        tree, scopes = self._precision.tree, self._precision.regions.plan
+        missed = self._isolation.missed
         for name, origin in blamed.items():
-            text = messages.promoted(name, origin, ", and the call was redone", scopes[name])
+            text = messages.promoted(name, origin, ", and the call was redone", tree, scopes[name])
             text += messages.not_put_back(missed) if missed else ""
             self._record("promote", text, replace(origin, module=name))
 

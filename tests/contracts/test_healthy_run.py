@@ -1,7 +1,6 @@
 """While nothing is wrong, the user's code runs as it does under stock."""
 
 import copy
-import itertools
 from pathlib import Path
 
 import pytest

@@ -83,7 +83,9 @@ def _through_lightning(config, spoiled):
             module.model.hot.weight.data.fill_(math.nan)
 
     callbacks = L.pytorch.callbacks
-    averaging = callbacks.WeightAveraging(avg_fn=lambda mean, new, count: mean + (new - mean) / (count + 1))
+    averaging = callbacks.WeightAveraging(
+        avg_fn=lambda mean, new, count: mean + (new - mean) / (count + 1)
+    )
     saving = callbacks.ModelCheckpoint(f"saved-{spoiled}", every_n_train_steps=1, save_top_k=-1)
     trainer = make_trainer(
         devices=2,

@@ -1,7 +1,6 @@
 """After a repair, the state is as if only the last attempt had run."""
 
 import collections
-import itertools
 import math
 import random
 import threading

@@ -13,8 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 from precision_plugin import config
 from precision_plugin.drivers.user_loop.window import Position
 from precision_plugin.errors import SettingsError
-from precision_plugin.integrations.accelerate import compat, fsdp
 from precision_plugin.integrations import entry, frozen_calls
+from precision_plugin.integrations.accelerate import compat, fsdp
 from precision_plugin.integrations.accelerate.launcher import launch_block
 from precision_plugin.integrations.accelerate.scaler import Scaler
 from precision_plugin.integrations.model_registry import ModelRegistry
