@@ -83,7 +83,8 @@ class ModelTree:
         self._wrappers_in: dict[nn.Module, Wrappers] = {}
         self.parameters = dict(self._named("_parameters"))
         tensors = [*self.parameters.values(), *self.buffers().values()]
-        self.devices = list(dict.fromkeys(t.device for t in tensors if not t.is_meta))
+        stored_on = [tensor.device for tensor in tensors if not tensor.is_meta]
+        self.devices = list(dict.fromkeys([*stored_on, *self.wrappers.compute_devices]))
         self.device = next((d for d in self.devices if d.type != "cpu"), torch.device("cpu"))
         """The device that decides the kind of autocast. A model may span several."""
 

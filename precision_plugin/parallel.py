@@ -6,6 +6,7 @@ Nothing here imports FSDP or DTensor, which are slow to load.
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from precision_plugin.errors import PrecisionError
+from precision_plugin.patches import Patches
 
 
 class Shard(NamedTuple):
@@ -60,6 +62,12 @@ def pieces(tensor: Any) -> int:
         return 1
     along = zip(tensor.placements, tensor.device_mesh.shape, strict=True)
     return int(math.prod(size for placement, size in along if not placement.is_replicate()))
+
+
+def widen_shards(module: nn.Module, weights: Iterable[Tensor]) -> None:
+    """Make these weights of an FSDP module fp32, as `module.float()` would all of them."""
+    chosen = set(map(id, weights))
+    module._apply(lambda tensor: tensor.float() if id(tensor) in chosen else tensor)
 
 
 def is_a(value: object, class_name: str) -> bool:
@@ -134,6 +142,24 @@ class Wrappers:
     def is_joining(self) -> bool:
         """Whether we are inside `ddp.join()`, where the ranks may take unequal numbers of steps."""
         return any(wrapper._join_config.enable for wrapper in self.ddp)
+
+    @property
+    def compute_devices(self) -> list[torch.device]:
+        """Where FSDP gathers weights, whose shards may have been offloaded to the CPU."""
+        return [module._get_fsdp_state()._device for module in self.fsdp]
+
+    def have_fixed_dtypes(self) -> list[nn.Module]:
+        """Return those whose weights may no longer be cast. FSDP's may, until its first forward."""
+        started = (each for each in self.fsdp if each._get_fsdp_state()._is_root is not None)
+        return [*self.ddp, *started]
+
+    def let_fp32_cross(self, patches: Patches) -> None:
+        """FSDP's mixed precision casts what enters and leaves each sharded module to half."""
+        for state in {module._get_fsdp_state() for module in self.fsdp}:
+            output = state._mp_policy.output_dtype
+            narrows = output is not None and output.itemsize < 4
+            changes = {"cast_forward_inputs": False, "output_dtype": None if narrows else output}
+            patches.set(state, "_mp_policy", replace(state._mp_policy, **changes))
 
     @contextmanager
     def accumulating(self) -> Iterator[None]:

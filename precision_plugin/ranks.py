@@ -97,9 +97,10 @@ class Ranks:
             dist.broadcast_object_list(box, 0, self._group)
         return box[0]
 
-    def broadcast(self, tensor: Tensor) -> None:
-        """Overwrite a dense host tensor with rank 0's."""
-        dist.broadcast(tensor.as_strided([tensor.numel()], [1]).view(torch.uint8), 0, self._group)
+    def broadcast(self, tensor: Tensor, source: int) -> None:
+        """Overwrite a dense host tensor with that of the rank `source`."""
+        as_bytes = tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
+        dist.broadcast(as_bytes, source, self._group)
 
     @contextmanager
     def raising_together(self, worth_sharing: Callable[[Exception], bool]) -> Iterator[None]:
@@ -172,4 +173,11 @@ def _side_group(world: Any) -> Any:
     options = getattr(world._get_backend(world._device_types[0]), "options", None)
     # gloo's threads need the GIL to free the last tensors, and abort if Python is shutting down.
     atexit.register(time.sleep, 0.1)
-    return dist.new_group(backend="gloo", timeout=getattr(options, "_timeout", None))
+    try:
+        return dist.new_group(backend="gloo", timeout=getattr(options, "_timeout", None))
+    except RuntimeError as error:
+        error.add_note(
+            "precision-plugin needs a gloo group beside yours. gloo finds its address from the "
+            "host name: set GLOO_SOCKET_IFNAME to an interface that all the nodes can reach."
+        )
+        raise

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from precision_plugin.diagnosis import error_kinds
+from precision_plugin.diagnosis.graphless import Graphless
 from precision_plugin.diagnosis.origin import Kind, Origin
 from precision_plugin.diagnosis.rng_replay import RngReplay
 from precision_plugin.diagnosis.trace import Trace
@@ -135,6 +136,9 @@ class Replay:
     """Unscaled gradients from before the batches, which an attempt adds to."""
     outside_autocast: set[str] = field(default_factory=set)
     """Modules that traced runs saw the user call with autocast off."""
+    make_room: Callable[[], object] = tuple
+    """Lets go of what the failed run left on the device. It is called before each `attempt`."""
+    _needs_graph: bool = field(default=False, init=False)
     _rng: RngReplay = field(default_factory=RngReplay)
     _start: SavePoint | None = field(default=None, init=False)
 
@@ -164,6 +168,7 @@ class Replay:
             return batch.run(self.ranks, scale)
 
         pinned = self._rng.reused() if same_draws else nullcontext()
+        self.make_room()
         start = self.reset()
         gradients.put_back(self.carried, scale or 1)
         with pinned, torch.compiler.set_stance("force_eager") if same_draws else nullcontext():
@@ -174,11 +179,13 @@ class Replay:
     def probe(self, scale: float | None, *, traced: bool = False) -> Outcome:
         """Run as an experiment, with no framework hooks, and no backward if `scale` is None."""
         trace = Trace(self.tree) if traced else None
+        graphless = Graphless() if scale is None and not self._needs_graph else None
         losses = []
 
         def run(batch: MicroBatch) -> Tensor | None:
             with trace.watching(batch.inputs.fields) if trace else nullcontext():
-                loss = batch.forward()
+                with graphless.running() if graphless else nullcontext():
+                    loss = batch.forward()
                 with _disable_current_modes():
                     self.ranks.sync()
                 if loss is None:
@@ -191,6 +198,13 @@ class Replay:
             return losses[-1]
 
         outcome = self.experiment(run, backward=scale is not None)
+        if (
+            graphless
+            and outcome.error
+            and not self.ranks.all(not graphless.got_in_the_way(outcome.error))
+        ):
+            self._needs_graph = True
+            return self.probe(scale, traced=traced)
         if trace is not None:
             outcome.origins = self._origins(trace, outcome, losses)
         if outcome.error is not None:

@@ -155,7 +155,7 @@ _NVIDIA = (
     ),
     Row(
         backend="cuda",
-        when=lambda d: _named(d, r"RTX 5070.*Laptop") and version(d.cublas) == (13, 5, 1),
+        when=lambda d: _named(d, r"RTX 50\d0") and version(d.cublas) == (13, 5, 1),
         effect=Effect.RISKS,
         dtypes=(*HALF, "fp32"),
         reason="cuBLAS 13.5.1 gives memory errors on this GPU.",
@@ -214,7 +214,7 @@ _CUDNN = (
         dtypes=HALF,
         reason="half-precision conv3d can be wrong in cuDNN 9.8 to 9.14.",
         remedy="If the model has a Conv3d, install torch 2.9.1 or later with cuDNN 9.15 or later.",
-        source=_PYTORCH + "163539",
+        source="https://github.com/pytorch/pytorch/pull/166480",
     ),
 )
 

@@ -33,7 +33,7 @@ class ModelRegistry:
         return self.loop.runtime
 
     def upcast(self, model: nn.Module, placement: Placement | None = None) -> None:
-        """Call before the framework wraps it."""
+        """Call before the framework wraps it in DDP."""
         log, step = self.runtime.log, self.runtime.run.step
         placement = placement or Placement(self._device)
         master_weights.prepare(ModelTree(model), self._settings, log, step, placement=placement)

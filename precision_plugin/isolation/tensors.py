@@ -93,12 +93,19 @@ class CopyOnWrite(TorchDispatchMode):
             self._by_storage.setdefault(each.data.untyped_storage()._cdata, []).append(each)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, schema = kwargs or {}, getattr(func, "_schema", None)
-        if schema is not None and schema.is_mutable:
-            given = dict(zip((each.name for each in schema.arguments), args, strict=False)) | kwargs
-            written = [given.get(each.name) for each in schema.arguments if each.is_write]
-            for tensor in filter(is_plain, nested.tensors(written)):
-                for each in self._by_storage.pop(tensor.untyped_storage()._cdata, ()):
-                    each.keep_copy("cpu")
-                    each.edited = True
+        kwargs = kwargs or {}
+        for tensor in filter(is_plain, written_by(func, args, kwargs)):
+            for each in self._by_storage.pop(tensor.untyped_storage()._cdata, ()):
+                each.keep_copy("cpu")
+                each.edited = True
         return func(*args, **kwargs)
+
+
+def written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    """Return the arguments that an op's schema says it edits."""
+    if (schema := getattr(func, "_schema", None)) is None or not schema.is_mutable:
+        return []
+    given = dict(zip((each.name for each in schema.arguments), args, strict=False)) | kwargs
+    return list(
+        nested.tensors([given.get(each.name) for each in schema.arguments if each.is_write])
+    )

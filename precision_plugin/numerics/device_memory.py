@@ -59,7 +59,7 @@ class DeviceMemory:
             if device.type != "cuda":
                 continue
             if device not in self._spare:
-                self._spare[device] = _free_bytes(device)
+                self._spare[device] = free_bytes(device)
             held = [weight, weight.grad, *(each.state.get(weight) for each in optimizers)]
             present = sum(local(t).nbytes for t in nested.tensors(held) if _is_dense_on_gpu(t))
             copies = 2 + moments if weight.requires_grad else 1
@@ -84,6 +84,6 @@ def _is_dense_on_gpu(tensor: Tensor) -> bool:
     return tensor.is_cuda and not (tensor.is_sparse or torch.nn.parameter.is_lazy(tensor))
 
 
-def _free_bytes(device: torch.device) -> int:
+def free_bytes(device: torch.device) -> int:
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + cached

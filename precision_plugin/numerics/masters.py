@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from precision_plugin.errors import SettingsError
 from precision_plugin.model import Models, ModelTree
+from precision_plugin.parallel import is_sharded, widen_shards
 
 HALF = (torch.float16, torch.bfloat16)
 
@@ -24,12 +25,12 @@ def upcast(model: M) -> M:
     """Turn half trainable weights, and their modules' buffers, into fp32. Returns `model`.
 
     Frozen and quantised weights stay as they are. Every entry point does this by itself; call it
-    yourself only before wrapping a model in DDP or FSDP.
+    yourself only before wrapping a model in DDP.
     """
     tree = ModelTree(model)
     weights = half_trainable(tree.parameters.values())
     refuse_wrapped(tree, weights)
-    widen([*weights, *half_buffers(tree)], ())
+    widen_in(tree, [*weights, *half_buffers(tree)], ())
     return model
 
 
@@ -63,7 +64,7 @@ def _half_buffers(module: nn.Module, trains: bool) -> Iterator[Tensor]:
 def refuse_wrapped(tree: ModelTree, weights: Sequence[Tensor]) -> None:
     half = set(weights)
     in_bf16 = all(p.dtype == torch.bfloat16 for p in weights)
-    for module in (*tree.wrappers.ddp, *tree.wrappers.fsdp) if half else ():
+    for module in tree.wrappers.have_fixed_dtypes() if half else ():
         if half.intersection(module.parameters()):
             wrapper = "FSDP" if module in tree.wrappers.fsdp else "DistributedDataParallel"
             raise SettingsError(
@@ -74,11 +75,20 @@ def refuse_wrapped(tree: ModelTree, weights: Sequence[Tensor]) -> None:
             )
 
 
+def widen_in(tree: ModelTree, tensors: Sequence[Tensor], optimizers: Sequence[Optimizer]) -> None:
+    """Like `widen`, but FSDP is told of its shards."""
+    for module in tree.wrappers.fsdp:
+        if any(is_sharded(weight) for weight in half_trainable(module.parameters())):
+            widen_shards(module, filter(is_sharded, tensors))
+    widen(tensors, optimizers)
+
+
 def widen(tensors: Iterable[Tensor], optimizers: Sequence[Optimizer]) -> None:
     """Make each tensor fp32 in place, with its gradient and any optimizer state that it has."""
     for tensor in tensors:
         grad, tensor.grad = tensor.grad, None
-        tensor.data = tensor.data.float()
+        if tensor.dtype != torch.float32:
+            tensor.data = tensor.data.float()
         if grad is not None:
             tensor.grad = grad.float()
         for optimizer in optimizers:

@@ -24,6 +24,7 @@ from precision_plugin.numerics.wrappers import (
     wrapper_behind,
 )
 from precision_plugin.parallel import is_sharded
+from precision_plugin.patches import Patches
 
 
 class Scope(StrEnum):
@@ -45,6 +46,8 @@ Plan = Mapping[str, Scope]
 
 _BY_REACH = (Scope.OWN, Scope.TREE, Scope.FORCED)
 """The promotions, each of which includes the one before."""
+_TRUNK_LAYERS = 8
+_TRUNK_SHARE = 0.25
 
 
 def promoted_in(plan: Plan) -> list[str]:
@@ -82,6 +85,8 @@ class Regions:
         """Classes that were seen to have no fp32 kernel."""
         self._twins = find_twins(tree.modules, tree.tops)
         self._wrappers: list[Wrapper] = []
+        self._trunks: dict[nn.Module, bool] = {}
+        self._patches = Patches()
         self.apply({})
 
     @property
@@ -142,6 +147,8 @@ class Regions:
         wrappers: dict[nn.Module, Wrapper] = {}
         for root in self.tree.tops.values():
             self._assign(root, scopes, scopes.get(ROOT), wrappers)
+        if scopes:
+            self.tree.wrappers.let_fp32_cross(self._patches)
         self._wrappers = [wrapper.attach() for wrapper in wrappers.values()]
         names = {each for module in wrappers for each in lineage(self.tree.names[module])}
         self.wrapped = {self.tree.modules[name] for name in names & self.tree.modules.keys()}
@@ -166,6 +173,7 @@ class Regions:
             if getattr(vars(module).get(scripting.HOOK), "func", None) is scripting.scriptable_copy:
                 del vars(module)[scripting.HOOK]
         self._wrappers = []
+        self._patches.close()
 
     def _scopes(self, plan: Plan) -> Plan:
         if self.dtype == torch.float32:
@@ -198,7 +206,17 @@ class Regions:
     def _owners(self, module: nn.Module, scopes: Plan) -> list[nn.Module]:
         if module in self.tree.names and scopes.get(self.tree.names[module]) is Scope.HALF:
             return []
-        return [module, *(m for child in module.children() for m in self._owners(child, scopes))]
+        children = () if self._is_trunk(module) else module.children()
+        return [module, *(m for child in children for m in self._owners(child, scopes))]
+
+    def _is_trunk(self, module: nn.Module) -> bool:
+        """Whether this is the model's stack of layers, which is too large to copy all at once."""
+        if not isinstance(module, nn.ModuleList | nn.Sequential) or len(module) < _TRUNK_LAYERS:
+            return False
+        if module not in self._trunks:
+            share = _size(module.parameters()) / max(_size(self.tree.parameters.values()), 1)
+            self._trunks[module] = share > _TRUNK_SHARE
+        return self._trunks[module]
 
 
 def _fp32_wrapper(module: nn.Module, scope: Scope) -> type[Fp32]:
@@ -212,3 +230,7 @@ def _may_be_narrow(module: nn.Module) -> bool:
     own = (*module._parameters.values(), *module._buffers.values())
     half = any(t is not None and (t.dtype in HALF or is_sharded(t)) for t in own)
     return half or quantised.bits_of(module) is not None
+
+
+def _size(weights: Iterable[torch.Tensor]) -> int:
+    return sum(weight.numel() for weight in weights if not nn.parameter.is_lazy(weight))

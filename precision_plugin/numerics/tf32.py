@@ -1,7 +1,7 @@
 """TF32 has the mantissa of fp16, so a reference in fp32 must turn it off."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -9,31 +9,24 @@ import torch
 
 @contextmanager
 def tf32_off() -> Iterator[None]:
-    """Compute fp32 products in full, then put every switch back as it was."""
+    """Compute fp32 products in full, then put every switch back as it was.
+
+    A switch that is not set shows its parent's value. So parents go first, and only a switch that
+    does not follow its parent is touched.
+    """
     backends: Any = torch.backends
-    switches = [
-        backends.cuda.matmul,
-        backends.mkldnn.matmul,
-        backends.cudnn.conv,
-        backends.cudnn.rnn,
-    ]
-    before = [switch.fp32_precision for switch in switches]
-    try:
-        # torch has two ways to set this, and refuses to read the older once they disagree.
-        older = torch.get_float32_matmul_precision(), backends.cudnn.allow_tf32
-    except RuntimeError:
-        older = None
-    try:
-        if older:
-            torch.set_float32_matmul_precision("highest")
-            backends.cudnn.allow_tf32 = False
-        else:
-            for switch in switches:
+    products = backends.cuda.matmul, backends.mkldnn.matmul
+    with ExitStack() as undo:
+        # torch has an older way to set the products, and refuses to read it once the two disagree.
+        with suppress(RuntimeError):
+            if (older := torch.get_float32_matmul_precision()) != "highest":
+                for switch in products:
+                    undo.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
+                undo.callback(torch.set_float32_matmul_precision, older)
+                torch.set_float32_matmul_precision("highest")
+        cudnn = backends.cudnn
+        for switch in (backends, cudnn, *products, cudnn.conv, cudnn.rnn):
+            if switch.fp32_precision != "ieee":
+                undo.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
                 switch.fp32_precision = "ieee"
         yield
-    finally:
-        if older:
-            torch.set_float32_matmul_precision(older[0])
-            backends.cudnn.allow_tf32 = older[1]
-        for switch, precision in zip(switches, before, strict=True):
-            switch.fp32_precision = precision

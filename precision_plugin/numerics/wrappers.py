@@ -26,9 +26,13 @@ from precision_plugin.nested import map_tensors
 from precision_plugin.numerics import quantised
 from precision_plugin.numerics.fixed_casts import NoHalfCasts
 from precision_plugin.numerics.masters import HALF
+from precision_plugin.parallel import is_sharded
 
 ALL_HALF = torch.float64
-"""The mark, with autocast off, of a model that computes in half because its weights are half."""
+"""The mark of a model that computes in half because its weights are half.
+
+It goes in the CPU's autocast state, where a model's own `torch.autocast("cuda")` does not find it.
+"""
 
 HOOK_ID = -1
 """torch counts its own up from 0."""
@@ -42,6 +46,7 @@ def autocast(device_type: str, dtype: torch.dtype) -> torch.autocast:
 
     The cache is off because it serves stale weights after an update made inside the context.
     """
+    device_type = "cpu" if dtype == ALL_HALF else device_type
     return torch.autocast(device_type, dtype, enabled=dtype in HALF, cache_enabled=False)
 
 
@@ -50,7 +55,7 @@ def in_fp32_region(device_type: str) -> bool:
 
 
 def in_mixed_precision(device_type: str) -> bool:
-    marked = torch.get_autocast_dtype(device_type) not in HALF
+    marked = in_fp32_region(device_type) or torch.get_autocast_dtype("cpu") == ALL_HALF
     return marked or torch.is_autocast_enabled(device_type)
 
 
@@ -176,8 +181,8 @@ class Fp32(Wrapper):
         try:
             for owner, kind, key in self.half_slots:
                 original = getattr(owner, kind).get(key)
-                # Under ZeRO-3 a child's weight is empty until the child is called.
-                present = original is not None and original.numel() > 0
+                # Until a child is called, its weight is empty under ZeRO 3 and a shard under FSDP.
+                present = original is not None and original.numel() > 0 and not is_sharded(original)
                 if present and original.dtype in HALF and key not in vars(owner):
                     # torch 2.11 cannot compile an edit of `__dict__`, so a graph uses the slot.
                     holder = getattr(owner, kind) if torch.compiler.is_compiling() else vars(owner)

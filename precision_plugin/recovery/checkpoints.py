@@ -77,14 +77,12 @@ def resume(parts: Sequence[Path], state: TrainingState) -> Resumed:
     """Load a checkpoint that has been verified, or refuse it and change nothing."""
     ranks, where = state.ranks, parts[0].parent
     same_ranks = len(parts) == ranks.size
-    stored = leader = _load(parts[0])
-    if same_ranks and ranks.rank > 0:
-        stored = _load(parts[ranks.rank])
+    stored = _load(parts[ranks.rank if same_ranks else 0])
     guard = GuardState.from_dict(stored["guard"])
     if (difference := ranks.first(_difference(stored["outline"], _outline(state)))) is not None:
         raise SettingsError(f"{where} is not a checkpoint of this model: {difference}.")
     guard.check_against(state.tree)
-    copy = _for_this_rank(stored, dict(nested.named(leader)), parts, state)
+    copy = _for_this_rank(stored, _held_by_others(stored, parts), parts, state)
 
     state.thaw(list(stored["model"]))
     other_options = _difference(stored.get("options", _options(state)), _options(state))
@@ -113,8 +111,18 @@ def _load(part: Path) -> Any:
     return torch.load(part / _STATE, weights_only=True, mmap=True)
 
 
+def _held_by_others(stored: Any, parts: Sequence[Path]) -> dict[str, Tensor]:
+    """Find the tensors that one rank wrote for all. A file is mapped, and not read."""
+    missing = {path for path, tensor in nested.named(stored) if tensor.is_meta}
+    found: dict[str, Tensor] = {}
+    for part in parts:
+        if len(found) < len(missing):
+            found |= {p: t for p, t in nested.named(_load(part)) if p in missing and not t.is_meta}
+    return found
+
+
 def _for_this_rank(
-    stored: Any, leader: Mapping[str, Tensor], parts: Sequence[Path], state: TrainingState
+    stored: Any, others: Mapping[str, Tensor], parts: Sequence[Path], state: TrainingState
 ) -> HostCopy:
     """Fetch what is stored elsewhere, and cut each tensor as the live one is cut."""
     models, on_device = _models_by_path(state), set(stored["on_device"])
@@ -123,7 +131,7 @@ def _for_this_rank(
     offsets: dict[str, torch.Size] = {}
 
     def piece_of(path: str, tensor: Tensor) -> Tensor:
-        tensor = leader.get(path, tensor) if tensor.is_meta else tensor
+        tensor = others.get(path, tensor)
         like = models.get(path, models.get(path.rpartition("/")[0]))
         shard = Shard.of(like) if like is not None and like.shape == tensor.shape else None
         elsewhere = state.tree.device if like is None else like.device

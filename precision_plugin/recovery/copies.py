@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -24,8 +25,11 @@ class Place(NamedTuple):
 
     device: torch.device
     shard: Shard | None = None
-    shared: bool = False
-    """It is the same on every rank, so rank 0 alone holds it."""
+    keeper: int | None = None
+    """If it is the same on every rank, the one rank that holds it."""
+
+    def is_held_by(self, rank: int) -> bool:
+        return self.keeper in (None, rank)
 
 
 def places_of(live: Any, ranks: Ranks) -> dict[str, Place]:
@@ -39,8 +43,18 @@ def places_of(live: Any, ranks: Ranks) -> dict[str, Place]:
     }
     leader = ranks.broadcast_object(marks)
     same = ranks.everywhere([marks.get(path) == mark for path, mark in leader.items()])
-    shared = dict(zip(leader, same, strict=True))
-    return {p: Place(t.device, Shard.of(t), shared.get(p, False)) for p, t in tensors.items()}
+    shared = {path: tensors[path].nbytes for path in compress(leader, same)}
+    keepers = _deal_out(shared, ranks.size)
+    return {p: Place(t.device, Shard.of(t), keepers.get(p)) for p, t in tensors.items()}
+
+
+def _deal_out(sizes: Mapping[str, int], ranks: int) -> dict[str, int]:
+    """Give each tensor to the rank that has least. The weights stay together, on rank 0."""
+    loads, keepers = [0] * ranks, {}
+    for path, size in sizes.items():
+        keepers[path] = 0 if path.startswith("model/") else loads.index(min(loads))
+        loads[keepers[path]] += size
+    return keepers
 
 
 @dataclass(frozen=True)
@@ -48,7 +62,7 @@ class HostCopy:
     """Nested state whose tensors have been copied to the host."""
 
     value: dict[str, Any]
-    """Has this rank's piece of a sharded tensor, and a meta tensor for one that rank 0 holds."""
+    """Has this rank's piece of a sharded tensor, and a meta tensor for one that another holds."""
     places: Mapping[str, Place]
     ranks: Ranks
     transfer: Transfer = field(default_factory=Transfer)
@@ -72,7 +86,7 @@ class HostCopy:
 
         def to_host(path: str, tensor: Tensor) -> Tensor:
             piece = local(tensor).detach()
-            if places[path].shared and ranks.rank > 0:
+            if not places[path].is_held_by(ranks.rank):
                 return torch.empty_like(piece, device="meta")
             if not is_plain(piece):
                 return piece.clone() if piece.is_meta else piece.to("cpu", copy=True)
@@ -125,9 +139,9 @@ class HostCopy:
         return self._fetch(path, dict(nested.named(self.value))[path])
 
     def _fetch(self, path: str, held: Tensor) -> Tensor:
-        if self.places[path].shared:
+        if (keeper := self.places[path].keeper) is not None:
             held = in_memory(held) if held.is_meta else held
-            self.ranks.broadcast(held)
+            self.ranks.broadcast(held, keeper)
         return held
 
 

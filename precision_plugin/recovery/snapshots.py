@@ -211,7 +211,7 @@ class Snapshots:
         held = {
             path: rounded(local(tensor).nbytes)
             for path, tensor in nested.named(live)
-            if is_plain(local(tensor)) and not (places[path].shared and ranks.rank > 0)
+            if is_plain(local(tensor)) and places[path].is_held_by(ranks.rank)
         }
         to_come = self._state.moments_to_come().items()
         further = sum(held.get(f"model/{name}", 0) * (_KEPT * n + 1) for name, n in to_come)

@@ -69,7 +69,7 @@ def prepare(
     masters.refuse_wrapped(tree, weights)
     buffers = masters.half_buffers(tree)
     if weights or buffers:
-        masters.widen([*weights, *buffers], optimizers)
+        masters.widen_in(tree, [*weights, *buffers], optimizers)
         count = sum(p.numel() for p in weights)
         log.record(
             step,

@@ -260,6 +260,7 @@ class Runtime:
         if self.ranks.size == 1 and process_rank() is not None:
             raise SettingsError("Make the guard after init_process_group, so that the ranks agree.")
         validation.check_even_inputs(self.tree)
+        validation.check_not_capturing(self.tree)
         self._take_new_optimizers()
         widen_buffers(self.tree, self.promotions.wide_buffers)
         self.latest = None

@@ -10,6 +10,7 @@
 A new scale or promotion is kept only once the redo has come out finite.
 """
 
+import traceback
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -127,6 +128,8 @@ def _redo(
                 "skip", messages.not_healed(finding, runtime.tree), replace(origin, module=name)
             )
         blamed |= finding.blamed
+        if outcome.error is not None:
+            traceback.clear_frames(outcome.error.__traceback__)  # they hold its activations
         runtime.regions.apply(finding.plan)
         outcome = attempt(runtime.run.scale.value)
     return outcome

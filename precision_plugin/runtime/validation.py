@@ -1,8 +1,10 @@
 """Before step one, refuse what cannot be protected."""
 
 import inspect
+import warnings
 from collections.abc import Sequence
 
+import torch
 from torch.optim import Optimizer
 
 from precision_plugin.errors import SettingsError
@@ -29,6 +31,13 @@ def check_model(tree: ModelTree, settings: Settings) -> None:
     stray = any(is_sharded(p) and p not in under_fsdp for p in tree.parameters.values())
     if stray or any(hasattr(module, "_distribute_module_applied") for module in tree.names):
         raise SettingsError("Tensor parallelism is not supported. Use DDP or FSDP2 alone.")
+    for name, module in tree.modules.items():
+        if "make_graphed_callables" in getattr(vars(module).get("forward"), "__qualname__", ""):
+            warnings.warn(
+                f"{name or 'The model'} replays a CUDA graph, so nothing in it can be promoted or "
+                'audited. torch.compile(model, mode="reduce-overhead") has no such limit.',
+                stacklevel=2,
+            )
     for cls in {type(module) for module in tree.names}:
         for kind in cls.__mro__:
             if kind.__name__ in _REFUSED:
@@ -81,6 +90,14 @@ def check_even_inputs(tree: ModelTree) -> None:
             "Uneven inputs, with DistributedDataParallel.join() or join_uneven_inputs(), are not "
             "supported: every rank must take part in the verdict on each step. Give the ranks the "
             "same number of batches, as DistributedSampler does."
+        )
+
+
+def check_not_capturing(tree: ModelTree) -> None:
+    if tree.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise SettingsError(
+            "A protected step cannot be captured in a CUDA graph, since it reads its loss on the "
+            'host. Graph the model alone, with torch.compile(model, mode="reduce-overhead").'
         )
 
 

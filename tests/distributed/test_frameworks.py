@@ -20,7 +20,11 @@ from tests.helpers.framework_jobs import (
 from tests.helpers.jobs import Ending, agreed, assert_like_fp32, ddp, fsdp
 from tests.helpers.kit import build
 
-SET_UPS = [(accelerate, ddp), (hf_trainer, ddp), *((f, fsdp) for f in (accelerate, hf_trainer, fabric))]
+SET_UPS = [
+    (accelerate, ddp),
+    (hf_trainer, ddp),
+    *((f, fsdp) for f in (accelerate, hf_trainer, fabric)),
+]
 
 pytestmark = pytest.mark.skipif(
     torch.__version__ < "2.13", reason="this torch cannot reset FSDP after an exception"

@@ -103,7 +103,8 @@ class CallHealer:
             if call.audit is not None:
                 output, outcome = self._conclude_audit(call, call.audit, output, outcome, ranks)
             if not outcome.ok:
-                output = self._recover(call, output, outcome, ranks)
+                failed_output, output = [output], None
+                output = self._recover(call, failed_output, outcome, ranks)
             elif not call.is_checked:
                 call.restore, call.ranks = point.restore_attributes, ranks
         return call, self._as_on_other_ranks(call, output)
@@ -187,7 +188,7 @@ class CallHealer:
             auditor.postpone(audit)  # its backward is still to be seen
         replay, outputs = self._replay_for_output(call, ranks, call.module in self._masking)
         outcome = replay.attempt(None)
-        self._note_dtypes(call, output, ranks)
+        self._note_dtypes(call, _dtypes(output), ranks)
         return outputs[0] if outputs else None, outcome
 
     def _replay(self, call: Call, ranks: Ranks, forward: Callable[[], Any]) -> Replay:
@@ -207,32 +208,46 @@ class CallHealer:
 
         return self._replay(call, ranks, forward), outputs
 
-    def _recover(self, call: Call, output: Any, failed: Outcome, ranks: Ranks) -> Any:
-        """Return the healed output, or else the one that failed, with `call.drop` set."""
-        keep_arguments = call.inputs.capture_containers()
-        as_it_failed = self.runtime.isolation.capture_everything()
+    def _recover(self, call: Call, held: list[Any], failed: Outcome, ranks: Ranks) -> Any:
+        """Return the healed output, or else the one that failed, with `call.drop` set.
+
+        Only `held` has the failed output, so that its graph can make room for that of a redo.
+        """
+        dtypes = _dtypes(held[0])
+        as_it_failed = [
+            call.inputs.capture_containers(),
+            self.runtime.isolation.capture_everything().restore,
+        ]
+
+        def make_room() -> None:
+            held.clear()
+            as_it_failed.clear()
+
         known_to_mask = call.module in self._masking
-        verdict, healed = self._heal(call, ranks, failed, known_to_mask)
+        verdict, healed = self._heal(call, ranks, failed, known_to_mask, make_room)
         if isinstance(verdict, DroppedStep) and verdict.in_fp32_too and not known_to_mask:
             # It may be the -inf of a mask. Is the output sound apart from that?
-            if failed.error is None and _measure(ranks, output, masking=True).ok:
-                verdict, healed = Outcome(), output
-                chain_undo(keep_arguments, as_it_failed.restore)()
-            else:
-                verdict, healed = self._heal(call, ranks, failed, masking=True)
+            if failed.error is None and held and _measure(ranks, held[0], masking=True).ok:
+                self._masking.add(call.module)
+                chain_undo(*as_it_failed)()
+                return held[0]
+            verdict, healed = self._heal(call, ranks, failed, True, make_room)
             if isinstance(verdict, Outcome):
                 self._masking.add(call.module)
         if isinstance(verdict, Outcome):
-            call.healed = healed is not output
-            self._note_dtypes(call, output, ranks)
+            call.healed = True
+            self._note_dtypes(call, dtypes, ranks)
             return healed
-        chain_undo(keep_arguments, as_it_failed.restore, call.restore)()
+        if not held and failed.error is None:
+            replay, held = self._replay_for_output(call, ranks, known_to_mask)
+            failed = replay.attempt(None)
+        chain_undo(*as_it_failed, call.restore)()
         call.drop = verdict
         call.undo_rng = unless_drawn_from(call.restore_rng, self.runtime.tree.devices)
         self._warn(call, failed)
         if failed.error is not None:
             raise failed.error  # there is no output to return
-        return output
+        return held[0]
 
     def _heal(
         self,
@@ -240,10 +255,12 @@ class CallHealer:
         ranks: Ranks,
         failed: Outcome,
         masking: bool,
+        make_room: Callable[[], object] = tuple,
         sequel: str = ", and the call was redone",
     ) -> tuple[Outcome | DroppedStep, Any]:
         runtime = self.runtime
         replay, outputs = self._replay_for_output(call, ranks, masking)
+        replay.make_room = make_room
         good = runtime.rollback.snapshots.good
         weights_have_changed = good is not None and good.step < runtime.run.step
         verdict = triage(
@@ -256,10 +273,9 @@ class CallHealer:
         )
         return verdict, outputs[0] if outputs else None
 
-    def _note_dtypes(self, call: Call, unhealed: Any, ranks: Ranks) -> None:
-        if ranks.size < self.runtime.ranks.size and unhealed is not None:
-            dtypes = [tensor.dtype for tensor in nested.tensors(unhealed)]
-            self._dtypes_elsewhere.setdefault(call.module, dtypes)
+    def _note_dtypes(self, call: Call, unhealed: list[torch.dtype], ranks: Ranks) -> None:
+        if ranks.size < self.runtime.ranks.size and unhealed:
+            self._dtypes_elsewhere.setdefault(call.module, unhealed)
 
     def _as_on_other_ranks(self, call: Call, output: Any) -> Any:
         """The user may hand the output to a collective, which needs one dtype on all ranks."""
@@ -267,7 +283,7 @@ class CallHealer:
             self._dtypes_elsewhere.clear()
         if (dtypes := self._dtypes_elsewhere.get(call.module)) is None:
             return output
-        own = [tensor.dtype for tensor in nested.tensors(output)]
+        own = _dtypes(output)
         if own == dtypes or len(own) != len(dtypes):
             return output
         remaining = iter(dtypes)
@@ -290,3 +306,7 @@ class CallHealer:
 
 def _measure(ranks: Ranks, output: Any, masking: bool) -> Outcome:
     return Outcome(*gradients.read(ranks, [peak(nested.tensors(output), masking)]))
+
+
+def _dtypes(output: Any) -> list[torch.dtype]:
+    return [tensor.dtype for tensor in nested.tensors(output)]

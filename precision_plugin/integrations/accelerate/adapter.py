@@ -99,13 +99,13 @@ class Protected(_Accelerator):  # type: ignore[misc, valid-type]
 
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
         """FSDP2 does not go through `prepare_model`."""
-        sharding = [each for each in args if isinstance(each, nn.Module) and self.is_fsdp2]
-        for model in sharding:
-            self._registry.upcast(model, fsdp.placement(self))
-        with fsdp.keeping_bf16(self, sharding):
+        if not (self.is_fsdp2 and any(isinstance(each, nn.Module) for each in args)):
+            return super().prepare(*args, **kwargs)
+        with fsdp.sharding_as_loaded(self, self._registry.guard.dtype):
             results = super().prepare(*args, **kwargs)
-        for each in (results if len(args) > 1 else [results]) if sharding else ():
+        for each in results if len(args) > 1 else [results]:
             if isinstance(each, nn.Module):
+                self._registry.upcast(each)
                 self.take_in(each)
         return results
 

@@ -1,29 +1,29 @@
-"""What Accelerate's FSDP2 means for master weights."""
+"""What must change in how Accelerate sets up FSDP2."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
-from torch import nn
+import torch
 
-from precision_plugin.numerics.device_memory import STAYS, Placement
-from precision_plugin.numerics.masters import half_trainable
-from precision_plugin.parallel import is_a
+from precision_plugin.numerics.masters import HALF
 from precision_plugin.patches import Patches
 
-
-def placement(accelerator: Any) -> Placement:
-    if is_a(accelerator.state.fsdp_plugin.cpu_offload, "CPUOffloadPolicy"):
-        return STAYS
-    split = getattr(accelerator, "parallelism_config", None)
-    replicas = split.dp_replicate_size if split else 1
-    return Placement(accelerator.device, accelerator.num_processes // replicas)
+_POLICY_DTYPES = ("param_dtype", "reduce_dtype", "output_dtype")
 
 
 @contextmanager
-def keeping_bf16(accelerator: Any, models: Sequence[nn.Module]) -> Iterator[None]:
-    """Accelerate upcasts the weights that it shards, unless its `mixed_precision` is "no"."""
+def sharding_as_loaded(accelerator: Any, dtype: torch.dtype) -> Iterator[None]:
+    """Have half weights sharded in half, and gathered in the run's `dtype` if in half at all.
+
+    Accelerate would upcast the whole model on each rank, unless its `mixed_precision` is "no".
+    """
+    plugin = accelerator.state.fsdp_plugin
     with Patches() as patches:
-        if any(half_trainable(model.parameters()) for model in models):
-            patches.set(type(accelerator), "mixed_precision", "no")  # the class is its own
+        patches.set(type(accelerator), "mixed_precision", "no")  # the class is its own
+        if (policy := plugin.mixed_precision_policy) is not None:
+            halves = (name for name in _POLICY_DTYPES if getattr(policy, name) in HALF)
+            policy = replace(policy, **dict.fromkeys(halves, dtype))
+            patches.set(plugin, "mixed_precision_policy", policy)
         yield
