@@ -198,13 +198,10 @@ class Replay:
             return losses[-1]
 
         outcome = self.experiment(run, backward=scale is not None)
-        if (
-            graphless
-            and outcome.error
-            and not self.ranks.all(not graphless.got_in_the_way(outcome.error))
-        ):
-            self._needs_graph = True
-            return self.probe(scale, traced=traced)
+        if graphless is not None and outcome.error is not None:
+            self._needs_graph = not self.ranks.all(not graphless.got_in_the_way(outcome.error))
+            if self._needs_graph:
+                return self.probe(scale, traced=traced)
         if trace is not None:
             outcome.origins = self._origins(trace, outcome, losses)
         if outcome.error is not None:

@@ -3,6 +3,9 @@
 import pytest
 import torch
 import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+WORDS = ["<pad>", "</s>", *"abcdefghijklmnopqrstuvwxyz0123"]
 
 
 def pretrained(cls, name):
@@ -24,3 +27,15 @@ def tiny_llama(overflows=False):
         mlp.up_proj.weight.data *= 1e3
         mlp.down_proj.weight.data *= 5e4
     return model
+
+
+def word_tokenizer():
+    words = Tokenizer(models.WordLevel({word: i for i, word in enumerate(WORDS)}, "<pad>"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, pad_token="<pad>", eos_token="</s>"
+    )
+
+
+def sentence(index):
+    return " " + " ".join(WORDS[2 + (7 * index + offset) % 26] for offset in range(6))

@@ -68,3 +68,17 @@ def test_it_does_not_under_the_stock_engine():
     pytest.importorskip("deepspeed")
     result = run_python("examples/diffusion_decoder.py", "stock")
     assert "loss scale already at minimum" in result.stderr
+
+
+def test_the_diffusers_pipeline_is_served():
+    result = run_python("examples/serve_diffusers.py")
+    assert re.findall(r"(\d+)% of the pixels", result.stdout) == ["100", "0"], result.stderr
+
+
+@pytest.mark.hub
+def test_flan_t5_is_served():
+    result = run_python("examples/serve_flan_t5.py")
+    if "OSError" in result.stderr:
+        pytest.skip("the model could not be downloaded")
+    texts = [line[18:] for line in result.stdout.splitlines()]
+    assert texts == [texts[0]] * 3, result.stderr

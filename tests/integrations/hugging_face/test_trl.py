@@ -4,31 +4,16 @@ import math
 
 import pytest
 import torch
-import transformers
 import trl
 from datasets import Dataset
 from peft import LoraConfig
-from tokenizers import Tokenizer, models, pre_tokenizers
 
 from precision_plugin import protect
 from tests.helpers.entry_points import training_arguments
-from tests.helpers.hub import tiny_llama
+from tests.helpers.hub import sentence, tiny_llama, word_tokenizer
 from tests.helpers.kit import actions
 
-WORDS = ["<pad>", "</s>", *"abcdefghijklmnopqrstuvwxyz"]
 OPTIONS = {"max_steps": 3, "per_device_train_batch_size": 2, "logging_steps": 1, "bf16": False}
-
-
-def text(index):
-    return " " + " ".join(WORDS[2 + (7 * index + offset) % 26] for offset in range(6))
-
-
-def tokenizer():
-    words = Tokenizer(models.WordLevel({word: i for i, word in enumerate(WORDS)}, "<pad>"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=words, pad_token="<pad>", eos_token="</s>"
-    )
 
 
 def logged(trainer, key):
@@ -39,9 +24,9 @@ def logged(trainer, key):
 def test_metrics_that_compute_loss_keeps_count_each_batch_once(overflows):
     def run(**settings):
         arguments = training_arguments(trl.SFTConfig, logging_strategy="steps", **OPTIONS)
-        data = Dataset.from_list([{"text": text(index)} for index in range(6)])
+        data = Dataset.from_list([{"text": sentence(index)} for index in range(6)])
         trainer = trl.SFTTrainer(
-            tiny_llama(overflows), arguments, train_dataset=data, processing_class=tokenizer()
+            tiny_llama(overflows), arguments, train_dataset=data, processing_class=word_tokenizer()
         )
         guard = protect(trainer, **settings) if settings else None
         trainer.train()
@@ -55,7 +40,10 @@ def test_metrics_that_compute_loss_keeps_count_each_batch_once(overflows):
 
 @pytest.mark.parametrize("lora", [False, True])
 def test_the_reference_of_dpo_shares_the_policys_promotions(lora):
-    rows = [{"prompt": text(i), "chosen": text(i + 1), "rejected": text(i + 5)} for i in range(6)]
+    rows = [
+        {"prompt": sentence(i), "chosen": sentence(i + 1), "rejected": sentence(i + 5)}
+        for i in range(6)
+    ]
     reference = tiny_llama(overflows=True)
     trainer = trl.DPOTrainer(
         tiny_llama(overflows=True),
@@ -64,7 +52,7 @@ def test_the_reference_of_dpo_shares_the_policys_promotions(lora):
             trl.DPOConfig, learning_rate=0.0, logging_strategy="steps", **OPTIONS
         ),
         train_dataset=Dataset.from_list(rows),
-        processing_class=tokenizer(),
+        processing_class=word_tokenizer(),
         peft_config=LoraConfig(r=2, target_modules=["down_proj"]) if lora else None,
     )
     guard = protect(trainer, dtype="fp16", init_scale=256)
