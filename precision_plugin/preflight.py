@@ -13,7 +13,7 @@ from precision_plugin import nested
 from precision_plugin.auditing.cures import HIGHEST_SCALE, search
 from precision_plugin.auditing.measurement import Measurement
 from precision_plugin.auditing.module_outputs import OutputFigures, OutputPass
-from precision_plugin.auditing.real_ops import QuickHalfProducts
+from precision_plugin.auditing.quick_products import QuickHalfProducts
 from precision_plugin.auditing.replays import keeping_real_run, rerun
 from precision_plugin.auditing.suspects import Harm
 from precision_plugin.diagnosis.replay import MicroBatch, Replay

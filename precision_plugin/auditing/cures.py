@@ -88,6 +88,8 @@ class _CureSearch:
         self.acquitted: set[tuple[str, bool]] = set()
         self.outside_autocast: set[str] = set()
         self.half_only: set[str] = set()
+        self.cut_short: str | None = None
+        """What ended a trial, if it was not a module that refused fp32."""
         self.layers = set(map(parent_of, self.regions.tree.parameters))
         """The modules that have weights of their own."""
 
@@ -102,7 +104,7 @@ class _CureSearch:
                 # A cure of the forward changes the backward, so that is measured anew.
                 in_doubt = self.scale is not None and (self.doubts_gradients or self.state.findings)
                 if with_backward or not (in_doubt and current.is_finite):
-                    return confirmed
+                    break
                 current = self.trials.run(self.state.plan, self.scale, self.state.buffers)
                 with_backward = True
             elif (cure := self.cure(case, current)) is None:
@@ -112,7 +114,7 @@ class _CureSearch:
                 current, with_backward = cure.trial, case.suspect.harm is Harm.GRADIENT
                 # A cure can bring to light an overflow further on, which the model was hiding.
                 confirmed = self.state if current.is_finite else confirmed
-        return replace(confirmed, unsettled=current.error)
+        return replace(confirmed, unsettled=current.error or self.cut_short)
 
     def next_case(self, measurement: Measurement) -> _Case | None:
         # A result that is not finite has a cause among the suspects, if a cure has exposed it.
@@ -209,6 +211,8 @@ class _CureSearch:
                 self.half_only.add(name)
             else:
                 break
+        if trial.refused_by is None:
+            self.cut_short = self.cut_short or trial.error
         return _Cure(trial, self.error_in(case, trial))
 
     def error_in(self, case: _Case, trial: Trial) -> float:

@@ -10,7 +10,7 @@ from torch import nn
 
 from precision_plugin.auditing.half_buffers import trying_wide_buffers
 from precision_plugin.auditing.measurement import Measurement
-from precision_plugin.auditing.real_ops import run_quickly
+from precision_plugin.auditing.quick_products import run_quickly
 from precision_plugin.auditing.shadow_pass import ShadowPass
 from precision_plugin.diagnosis.error_kinds import is_out_of_memory
 from precision_plugin.diagnosis.sites import site_of_error

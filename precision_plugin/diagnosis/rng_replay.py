@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from precision_plugin.diagnosis.modes import OpMode
+from precision_plugin.isolation.dispatch import run_as_asked
 
 aten = torch.ops.aten
 
@@ -62,7 +63,7 @@ class _Reuse(OpMode):
 
     def on_op(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func not in _RECORDED or kwargs.get("generator") is not None:
-            return func(*args, **kwargs)
+            return run_as_asked(func, args, kwargs)
         sample = args[0] if isinstance(args[0], Tensor) else None
         device = torch.device(kwargs.get("device") or getattr(sample, "device", "cpu"))
         state = bytes(_get_state(device).tolist())

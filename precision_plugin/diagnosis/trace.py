@@ -20,6 +20,7 @@ from precision_plugin.diagnosis.origin import Kind, Origin
 from precision_plugin.diagnosis.provenance import Op, Provenance, origin_at
 from precision_plugin.diagnosis.readings import Reading
 from precision_plugin.diagnosis.sites import Site, Sites, raised_inside_torch
+from precision_plugin.isolation.dispatch import run_as_asked
 from precision_plugin.isolation.tensors import written_by
 from precision_plugin.model import ModelTree
 from precision_plugin.nested import tensors
@@ -111,7 +112,7 @@ class Trace(OpMode):
             for each in op.inputs:
                 each.start()
         try:
-            result = func(*args, **kwargs)
+            result = run_as_asked(func, args, kwargs)
         except Exception as error:
             self._raised = error, site, name
             self._stretch.append(op)

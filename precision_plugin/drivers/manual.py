@@ -167,7 +167,10 @@ class ManualStep:
 
         def evaluate() -> Any:
             try:
-                result = first.pop() if first else closure()
+                if self._evaluating_again:
+                    result = self._evaluate_again(closure)
+                else:
+                    result = first.pop() if first else closure()
             except _Failed:
                 if not (self._evaluating_again or under_way.has_begun):
                     raise
@@ -188,6 +191,30 @@ class ManualStep:
             raise _Dropped
         self._stepped = True
         self._advance()
+        return result
+
+    def _evaluate_again(self, closure: Callable[[], Any]) -> Any:
+        """SAM and LBFGS have moved the weights by now, so only the closure can be redone."""
+        runtime, scale = self.runtime, self.runtime.run.scale
+        if not (lower := scale.lower_values()):
+            return closure()
+        carried, point = gradients.copy(runtime.unscaled_weights()), runtime.isolation.capture()
+        undo = chain_undo(point.restore, runtime.capture_rng(), runtime.state.discard_gradients)
+        for value in (scale.value, *lower):
+            try:
+                with nullcontext() if value == scale.value else replaying():
+                    result = closure()
+                break
+            except _Failed as failure:
+                if not failure.outcome.forward_ok or value == lower[-1]:
+                    runtime.run.restore_scale(scale)
+                    raise
+            undo()
+            gradients.put_back(carried)
+            runtime.run.set_scale(runtime.run.scale.lower_values()[0])
+        if value != scale.value:
+            text = messages.rescaled(scale.value, value, ", and the closure was redone")
+            runtime.log.record(runtime.run.step, "rescale", text)
         return result
 
     def _judge(self, optimizer: Hashable, under_way: ClosureUpdate) -> None:

@@ -115,7 +115,8 @@ class Isolation:
 
     def out_of_bounds(self) -> set[int]:
         """Return the ids of what a walk from an attribute must not enter."""
-        return set(self._holders)
+        sharded = self.tree.parameters.values() if self.tree.wrappers.shards_weights else ()
+        return {*self._holders, *map(id, sharded)}  # ZeRO 3 also keeps them in attributes
 
     def _modules_in(self, module: nn.Module | None) -> Collection[nn.Module]:
         """A framework's function may call any model. Wrappers such as DDP are left out."""

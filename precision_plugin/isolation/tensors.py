@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from precision_plugin import nested
+from precision_plugin.isolation.dispatch import run_as_asked
 from precision_plugin.isolation.undo import overwrite
 from precision_plugin.numerics.finite import is_plain
 
@@ -98,7 +99,7 @@ class CopyOnWrite(TorchDispatchMode):
             for each in self._by_storage.pop(tensor.untyped_storage()._cdata, ()):
                 each.keep_copy("cpu")
                 each.edited = True
-        return func(*args, **kwargs)
+        return run_as_asked(func, args, kwargs)
 
 
 def written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:

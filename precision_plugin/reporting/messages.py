@@ -49,8 +49,7 @@ def describe(origin: Origin) -> str:
     """Say what happened where."""
     rank = f" on rank {origin.rank}" if origin.rank is not None else ""
     if origin.field is not None:
-        rows = f" (rows: {','.join(map(str, origin.rows))})" if origin.rows else ""
-        return f"{origin.field} holds NaN or infinity{rank}{rows}"
+        return f"{origin.field} holds NaN or infinity{rank}"
     dtype = DTYPE_NAMES.get(origin.dtype, str(origin.dtype)) if origin.dtype else ""
     op = origin.op or "an op"
     what = {
@@ -107,7 +106,8 @@ def no_repair(finding: NoRepair, missed: Sequence[str] = ()) -> str:
         return NOT_REPRODUCED + (not_put_back(missed) if missed else "")
     cause = describe(finding.origin) if finding.origin else "the result is not finite"
     if finding.origin and finding.origin.kind is Kind.INPUT:
-        return f"{cause}\n  {BAD_INPUT}"
+        rows = ",".join(map(str, finding.origin.rows))
+        return f"{cause}\n  {BAD_INPUT}" + (f"\n  The first such rows: {rows}" if rows else "")
     if missed:
         return f"{cause}\n  No promotion helped.{not_put_back(missed)}"
     reason = {

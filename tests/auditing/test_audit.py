@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from precision_plugin import Guard, is_replaying
-from precision_plugin.auditing.real_ops import QuickHalfProducts
+from precision_plugin.auditing.quick_products import QuickHalfProducts
 from tests.helpers import entry_points, kit
 from tests.helpers.kit import (
     DEVICE,

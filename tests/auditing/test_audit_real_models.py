@@ -6,7 +6,7 @@ import transformers
 from peft import LoraConfig, get_peft_model
 
 from precision_plugin import Guard
-from precision_plugin.auditing.real_ops import QuickHalfProducts
+from precision_plugin.auditing.quick_products import QuickHalfProducts
 from tests.helpers.hub import pretrained
 from tests.helpers.kit import sgd
 

@@ -1,14 +1,14 @@
-"""The engine on published models, unmodified, with the forward and the backward."""
+"""The audit on published models, unmodified, with the forward and the backward."""
 
 import pytest
 import torch
 import transformers
 from peft import LoraConfig, get_peft_model
 
-from precision_plugin.auditing.real_ops import QuickHalfProducts
-from precision_plugin.auditing.trials import ReplayPass
-from precision_plugin.reporting import audit_messages
-from tests.auditing.driver import BF16, FP16, Audited, Lambda
+from precision_plugin import Guard
+from precision_plugin.auditing.quick_products import QuickHalfProducts
+from tests.auditing.driver import BF16, FP16
+from tests.helpers.kit import sgd
 
 TEXTS = [
     "The committee met on Tuesday to discuss the budget for next year, and after a long debate it "
@@ -50,11 +50,14 @@ def mixture_of_experts(_):
     return transformers.MixtralForCausalLM(config).train(), {"input_ids": ids, "labels": ids}
 
 
-def audited(model, batch, dtype, **options):
-    """A `ReplayPass` stands in for the real one, whose half products are slow on a CPU."""
-    task = Lambda(lambda batch: model(**batch).loss)
-    task.model = model
-    return Audited(task, batch, dtype, kind=ReplayPass, **options)
+def audited(model, batch, dtype):
+    """Return the guard and the loss of a first step, short of its update."""
+    guard = Guard(model, sgd(model), dtype=dtype, init_scale=256, snapshot_every=None)
+    with QuickHalfProducts():  # torch's own are slow on a CPU
+        with guard.autocast():
+            loss = model(**batch).loss
+        guard.backward(loss)
+    return guard, loss.item()
 
 
 def gradient(model):
@@ -69,16 +72,10 @@ def test_pythia_learns_what_it_would_in_fp32(dtype):
     model, batch = text_model("EleutherAI/pythia-70m")
     (expected := model(**batch).loss).backward()
     exact = gradient(model)
-    result = audited(model, batch, dtype)
-    model.zero_grad()
-    result.regions.apply(result.verdict.plan)
-    with QuickHalfProducts():
-        with result.regions.autocast():
-            loss = model(**batch).loss
-        (loss * 256).backward()
-    assert loss.item() == pytest.approx(expected.item(), rel=0.02)
+    guard, loss = audited(model, batch, dtype)
+    assert loss == pytest.approx(expected.item(), rel=0.02)
     assert torch.cosine_similarity(gradient(model), exact, 0) >= 0.99
-    assert not any("mlp" in name for name in result.promoted)
+    assert not any("mlp" in name for name in guard.promoted)
 
 
 @pytest.mark.hub
@@ -87,11 +84,9 @@ def test_the_infinity_that_flan_t5_clamps():
     t5 = load("AutoModelForSeq2SeqLM", name, dtype=torch.float32).half()
     model = get_peft_model(t5, LoraConfig(r=4, target_modules=["q", "v"])).eval()
     batch = dict(load("AutoTokenizer", name)(TEXTS, text_target=TEXTS[::-1], **SHORT))
-    result = audited(model, batch, FP16)
-    assert "hides" in audit_messages.not_healed(result.findings[-1])
-    assert all("encoder" in name and ".layer.1" in name for name in result.promoted)
-    with result.regions.trying(result.verdict.plan), result.regions.autocast(), QuickHalfProducts():
-        loss = model(**batch).loss.item()
+    guard, loss = audited(model, batch, FP16)
+    assert "hides" in guard.incidents[-1].message
+    assert all("encoder" in name and ".layer.1" in name for name in guard.promoted)
     assert loss == pytest.approx(model.float()(**batch).loss.item(), rel=2e-3)
 
 
@@ -109,9 +104,11 @@ HEALTHY = {
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.hub] * ("/" in name)) for name in HEALTHY]
 )
-def test_a_healthy_model_has_no_suspect(name):
+def test_nothing_is_promoted_in_a_healthy_model(name, caplog):
     model, batch = HEALTHY[name](name)
     for dtype in (FP16, BF16):
-        result = audited(model, batch, dtype)
-        assert (result.calls, result.measurement.skipped_ops) == (1, {})
-        assert result.measurement.weight_gradients
+        guard, _ = audited(model, batch, dtype)
+        assert guard.incidents == []
+        guard.close()
+        model.zero_grad()
+    assert "could not run" not in caplog.text

@@ -10,7 +10,7 @@ from torch import nn
 from precision_plugin import audit
 from precision_plugin.auditing import attention, op_kinds
 from precision_plugin.auditing.distance import Readings
-from precision_plugin.auditing.real_ops import QuickHalfProducts
+from precision_plugin.auditing.quick_products import QuickHalfProducts
 from precision_plugin.auditing.shadow_pass import ShadowPass
 from precision_plugin.auditing.shadows import restart_if_overwritten
 from precision_plugin.model import ModelTree

@@ -48,8 +48,8 @@ def test_one_read_whatever_the_accumulation(train):
     optimizer = sgd(model)
     with Reads() as reads:
         optimizer.register_step_post_hook(lambda *_: marks.append(reads.count))
-        train(model, optimizer, batches(20), accumulate=4, clip=1.0, **STEP)
-    assert marks[4] - marks[3] == 1
+        train(model, optimizer, batches(28), accumulate=4, clip=1.0, **STEP)
+    assert marks[6] - marks[5] == 1  # a step with no snapshot
 
 
 @every_entry_point

@@ -179,7 +179,4 @@ def test_a_bad_batch_costs_the_same_replays_at_any_depth(bad):
 def test_a_skip_names_the_rows():
     (batch,) = batches(1)
     batch["x"][[3, 11], 1] = torch.nan
-    assert (
-        "['x'] holds NaN or infinity (rows: 3,11)"
-        in only(one_step(build(), batch)[0], "skip").message
-    )
+    assert "such rows: 3,11\n" in only(one_step(build(), batch)[0], "skip").message

@@ -27,7 +27,7 @@ def step(form, guard, wrapped, data):
 
 def _collectives(form, check, accumulate):
     def count(take_step):
-        for _ in range(4):
+        for _ in range(6):  # the next has no snapshot
             take_step()
         with torch.profiler.profile() as profile:
             take_step()

@@ -3,6 +3,7 @@
 import inspect
 import json
 import math
+import shutil
 from pathlib import Path
 
 import pytest
@@ -192,6 +193,10 @@ def _resume(config, own):
     engine.save_checkpoint("saved", client_state={"mine": 1})
     feed(engine, data[:6])
     first.close()
+    dist.barrier()
+    if own and dist.get_rank() == 0:
+        shutil.rmtree(*Path("good").glob("*-step-6"))
+    dist.barrier()
     second = protect(resumed, **settings)
     if own:
         assert second.resume() == 4

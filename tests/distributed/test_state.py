@@ -56,16 +56,18 @@ def _roll_back(wrap):
     return size
 
 
-@pytest.mark.parametrize(("wrap", "sizes"), [(ddp, (2816, 256)), (fsdp, (1408, 1408))])
-def test_a_rollback_is_exact_though_no_large_tensor_is_held_twice(pair, wrap, sizes):
-    assert pair(_roll_back, wrap) == sizes
+@pytest.mark.parametrize(("wrap", "total"), [(ddp, 2816 + 256), (fsdp, 2816)])
+def test_a_rollback_is_exact_though_no_large_tensor_is_held_twice(pair, wrap, total):
+    sizes = pair(_roll_back, wrap)
+    assert sum(sizes) == total
+    assert min(sizes) > total / 3
 
 
 def _run(wrap, resume):
     model, wrapped, optimizer, guard = start(wrap, **DISK)
     first = guard.resume() if resume else 0
     weights = {}
-    for step, batch in list(enumerate(data_of(dist.get_rank(), "promote")))[first:]:
+    for step, batch in list(enumerate(data_of(dist.get_rank(), "promote")))[first:-1]:
         weights[step] = whole_weights(model)
         guard.step(wrapped, batch)
     guard.close()

@@ -24,6 +24,8 @@ from tests.helpers.kit import (
     assert_same,
     batches,
     build,
+    by_closure,
+    by_own_loop,
     only,
     sgd,
 )
@@ -157,18 +159,15 @@ def test_a_write_that_could_not_be_undone_is_said_and_then_learned():
     assert guard.step(model, {"x": batch["x"][:8] * 100, "y": batch["y"][:8]}).applied
 
 
-@pytest.mark.parametrize("train", [entry_points.closure, entry_points.own_loop])
-def test_a_healthy_step_does_not_copy_a_large_constant(train):
+@pytest.mark.parametrize("step", [by_closure, by_own_loop])
+def test_a_healthy_step_does_not_copy_a_large_constant(step):
     model = build().cpu()
     model.register_buffer("table", torch.zeros(2**22), persistent=False)
     batch = {key: value.cpu() for key, value in batches(1)[0].items()}
-    guard = train(model, sgd(model), [batch], snapshot_every=None, **FP16)
+    guard = Guard(model, sgd(model), snapshot_every=None, **FP16)
+    step(guard, model, batch)
     with profile(profile_memory=True) as seen:
-        with guard.autocast():
-            loss = model(batch)
-        guard.backward(loss)
-        guard.step()
-        guard.step(model, batch)
+        step(guard, model, batch)
     assert max(event.self_cpu_memory_usage for event in seen.events()) < 2**20
 
 

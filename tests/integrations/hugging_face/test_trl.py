@@ -11,7 +11,7 @@ from peft import LoraConfig
 from precision_plugin import protect
 from tests.helpers.entry_points import training_arguments
 from tests.helpers.hub import sentence, tiny_llama, word_tokenizer
-from tests.helpers.kit import actions
+from tests.helpers.kit import actions, attachments
 
 OPTIONS = {"max_steps": 3, "per_device_train_batch_size": 2, "logging_steps": 1, "bf16": False}
 
@@ -55,10 +55,11 @@ def test_the_reference_of_dpo_shares_the_policys_promotions(lora):
         processing_class=word_tokenizer(),
         peft_config=LoraConfig(r=2, target_modules=["down_proj"]) if lora else None,
     )
+    as_trl_left_it = attachments(reference)
     guard = protect(trainer, dtype="fp16", init_scale=256)
     trainer.train()
     assert set(actions(guard)) == {"promote"}
     assert logged(trainer, "loss") == pytest.approx([math.log(2)] * 3, abs=1e-4)
     assert {p.dtype for p in reference.parameters()} == {torch.float32}
     guard.close()
-    assert not any("forward" in vars(module) for module in reference.modules())
+    assert attachments(reference) == as_trl_left_it

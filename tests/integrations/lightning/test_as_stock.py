@@ -71,8 +71,8 @@ class Recording(Plain):
 
 
 class ReturnsNone(Recording):
-    def training_step(self, batch, index):
-        return None if index == 1 else self.model(batch)
+    def training_step(self, batch, batch_idx):
+        return None if batch_idx == 1 else self.model(batch)
 
 
 class Manual(Recording):
