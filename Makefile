@@ -2,14 +2,24 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := -m pytest --numprocesses 2
+ON_SIMULATED_CUDA := -m "not hub" tests/gpu tests/contracts tests/serving
 
-.PHONY: demo test lint bench gpu test-oldest test-installs
+.PHONY: demo test test-slow test-simulated-cuda lint bench gpu test-oldest test-installs
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/flan_t5.py
 
 test: $(VENV)/.dev
-	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST)
+	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) -m "not hub" --ignore tests/distributed
+
+# What downloads a model, and what runs two ranks.
+test-slow: $(VENV)/.dev
+	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) -m hub
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/distributed
+
+# It needs a C++ compiler, and says so if there is none.
+test-simulated-cuda: $(VENV)/.dev
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.simulated_cuda --numprocesses 2 $(ON_SIMULATED_CUDA)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -1,3 +1,4 @@
+import sys
 import gc
 import os
 from pathlib import Path
@@ -47,3 +48,13 @@ def pair():
     started = Pair()
     yield started
     started.stop()
+
+
+@pytest.fixture
+def simulated():
+    """The counters of the simulated GPU: its memory, its limit and the host's waits."""
+    if (device := sys.modules.get("tests.simulated_cuda.device")) is None:
+        pytest.skip("needs the simulated CUDA device")
+    gc.collect()
+    yield device.counters
+    device.counters.limit = 0

@@ -210,7 +210,8 @@ class Server:
 
     def _is_compiled(self, module: nn.Module, function: Callable[..., Any]) -> bool:
         """`function` is the `_call_impl` of a compiled wrapper, if the call came through one."""
-        modules = list(getattr(function, "__self__", module).modules())
+        owner = getattr(function, "__self__", None)
+        modules = list((owner if isinstance(owner, nn.Module) else module).modules())
         hidden = (each for module in modules for each in self._entries.hidden_by(module))
         return is_compiled(modules) or any(map(is_compiled_function, hidden))
 

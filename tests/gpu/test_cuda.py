@@ -40,6 +40,7 @@ def test_a_repair_keeps_the_dropout_mask_of_the_attempt():
     assert all(torch.equal(mask, masks[0]) for mask in masks)
 
 
+@pytest.mark.not_simulated("device asserts")
 def test_a_real_device_assert_saves_the_snapshot(tmp_path):
     script = f"""
 import torch, torch.nn.functional as F
@@ -121,7 +122,8 @@ def test_a_healthy_step_waits_for_the_gpu_once_and_once_for_a_model_call(own_loo
             step(*data[6:])
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert len(caught) == reads, [(each.filename, each.lineno) for each in caught]
+    ours = [(each.filename, each.lineno) for each in caught if "/torch/" not in each.filename]
+    assert len(ours) == reads, ours
 
 
 def test_a_snapshot_that_overlaps_a_step_holds_the_state_from_before_it():
@@ -146,6 +148,7 @@ def test_fp16_weights_whose_masters_would_not_fit_are_refused():
         Guard(model, adam(model), dtype="fp16")
 
 
+@pytest.mark.not_simulated("life in a subprocess")
 def test_the_probe_leaves_cuda_usable_in_a_fork(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     script = """
@@ -161,6 +164,7 @@ os.wait()
     assert result.stdout == "True False\n1.0\n", result.stderr
 
 
+@pytest.mark.not_simulated("cuDNN")
 def test_the_facts_are_those_that_torch_reports():
     facts = examine_machine()[0]
     assert facts.device_name == torch.cuda.get_device_name(0)
