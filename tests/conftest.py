@@ -1,6 +1,6 @@
-import sys
 import gc
 import os
+import sys
 from pathlib import Path
 
 import numpy as np

@@ -42,6 +42,8 @@ class WeightGradient(NamedTuple):
     giver: ModuleCall
     error: float
     time: int
+    size: float
+    """The norm of their shadows, with the loss scale in it."""
 
 
 class Overflow(NamedTuple):

@@ -115,7 +115,7 @@ class FigureRecorder:
             distance, size = (math.hypot(*(values[i + k] for _, i, _ in gradients)) for k in (0, 1))
             giver, _, time = gradients[-1]
             error = relative_error([distance, size, 0, 0])
-            into.weight_gradients[module] = WeightGradient(giver, error, time)
+            into.weight_gradients[module] = WeightGradient(giver, error, time, size)
         peaks = [abs(each) for index in self._gradient_ranges for each in values[index : index + 2]]
         errors = [gradient.error for gradient in into.weight_gradients.values()]
         into.gradients_are_finite = all(map(math.isfinite, errors))

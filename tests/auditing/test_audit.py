@@ -23,6 +23,7 @@ from tests.helpers.kit import (
     build,
     half_only,
     line_of,
+    one_step,
     only,
     rms_norm,
     sgd,
@@ -301,3 +302,12 @@ def test_quick_products_round_as_the_half_kernel_does(dtype):
         quick = a @ b
     torch.testing.assert_close(quick, a @ b, atol=1e-3, rtol=torch.finfo(dtype).eps)
     assert quick[0, 0].isinf() == (dtype == torch.float16)
+
+
+@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+@pytest.mark.parametrize("seed", range(4))
+def test_a_gradient_that_is_truly_zero_is_no_fault(dtype, seed):
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8)).to(DEVICE)
+    guard, _ = one_step(model, loss_fn=lambda batch: model(batch["x"]).float().mean(), dtype=dtype)
+    assert guard.incidents == []
