@@ -12,7 +12,13 @@ import torch
 
 from precision_plugin.auditing.findings import AuditVerdict, Finding, origin_of
 from precision_plugin.auditing.measurement import Measurement
-from precision_plugin.auditing.suspects import Harm, Suspect, find_suspects, nearby_modules
+from precision_plugin.auditing.suspects import (
+    Harm,
+    Suspect,
+    find_suspects,
+    nearby_modules,
+    only_cancels,
+)
 from precision_plugin.auditing.trials import Rerun, Trial, Trials
 from precision_plugin.diagnosis.origin import Origin
 from precision_plugin.diagnosis.search import keeping_out_of_half
@@ -27,9 +33,6 @@ _WINDOWS = (1, 4, 24)
 _LARGEST_PROMOTION = 8
 _LAYERS_FOR_GRADIENT = 2
 _MAX_ACQUITTALS = 4
-_ODD_FACTOR = 0.7
-"""It changes every rounding, as a power of two would not."""
-_NOISE = 0.01
 _SCALE_MARGIN = 8
 """A raised loss scale leaves the largest gradient this far below the limit of fp16."""
 
@@ -124,7 +127,9 @@ class _CureSearch:
         cured = {each.victim for each in self.state.findings if each.harm is Harm.BUFFER}
         for suspect in find_suspects(replace(measurement, result_is_finite=True)):
             again = suspect.harm is Harm.BUFFER and suspect.victim in cured
-            if _identity(suspect) not in self.acquitted and not again:
+            module = self.regions.tree.modules.get(suspect.module)
+            is_zero = suspect.harm is Harm.GRADIENT and only_cancels(measurement, suspect, module)
+            if _identity(suspect) not in self.acquitted and not (again or is_zero):
                 origin = origin_of(suspect, measurement, self.regions.tree)
                 return _Case(suspect, nearby_modules(measurement, suspect), origin, self.ranks.rank)
         return None
@@ -152,19 +157,7 @@ class _CureSearch:
         # Near a minimum every gradient is mostly rounding, to which all the layers add. That is
         # no fault of a module's, so the cure may take few layers, and not all of them.
         most = min(_LAYERS_FOR_GRADIENT, max(len(self.layers) - 1, 1))
-        cure = self.raise_scale(case, current) or self.promote(case, most)
-        return None if cure is None or self.is_truly_zero(case, cure.trial) else cure
-
-    def is_truly_zero(self, case: _Case, cured: Trial) -> bool:
-        """A gradient is in proportion to the loss scale. The rounding around a true zero is not."""
-        scale = (self.ranks.broadcast_object(cured.measurement.scale) or 1) * _ODD_FACTOR
-        again = self.trials.run(cured.plan, scale, self.state.buffers)
-        first, second = (
-            trial.measurement.weight_gradients.get(case.suspect.victim or "")
-            for trial in (cured, again)
-        )
-        expected, found = (first.size * _ODD_FACTOR, second.size) if first and second else (0, 0)
-        return self.ranks.gather(not math.isclose(found, expected, rel_tol=_NOISE))[case.rank]
+        return self.raise_scale(case, current) or self.promote(case, most)
 
     def raise_scale(self, case: _Case, current: Trial) -> _Cure | None:
         """A higher loss scale costs nothing, so it is tried before any promotion."""

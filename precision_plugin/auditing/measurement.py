@@ -34,6 +34,8 @@ class Handover(NamedTuple):
     """Relative to the shadow. It is infinite if only the real tensor overflowed."""
     time: int
     """An index into `Measurement.timeline`."""
+    size: float = 0.0
+    """The norm of the shadow, or of a sample of it."""
 
 
 class WeightGradient(NamedTuple):
@@ -42,8 +44,6 @@ class WeightGradient(NamedTuple):
     giver: ModuleCall
     error: float
     time: int
-    size: float
-    """The norm of their shadows, with the loss scale in it."""
 
 
 class Overflow(NamedTuple):

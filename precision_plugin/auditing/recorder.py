@@ -107,15 +107,15 @@ class FigureRecorder:
             for index, may_be_masked in self._results
         )
         into.handovers = [
-            Handover(giver, taker, relative_error(values[index : index + 4]), time)
-            for giver, taker, index, time in self._handovers
+            Handover(giver, taker, relative_error(values[i : i + 4]), time, values[i + 1])
+            for giver, taker, i, time in self._handovers
         ]
         for module, gradients in self._gradients.items():
             # Weights and biases are pooled, since the true gradient of a bias may be zero.
             distance, size = (math.hypot(*(values[i + k] for _, i, _ in gradients)) for k in (0, 1))
             giver, _, time = gradients[-1]
             error = relative_error([distance, size, 0, 0])
-            into.weight_gradients[module] = WeightGradient(giver, error, time, size)
+            into.weight_gradients[module] = WeightGradient(giver, error, time)
         peaks = [abs(each) for index in self._gradient_ranges for each in values[index : index + 2]]
         errors = [gradient.error for gradient in into.weight_gradients.values()]
         into.gradients_are_finite = all(map(math.isfinite, errors))

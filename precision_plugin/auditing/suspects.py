@@ -12,6 +12,7 @@ from enum import Enum, auto
 from itertools import chain, zip_longest
 
 import torch
+from torch import nn
 
 from precision_plugin.auditing.measurement import Handover, Measurement, ModuleCall
 from precision_plugin.model import parent_of
@@ -27,6 +28,7 @@ _GRADIENT_JUMP = 10
 """Healthy attention can multiply a gradient's error by five, as whisper-tiny's does in bf16."""
 _ONLY_NOISE = 500
 """A gradient that is off by this factor is truly zero, and its shadow is fp32's own rounding."""
+_CANCELLED = 1e-6
 _NEARBY = 24
 
 
@@ -120,6 +122,14 @@ def nearby_modules(measurement: Measurement, suspect: Suspect) -> list[str]:
     return list(dict.fromkeys(names))[:_NEARBY]
 
 
+def only_cancels(measurement: Measurement, suspect: Suspect, module: nn.Module | None) -> bool:
+    """Whether a norm hands on a gradient that is truly zero, as under `layer_norm(x).mean()`."""
+    given = [each.size for each in measurement.handovers if each.taker == suspect.call]
+    made = [each.size for each in measurement.handovers if each.giver == suspect.call]
+    normalises = any(word in type(module).__name__ for word in ("Norm", "Softmax"))
+    return normalises and bool(given and made) and max(made) < _CANCELLED * max(given)
+
+
 def _jumps(measurement: Measurement) -> Iterator[Suspect]:
     given: dict[ModuleCall | None, float] = defaultdict(float)
     weights = [
@@ -127,7 +137,7 @@ def _jumps(measurement: Measurement) -> Iterator[Suspect]:
         for each in measurement.weight_gradients.values()
     ]
     for each in sorted([*measurement.handovers, *weights], key=lambda each: each.time):
-        giver, taker, error, time = each
+        giver, taker, error, time, _ = each
         jump = _GRADIENT_JUMP if giver.backward else _JUMP
         if error > jump * max(given[giver], given[giver.forward]):
             if not giver.backward and error > _OUTPUT_TOLERANCE[measurement.dtype]:

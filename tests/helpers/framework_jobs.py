@@ -7,7 +7,7 @@ saves after `SAVED` batches; with True, it goes on from there.
 import lightning as L
 import torch
 import transformers
-from accelerate import DistributedType, FullyShardedDataParallelPlugin
+from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
 from lightning.fabric.strategies import ModelParallelStrategy
 from lightning.pytorch import strategies
 
@@ -24,10 +24,11 @@ def shard_with(accelerator, dtype, **options):
     plugin = FullyShardedDataParallelPlugin(
         fsdp_version=2,
         auto_wrap_policy="transformer_based_wrap",
-        transformer_cls_names_to_wrap=["Linear", "Gate"],
+        transformer_cls_names_to_wrap=["Linear"],
         **options,
     )
     plugin.set_mixed_precision(dtype)
+    PartialState().distributed_type = DistributedType.FSDP
     accelerator.state.distributed_type, accelerator.state.fsdp_plugin = DistributedType.FSDP, plugin
 
 
@@ -86,7 +87,8 @@ def fabric(model, wrap, make_optimizer, data, accumulate, settings):
     optimizer = fabric.setup_optimizers(make_optimizer(model))
     for index, batch in _remaining(data, resume):
         if index == SAVED and resume is not None:
-            (fabric.load if resume else fabric.save)("saved", {"m": wrapped, "o": optimizer})
+            state = {"model": wrapped, "optimizer": optimizer, "guard": plugin.guard}
+            (fabric.load if resume else fabric.save)("saved", state)
         ends_step = (index + 1) % accumulate == 0
         with fabric.no_backward_sync(wrapped, not ends_step):
             fabric.backward(wrapped(batch) / accumulate)
