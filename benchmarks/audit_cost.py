@@ -1,4 +1,4 @@
-"""Time one audit of a healthy model, beside one fp32 training step with AdamW."""
+"""Time what an audit adds to a healthy step, beside one fp32 training step with AdamW."""
 
 import argparse
 import statistics
@@ -30,21 +30,18 @@ def load(name: str, size: int, length: int) -> tuple[nn.Module, dict[str, Tensor
     return model.to(DEVICE).train(), {key: value.to(DEVICE) for key, value in batch.items()}
 
 
-def time_audit(guard: Guard, model: nn.Module, batch: dict[str, Tensor]) -> float:
-    """The audit has no public switch of its own, so this calls it as a step would."""
-    run = guard._runtime
-
-    def under_plan() -> Tensor:
-        with run.autocast():
-            return model(**batch).loss
-
-    taken = seconds(partial(run.auditor.before_step, under_plan, {"batch": batch}))
-    if guard.promoted:
-        raise SystemExit(f"The model is not healthy: {guard.promoted}")
+def first_step(model: nn.Module, batch: dict[str, Tensor], dtype: str, audit: bool) -> float:
+    """A guard audits its first step, so each measurement makes a new one."""
+    optimizer = torch.optim.SGD(model.parameters(), 0)
+    guard = Guard(model, optimizer, dtype=dtype, audit=audit, init_scale=256, snapshot_every=None)
+    taken = seconds(partial(guard.step, lambda batch: model(**batch).loss, batch))
+    guard.close()
+    if guard.incidents:
+        raise SystemExit(f"The model is not healthy: {guard.incidents[0].message}")
     return taken
 
 
-def measure(name: str, size: int, length: int, rounds: int) -> None:
+def measure(name: str, size: int, length: int, rounds: int, dtypes: list[str]) -> None:
     model, batch = load(name, size, length)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-7, fused=True)
 
@@ -54,16 +51,15 @@ def measure(name: str, size: int, length: int, rounds: int) -> None:
         optimizer.zero_grad()
 
     step()
-    times: dict[str, list[float]] = {"fp32": [], "fp16": [], "bf16": []}
+    times: dict[str, list[float]] = {key: [] for key in ("fp32", *dtypes)}
     for _ in range(rounds):
         times["fp32"].append(seconds(step))
-        for dtype in ("fp16", "bf16"):
-            times[dtype].append(time_audit(Guard(model, optimizer, dtype=dtype), model, batch))
-    fp32, fp16, bf16 = map(statistics.median, times.values())
-    print(
-        f"{name}: fp32 step {fp32:.2f} s; "
-        f"audit {fp16 / fp32:.1f} steps in fp16, {bf16 / fp32:.1f} in bf16"
-    )
+        for dtype in dtypes:
+            audited, plain = (first_step(model, batch, dtype, audit) for audit in (True, False))
+            times[dtype].append(audited - plain)
+    fp32 = statistics.median(times.pop("fp32"))
+    added = (f"{statistics.median(each) / fp32:.1f} in {dtype}" for dtype, each in times.items())
+    print(f"{name}: an fp32 step takes {fp32:.2f} s, and an audit adds {', '.join(added)}")
 
 
 def main() -> None:
@@ -72,10 +68,11 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=2)
     parser.add_argument("--tokens", type=int, default=24)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--dtypes", nargs="+", default=["bf16"])
     args = parser.parse_args()
     torch.manual_seed(0)
     for name in args.models:
-        measure(name, args.batch, args.tokens, args.rounds)
+        measure(name, args.batch, args.tokens, args.rounds, args.dtypes)
 
 
 if __name__ == "__main__":

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 import precision_plugin
 
 
-def lightning(work: Workload, protected: bool) -> Steps:
-    """`fit` keeps control, so it runs in a thread that waits for its turn before each batch."""
+def lightning(work: Workload, protected: bool, accumulate: int = 1, check: str = "call") -> Steps:
+    """`fit` keeps control, so it runs in a thread that waits for its turn before each step."""
     import lightning as L
 
     turn, done = Queue[None](), Queue[None]()
@@ -33,9 +33,10 @@ def lightning(work: Workload, protected: bool) -> Steps:
         def configure_optimizers(self) -> torch.optim.Optimizer:
             return adamw(self)
 
-        def on_train_batch_start(self, *_: Any) -> None:
-            done.put(None)
-            turn.get()
+        def on_train_batch_start(self, _: Tensor, index: int) -> None:
+            if index % accumulate == 0:
+                done.put(None)
+                turn.get()
 
     class StockTask(Task):
         def configure_gradient_clipping(self, *_: Any, **__: Any) -> None:
@@ -45,8 +46,11 @@ def lightning(work: Workload, protected: bool) -> Steps:
     trainer = L.Trainer(
         accelerator=DEVICE,
         devices=1,
-        precision=precision_plugin.SafeMixedPrecision("bf16") if protected else "bf16-mixed",
+        precision=precision_plugin.SafeMixedPrecision("bf16", check=check)
+        if protected
+        else "bf16-mixed",
         gradient_clip_val=MAX_NORM,
+        accumulate_grad_batches=accumulate,
         max_epochs=1,
         default_root_dir=tempfile.mkdtemp(),
         logger=False,

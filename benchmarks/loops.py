@@ -1,5 +1,6 @@
 """Plain loops with fused AdamW and clipping: torch's own AMP, and both forms of `Guard`."""
 
+from functools import partial
 from itertools import cycle
 
 import torch
@@ -39,9 +40,9 @@ def closure(work: Workload, dtype: torch.dtype) -> Steps:
     return (guard.step(model, batch) for batch in cycle(work.batches))
 
 
-def own_loop(work: Workload, dtype: torch.dtype) -> Steps:
+def own_loop(work: Workload, dtype: torch.dtype, check: str = "call") -> Steps:
     model = work.model()
-    guard = Guard(model, adamw(model), max_grad_norm=MAX_NORM, dtype=dtype)
+    guard = Guard(model, adamw(model), max_grad_norm=MAX_NORM, dtype=dtype, check=check)
 
     def step(batch: Tensor) -> None:
         with guard.autocast():
@@ -53,3 +54,4 @@ def own_loop(work: Workload, dtype: torch.dtype) -> Steps:
 
 
 PLAIN = {"stock": stock, "guard.step(loss_fn, batch)": closure, "your own loop": own_loop}
+CHECKED_AT_STEP = {'your own loop, check="step"': partial(own_loop, check="step")}

@@ -77,6 +77,30 @@ class Recommender(nn.Module):
         return self.tower(self.table(ids))
 
 
+class Tables(nn.Module):
+    """Many embedding tables, each small enough that glibc hands its gradient back to the system."""
+
+    def __init__(self, count: int, items: int, width: int) -> None:
+        super().__init__()
+        self.tables = nn.ModuleList(nn.Embedding(items, width) for _ in range(count))
+        self.tower = Mlp(width, 2)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return self.tower(torch.stack([table(ids) for table in self.tables]).mean(0))
+
+
+class Crowd(nn.Module):
+    """It has many modules and calls few, so that what is added to its step is all host time."""
+
+    def __init__(self, modules: int) -> None:
+        super().__init__()
+        self.tower = Mlp(32, 1)
+        self.idle = nn.ModuleList(nn.Identity() for _ in range(modules - 7))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.tower(x)
+
+
 def gpt2() -> Gpt:
     return Gpt(50304, 768, 12, 1024)
 
@@ -94,3 +118,11 @@ def mlp(width: int, layers: int, rows: int) -> Workload:
 
 def recommender(items: int) -> Workload:
     return Workload(lambda: Recommender(items, 128), torch.randint(items, (64, 32), device=DEVICE))
+
+
+def tables(count: int, items: int) -> Workload:
+    return Workload(lambda: Tables(count, items, 64), torch.randint(items, (64, 32), device=DEVICE))
+
+
+def crowd(modules: int) -> Workload:
+    return Workload(lambda: Crowd(modules), torch.randn(64, 16, 32, device=DEVICE))

@@ -5,14 +5,16 @@ from importlib.util import find_spec
 
 import models
 import torch
-from frameworks import FRAMEWORKS
-from loops import PLAIN, stock
+from frameworks import FRAMEWORKS, lightning
+from loops import CHECKED_AT_STEP, PLAIN, stock
 from models import Workload
 from timing import GPU, advance, in_turns, machine, show
 
 CASES = {
     "tiny": (lambda: models.mlp(32, 3, 16), torch.float16, 10_000),
     "heavy": (lambda: models.recommender(250_000), torch.float16, 1000),
+    "tables": (lambda: models.tables(24, 30_000), torch.float16, 300),
+    "crowd": (lambda: models.crowd(2665), torch.float16, 2000),
     "heavy-mlp": (lambda: models.mlp(2048, 6, 1), torch.float16, 300),
     "gpt": (models.gpt, torch.bfloat16, 1000),
     **({"gpt-fp16": (models.gpt, torch.float16, 1000)} if GPU else {}),
@@ -30,7 +32,7 @@ def plain(case: str, steps: int | None) -> None:
     make, dtype, usual = CASES[case]
     work, steps = make(), steps or usual
     warm_up(work, dtype)
-    loops = {name: loop(work, dtype) for name, loop in PLAIN.items()}
+    loops = {name: loop(work, dtype) for name, loop in (PLAIN | CHECKED_AT_STEP).items()}
     show(f"{case}: {dtype}, {work}, {steps:,} steps", in_turns(loops, steps))
 
 
@@ -44,15 +46,27 @@ def framework(name: str, steps: int | None) -> None:
     return show(f"{name}: {torch.bfloat16}, {work}, {steps:,} steps", in_turns(loops, steps))
 
 
+def accumulating(steps: int | None) -> None:
+    work, steps = models.mlp(32, 3, 16), steps or 2000
+    warm_up(work, torch.bfloat16)
+    loops = {"stock": lightning(work, protected=False, accumulate=8)}
+    for check in ("call", "step"):
+        loops[f'check="{check}"'] = lightning(work, protected=True, accumulate=8, check=check)
+    show(f"Lightning, accumulating 8: {work}, {steps:,} steps", in_turns(loops, steps))
+
+
 def main() -> None:
-    known = [*CASES, *FRAMEWORKS]
+    known = [*CASES, *FRAMEWORKS, "accumulating"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=known, default=known)
     parser.add_argument("--steps", type=int, help="in place of each case's own number")
     args = parser.parse_args()
     print(machine())
     for case in args.cases:
-        (plain if case in CASES else framework)(case, args.steps)
+        if case == "accumulating":
+            accumulating(args.steps)
+        else:
+            (plain if case in CASES else framework)(case, args.steps)
 
 
 if __name__ == "__main__":

@@ -136,8 +136,8 @@ class Replay:
     """Unscaled gradients from before the batches, which an attempt adds to."""
     outside_autocast: set[str] = field(default_factory=set)
     """Modules that traced runs saw the user call with autocast off."""
-    make_room: Callable[[], object] = tuple
-    """Lets go of what the failed run left on the device. It is called before each `attempt`."""
+    make_room: Callable[[], object] | None = None
+    """Lets go of what the failed run left on the device: before a redo, or if a probe needs it."""
     _needs_graph: bool = field(default=False, init=False)
     _rng: RngReplay = field(default_factory=RngReplay)
     _start: SavePoint | None = field(default=None, init=False)
@@ -168,7 +168,7 @@ class Replay:
             return batch.run(self.ranks, scale)
 
         pinned = self._rng.reused() if same_draws else nullcontext()
-        self.make_room()
+        self._free_failed_run()
         start = self.reset()
         gradients.put_back(self.carried, scale or 1)
         with pinned, torch.compiler.set_stance("force_eager") if same_draws else nullcontext():
@@ -198,10 +198,9 @@ class Replay:
             return losses[-1]
 
         outcome = self.experiment(run, backward=scale is not None)
-        if graphless is not None and outcome.error is not None:
-            self._needs_graph = not self.ranks.all(not graphless.got_in_the_way(outcome.error))
-            if self._needs_graph:
-                return self.probe(scale, traced=traced)
+        if outcome.error is not None and self._can_try_again(outcome.error, graphless):
+            trace = outcome.error.__traceback__ = None  # both hold activations
+            return self.probe(scale, traced=traced)
         if trace is not None:
             outcome.origins = self._origins(trace, outcome, losses)
         if outcome.error is not None:
@@ -228,6 +227,20 @@ class Replay:
         finally:
             start.learn_writes()
             start.restore()
+
+    def _can_try_again(self, error: Exception, graphless: Graphless | None) -> bool:
+        """Remove the obstacle, if it was one of our own making that ended a probe."""
+        if error_kinds.is_out_of_memory(error):
+            return self._free_failed_run()
+        if graphless is not None:
+            self._needs_graph = not self.ranks.all(not graphless.got_in_the_way(error))
+        return graphless is not None and self._needs_graph
+
+    def _free_failed_run(self) -> bool:
+        make_room, self.make_room = self.make_room, None
+        if make_room is not None:
+            make_room()
+        return make_room is not None
 
     def _origins(self, trace: Trace, outcome: Outcome, losses: list[Tensor]) -> list[Origin]:
         """Pool what the ranks' traces have found."""

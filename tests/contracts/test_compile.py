@@ -311,6 +311,7 @@ def test_a_compiled_lightning_module():
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
+@pytest.mark.not_simulated("Triton")
 def test_the_default_back_end():
     """Inductor keeps fp32 between the ops that it fuses, so the fault is in a product."""
     torch.compiler.reset()

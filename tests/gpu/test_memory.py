@@ -1,6 +1,7 @@
 """What stock trains on a GPU, we train there, and heal."""
 
 import gc
+from functools import partial
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ import transformers
 from peft import LoraConfig, get_peft_model
 from torch import nn
 
-from precision_plugin import Guard, SettingsError
+from precision_plugin import Guard, SettingsError, protect
 from precision_plugin.numerics.compensation.state import REMAINDER
 from tests.helpers import entry_points
 from tests.helpers.compensated import Unhooked
@@ -60,7 +61,10 @@ def test_masters_are_made_where_there_is_room(simulated, train):
 @pytest.mark.parametrize("train", [entry_points.closure, entry_points.accelerate])
 def test_where_only_stock_fits_the_weights_stay_plain(simulated, train):
     with pytest.warns(UserWarning, match="stay in bf16 .* would not fit either"):
-        assert train_in(8.8, simulated, train) == (torch.bfloat16, False)
+        assert train_in(8.8, simulated, train, partial(torch.optim.AdamW, fused=True)) == (
+            torch.bfloat16,
+            False,
+        )
 
 
 def test_the_fall_back_does_not_refuse_an_optimizer(simulated):
@@ -109,10 +113,9 @@ def test_a_replay_fits_with_15_percent_to_spare(simulated, fault, step, checkpoi
 
 def test_a_model_in_fp32_does_not_copy_all_its_frozen_weights_at_once(simulated):
     model = Tower().half().cuda().requires_grad_(False)
-    guard, size = Guard(model, [], dtype="fp16", exclude=["layers"], audit=False), simulated.live
-    simulated.limit = size + sum(p.nbytes for p in model.parameters()) // 4
-    with torch.no_grad(), guard.autocast():
-        assert model.layers(torch.ones(2, 128, device="cuda")).dtype == torch.float32
+    protect(model, exclude=["layers"], audit=False, heal=False)
+    simulated.limit = simulated.live + sum(p.nbytes for p in model.parameters()) // 4
+    assert model.layers(torch.ones(2, 128, device="cuda").half()).dtype == torch.float32
 
 
 def by_autograd(x):

@@ -96,8 +96,13 @@ def _unpickle(storage, location):
     return _copy_to_device(storage) if location.startswith("cuda") else None
 
 
+def _distinct(function):
+    """Dynamo has a rule for each function of torch.cuda, and refuses one that has two."""
+    return lambda *args, **kwargs: function(*args, **kwargs)
+
+
 _LIBRARY.resize_storage.restype = ctypes.c_bool
-vars(torch.cuda).update(
+_STAND_INS = dict(  # noqa: C408
     _initialized=True,
     _lazy_init=_nothing,
     init=_nothing,
@@ -139,8 +144,10 @@ vars(torch.cuda).update(
     mem_get_info=_free_and_total,
     empty_cache=_nothing,
 )
+vars(torch.cuda).update({k: _distinct(v) if v is _nothing else v for k, v in _STAND_INS.items()})
+vars(torch.cuda.random).update({k: v for k, v in _STAND_INS.items() if "rng_state" in k})
 torch.accelerator.empty_host_cache = _nothing
-torch._C._cuda_clearCublasWorkspaces = _nothing
+torch._C._cuda_clearCublasWorkspaces = _distinct(_nothing)
 torch.UntypedStorage.resize_ = _resize
 torch.UntypedStorage.clone = _clone
 torch.serialization.register_package(0, _nothing, _unpickle)

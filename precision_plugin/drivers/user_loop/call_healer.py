@@ -213,7 +213,8 @@ class CallHealer:
 
         Only `held` has the failed output, so that its graph can make room for that of a redo.
         """
-        dtypes = _dtypes(held[0])
+        dtypes, known_to_mask = _dtypes(held[0]), call.module in self._masking
+        may_mask = failed.error is None and _measure(ranks, held[0], masking=True).ok
         as_it_failed = [
             call.inputs.capture_containers(),
             self.runtime.isolation.capture_everything().restore,
@@ -223,14 +224,20 @@ class CallHealer:
             held.clear()
             as_it_failed.clear()
 
-        known_to_mask = call.module in self._masking
+        def failed_output() -> Any:
+            if held or failed.error is not None:
+                chain_undo(*as_it_failed)()
+                return held[0] if held else None
+            replay, outputs = self._replay_for_output(call, ranks, known_to_mask)
+            if (error := replay.attempt(None).error) is not None:
+                raise error
+            return outputs[0]
+
         verdict, healed = self._heal(call, ranks, failed, known_to_mask, make_room)
         if isinstance(verdict, DroppedStep) and verdict.in_fp32_too and not known_to_mask:
-            # It may be the -inf of a mask. Is the output sound apart from that?
-            if failed.error is None and held and _measure(ranks, held[0], masking=True).ok:
+            if may_mask:  # its only fault is a -inf that fp32 has too
                 self._masking.add(call.module)
-                chain_undo(*as_it_failed)()
-                return held[0]
+                return failed_output()
             verdict, healed = self._heal(call, ranks, failed, True, make_room)
             if isinstance(verdict, Outcome):
                 self._masking.add(call.module)
@@ -238,16 +245,14 @@ class CallHealer:
             call.healed = True
             self._note_dtypes(call, dtypes, ranks)
             return healed
-        if not held and failed.error is None:
-            replay, held = self._replay_for_output(call, ranks, known_to_mask)
-            failed = replay.attempt(None)
-        chain_undo(*as_it_failed, call.restore)()
+        output = failed_output()
+        call.restore()
         call.drop = verdict
         call.undo_rng = unless_drawn_from(call.restore_rng, self.runtime.tree.devices)
         self._warn(call, failed)
         if failed.error is not None:
             raise failed.error  # there is no output to return
-        return held[0]
+        return output
 
     def _heal(
         self,
@@ -255,7 +260,7 @@ class CallHealer:
         ranks: Ranks,
         failed: Outcome,
         masking: bool,
-        make_room: Callable[[], object] = tuple,
+        make_room: Callable[[], object] | None = None,
         sequel: str = ", and the call was redone",
     ) -> tuple[Outcome | DroppedStep, Any]:
         runtime = self.runtime
@@ -271,7 +276,7 @@ class CallHealer:
             provisional=weights_have_changed and torch.is_grad_enabled(),
             sequel=lambda _: sequel,
         )
-        return verdict, outputs[0] if outputs else None
+        return verdict, outputs[0] if isinstance(verdict, Outcome) else None
 
     def _note_dtypes(self, call: Call, unhealed: list[torch.dtype], ranks: Ranks) -> None:
         if ranks.size < self.runtime.ranks.size and unhealed:

@@ -44,7 +44,7 @@ class FabricPrecision:
         patches.wrap(fabric.strategy, "setup_optimizer", self._setup_optimizer)
         patches.wrap(fabric, "clip_gradients", self._clip)
         patches.wrap(fabric, "save", self._save)
-        patches.wrap(fabric, "load", self._load)
+        patches.wrap(fabric, "load", self._load_state)
         patches.wrap(fabric, "load_raw", self._load)
 
     @property
@@ -119,6 +119,18 @@ class FabricPrecision:
         if self._started is not None:
             self._started.runtime.before_save()
         original(*args, **kwargs)
+
+    def _load_state(
+        self, original: Callable[..., Any], path: Any, state: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        """From a sharded checkpoint, Fabric replaces the guard in `state` and does not load it."""
+        ours = {key: each for key, each in (state or {}).items() if isinstance(each, Guard)}
+        remainder = self._load(original, path, state, *args, **kwargs)
+        for key, guard in ours.items():
+            if state[key] is not guard:
+                guard.load_state_dict(state[key])
+                state[key] = guard
+        return remainder
 
     def _load(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         remainder = original(*args, **kwargs)
