@@ -47,7 +47,9 @@ class MicroBatch:
 
     def from_any_state(self) -> "MicroBatch":
         """Return one that leaves the model as it finds it, to be kept after its step has ended."""
-        return replace(self, restore_state=chain_undo())
+        return MicroBatch(
+            self.forward, self.inputs, self.restore_rng, self.backward, self.bare_backward
+        )
 
     def run(self, ranks: Ranks, scale: float | None) -> Tensor | None:
         """Return the loss, after backpropagating it unless `scale` is None."""

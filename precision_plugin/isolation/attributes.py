@@ -1,9 +1,10 @@
 """Save the attributes of modules and other objects, one level deep, and the modules' hooks."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from torch import nn
+from torch.nn.modules.lazy import LazyModuleMixin
 from torch.utils.hooks import RemovableHandle
 
 from precision_plugin.isolation.values import differs, refill
@@ -27,9 +28,11 @@ class SavedAttributes:
     They must go together with any flag that says they are installed.
     """
 
-    def __init__(self, holders: Sequence[Any]) -> None:
-        self._live: list[dict[str, Any]] = [holder.__dict__ for holder in holders]
-        self._saved = [each.copy() for each in self._live]
+    def __init__(self, holders: Sequence[Any], modules: Collection[nn.Module]) -> None:
+        """The attributes of `holders` are saved, and the hooks of `modules`."""
+        self._holders, self._modules = holders, modules
+        self._live: list[dict[str, Any]] = list(map(vars, holders))
+        self._saved = list(map(dict.copy, self._live))
         self._first_hook = RemovableHandle.next_id
         self._end_hook: int | None = None
         self._hooks: list[tuple[Any, Any]] = []
@@ -42,6 +45,11 @@ class SavedAttributes:
     def save_hooks(self) -> None:
         """Also be able to put back hooks that are removed."""
         self._hooks = [(hooks, _theirs(hooks)) for hooks in self._hook_dicts() if hooks]
+
+    def changed(self) -> list[Any]:
+        """Return the holders that have other attributes than they had."""
+        triples = zip(self._holders, self._live, self._saved, strict=True)
+        return [holder for holder, live, saved in triples if differs(live, saved)]
 
     def restore(self) -> None:
         for live, saved in zip(self._live, self._saved, strict=True):
@@ -59,8 +67,17 @@ class SavedAttributes:
                 refill(hooks, theirs | {key: hook for key, hook in hooks.items() if key < 0})
 
     def _hook_dicts(self) -> list[Any]:
-        modules = (saved for saved in self._saved if _LAZY not in saved)
-        return [saved[key] for saved in modules for key in _HOOK_DICTS if key in saved]
+        lazy = {
+            id(live) for live, saved in zip(self._live, self._saved, strict=True) if _LAZY in saved
+        }
+        modules = (own for own in map(vars, self._modules) if id(own) not in lazy)
+        return [own[key] for own in modules for key in _HOOK_DICTS if key in own]
+
+
+def keeps_its_attributes(module: nn.Module) -> bool:
+    """Whether it is one of torch's own layers or containers, whose forward sets no attribute."""
+    is_torchs = type(module).__module__.startswith("torch.nn.modules.")
+    return is_torchs and not isinstance(module, nn.RNNBase | LazyModuleMixin)
 
 
 def _theirs(hooks: dict[int, Any]) -> dict[int, Any]:

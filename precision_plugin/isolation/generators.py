@@ -1,5 +1,6 @@
 """Read and set the global random generators: torch's on each device, Python's and NumPy's."""
 
+import ctypes
 import random
 import sys
 from collections.abc import Sequence
@@ -8,12 +9,35 @@ from typing import Any
 import torch
 
 
+class _NumpyState:
+    """NumPy takes 60 microseconds to hand out its state, and few steps draw from it."""
+
+    _MT19937_BYTES = 4 * 625
+
+    def __init__(self) -> None:
+        self._latest: tuple[bytes | None, Any] = None, None
+
+    def state(self, numpy_random: Any) -> Any:
+        generator = numpy_random.get_bit_generator()
+        if type(generator) is not numpy_random.MT19937:
+            return numpy_random.get_state(legacy=False)
+        memory = ctypes.string_at(generator.ctypes.state_address, self._MT19937_BYTES)
+        seen, state = self._latest
+        if memory != seen or state["has_gauss"]:  # a spare normal is kept outside that memory
+            state = numpy_random.get_state(legacy=False)
+            self._latest = memory, state
+        return state
+
+
+_NUMPY = _NumpyState()
+
+
 def get_states(devices: Sequence[torch.device]) -> dict[str, Any]:
     states = {"cpu": torch.get_rng_state(), "python": random.getstate()}
     for key, device in _accelerators(devices).items():
         states[key] = torch.get_device_module(device).get_rng_state(device)
     if numpy_random := sys.modules.get("numpy.random"):
-        states["numpy"] = numpy_random.get_state(legacy=False)
+        states["numpy"] = _NUMPY.state(numpy_random)
     return states
 
 

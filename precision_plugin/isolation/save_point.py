@@ -15,12 +15,19 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from precision_plugin.isolation import undo
-from precision_plugin.isolation.attributes import PATCHED, TORCHS_OWN, SavedAttributes
+from precision_plugin.isolation.attributes import (
+    PATCHED,
+    TORCHS_OWN,
+    SavedAttributes,
+    keeps_its_attributes,
+)
 from precision_plugin.isolation.tensors import CopyOnWrite, EditDetector, SavedTensor
 from precision_plugin.isolation.undo import Undo, chain_undo
 from precision_plugin.isolation.values import CONSTANT_TYPES, SavedValue
 from precision_plugin.model import ModelTree, join, unwrap
 
+_MANY_MODULES = 256
+"""Above this, a step saves the attributes of torch's own layers only where they are written."""
 _FIRST_COPIES = 16 * 2**20
 """How many bytes of tensors are copied while it is not yet known which a step edits."""
 _FIRST_HOST_COPIES = 256 * 2**20
@@ -58,6 +65,9 @@ class Isolation:
         }
         self._studied.clear()
         self._subtrees: dict[nn.Module, list[nn.Module]] = {}
+        self._rewritten: set[int] = set()
+        """The ids of the holders whose attributes a run has been seen to set."""
+        self._saved_each_step: dict[nn.Module | None, list[nn.Module]] = {}
 
     def capture_statistics(self, modules: Collection[nn.Module] | None = None) -> Undo:
         """Capture what a skipped step must not count in: small buffers, metrics and logs."""
@@ -73,9 +83,11 @@ class Isolation:
         an optimizer has `stepped` by then are left out.
         """
         self.missed = []
-        point = SavePoint(self, self._modules_in(module))
+        modules = self._modules_in(module)
         unit = None if module is None else (id(module), module.training)
-        if study or unit not in self._studied:
+        study = study or unit not in self._studied
+        point = SavePoint(self, modules, modules if study else self._likely_written(module))
+        if study:
             is_first = unit not in self._studied
             self._studied.add(unit)
             point.save(self._all_places(point.holders), stepped)
@@ -87,7 +99,7 @@ class Isolation:
 
     def capture_everything(self) -> "SavePoint":
         """Call before replays, and run them under the result's `copy_on_write`."""
-        point = SavePoint(self, self.tree.names)
+        point = SavePoint(self, self.tree.names, self.tree.names)
         point.save(self._all_places(point.holders))
         point.save_hooks_and_generators()
         return point
@@ -98,6 +110,7 @@ class Isolation:
     def learn(self, place: Place, edits: bool, was_saved: bool) -> None:
         """Note that steps write `place`."""
         is_news = place not in self._written or edits > self._written[place]
+        self.learn_rewritten([self._holders[place.holder]])
         self._written[place] = edits or self.edits_in_place(place)
         if is_news and not was_saved:
             holder = self._holders[place.holder]
@@ -105,6 +118,11 @@ class Isolation:
                 self.tree.names[holder] if isinstance(holder, nn.Module) else type(holder).__name__
             )
             self.missed.append(join(owner, place.key))
+
+    def learn_rewritten(self, holders: Iterable[Any]) -> None:
+        if new := set(map(id, holders)) - self._rewritten:
+            self._rewritten |= new
+            self._saved_each_step.clear()
 
     def value_at(self, place: Place) -> Any:
         own = vars(self._holders[place.holder])
@@ -126,6 +144,18 @@ class Isolation:
             self._subtrees[module] = [m for m in self.tree.subtree(module) if m in self.tree.names]
         return self._subtrees[module]
 
+    def _likely_written(self, module: nn.Module | None) -> Collection[nn.Module]:
+        if len(modules := self._modules_in(module)) <= _MANY_MODULES:
+            return modules
+        key = None if modules is self.tree.names else module
+        if key not in self._saved_each_step:
+            self._saved_each_step[key] = [
+                each
+                for each in modules
+                if id(each) in self._rewritten or not keeps_its_attributes(each)
+            ]
+        return self._saved_each_step[key]
+
     def _all_places(self, holders: Sequence[Any]) -> Iterator[Place]:
         """Weights come last, as the least likely to be written."""
         walked = [each for each in holders if not undo.is_metric(each)]
@@ -145,11 +175,14 @@ class Isolation:
 class SavePoint:
     """The state before one run of the user's code. `restore` may be called any number of times."""
 
-    def __init__(self, isolation: Isolation, modules: Collection[nn.Module]) -> None:
+    def __init__(
+        self, isolation: Isolation, modules: Collection[nn.Module], saved: Collection[nn.Module]
+    ) -> None:
+        """It has the buffers and hooks of all `modules`, and the attributes of the `saved` ones."""
         self._isolation = isolation
-        self.holders = [*modules, *isolation.owners]
+        self.holders = [*saved, *isolation.owners]
         self.restore_statistics = isolation.capture_statistics(modules)
-        self._attributes = SavedAttributes(self.holders)
+        self._attributes = SavedAttributes(self.holders, modules)
         self._values: dict[Place, SavedValue] = {}
         self._detector: EditDetector | None = None
         self._restore_rng = chain_undo()
@@ -176,6 +209,7 @@ class SavePoint:
 
     def learn_writes(self, by_first_run: bool = False) -> list[tuple[Place, SavedValue]]:
         """Tell the isolation which places have changed since, and return them."""
+        self._isolation.learn_rewritten(self._attributes.changed())
         changed = [(place, value) for place, value in self._values.items() if value.has_changed()]
         for place, value in changed:
             edited = [each for each in value.tensors if each.edited]

@@ -6,6 +6,7 @@ Each function returns an `Undo`, which may be called any number of times.
 import copy
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from precision_plugin.isolation import generators
 
 Undo = Callable[[], None]
 
+_buffers_of = attrgetter("_buffers")
 _FOREACH_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int64)
 LARGEST_SAVED = 2**20
 """A larger buffer is most likely a constant table. It is saved only once seen to be written."""
@@ -46,7 +48,7 @@ def capture_buffers(modules: Iterable[nn.Module]) -> Undo:
 
     Small ones are copied every time: BatchNorm's kernel does not bump the version counter.
     """
-    slots = [(module, dict(module._buffers)) for module in modules if module._buffers]
+    slots = [(module, dict(module._buffers)) for module in filter(_buffers_of, modules)]
     if not slots:
         return chain_undo()
     unmade: list[Any] = [

@@ -14,6 +14,7 @@ from torch import nn
 from torch.profiler import profile
 
 from precision_plugin import Guard, is_replaying
+from precision_plugin.isolation import generators
 from tests.helpers import entry_points
 from tests.helpers.kit import (
     DEVICE,
@@ -223,3 +224,23 @@ def test_is_replaying_can_be_compiled():
     model = build(gain=LOUD, middle=Apply(lambda x: x * (1 if is_replaying() else math.pi)))
     compiled = Compiler()(model)
     assert Guard(compiled, sgd(model), **FP16).step(compiled, batches(1)[0]).applied
+
+
+def test_in_a_large_model_what_is_set_on_a_stock_layer_is_learned_and_put_back():
+    model, data = (
+        build(gain=30, middle=nn.Sequential(*(nn.Identity() for _ in range(300)))),
+        batches(5),
+    )
+    model.embed.calls = 0
+    model.embed.register_forward_pre_hook(lambda layer, _: setattr(layer, "calls", layer.calls + 1))
+    data[3]["x"] *= 1e4
+    assert entry_points.own_loop(model, sgd(model), data, **FP16).promoted
+    assert model.embed.calls == 5
+
+
+def test_numpys_state_is_right_whatever_was_drawn():
+    for draw in (np.random.rand, np.random.randn, np.random.randn, float, np.random.seed) * 2:
+        draw()
+        assert generators.same(
+            generators.get_states([])["numpy"], np.random.get_state(legacy=False)
+        )

@@ -1,7 +1,10 @@
 """Intercept the outermost calls of modules, where the user's own code does the calling."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import compress, repeat
+from operator import is_not
 from typing import Any
 
 import torch
@@ -32,6 +35,31 @@ class _Slot(Interceptor):
         return _Slot(self.call, wrapper)
 
 
+class _Slots:
+    """Those of some modules. The loops run in C, since there may be thousands in each step."""
+
+    def __init__(self, slots: dict[nn.Module, _Slot], displaced: dict[nn.Module, Any]) -> None:
+        """`displaced` has what was in each slot before ours, if anything was."""
+        self.by_module, self._displaced = slots, displaced
+        self._slots, self._dicts = list(slots.values()), list(map(vars, slots))
+
+    def attach(self) -> None:
+        found = map(dict.setdefault, self._dicts, repeat(CALL_SLOT), self._slots)
+        for slot in compress(self._slots, map(is_not, found, self._slots)):
+            own = vars(slot.module)
+            self._displaced[slot.module], own[CALL_SLOT] = own[CALL_SLOT], slot
+
+    def detach(self) -> None:
+        deque(map(dict.pop, self._dicts, repeat(CALL_SLOT), repeat(None)), maxlen=0)
+        for module in [each for each in self._displaced if each in self.by_module]:
+            vars(module)[CALL_SLOT] = self._displaced.pop(module)
+
+    def among(self, modules: Iterable[nn.Module]) -> "_Slots":
+        return _Slots(
+            {m: self.by_module[m] for m in modules if m in self.by_module}, self._displaced
+        )
+
+
 class CallWatcher:
     """Watches the outermost calls of modules, for the length of `watching()` only."""
 
@@ -41,9 +69,10 @@ class CallWatcher:
         self.active = False
         self.is_paused = False
         self._on_call = on_call
-        self._listed: dict[nn.Module, _Slot] = {}
-        self._listed_for: object = None
         self._displaced: dict[nn.Module, Any] = {}
+        self._all = _Slots({}, self._displaced)
+        self._below: dict[nn.Module, _Slots] = {}
+        self._listed_for: object = None
         self.healer = CallHealer(runtime)
 
     @contextmanager
@@ -54,26 +83,24 @@ class CallWatcher:
                 if outermost:
                     self.active = True
                     self.runtime.patches.share(intercept_late_wrappers)
-                    self._attach(self._targets())
+                    self._list_slots()
+                    self._all.attach()
                 yield
             finally:
                 if outermost:
                     self.active = False
-                    self._detach(list(self._displaced))
+                    self._all.detach()
 
     @contextmanager
-    def paused(self, modules: Iterable[nn.Module] = ()) -> Iterator[None]:
-        """Let calls through. `modules` are left as the user built them, and so cost nothing."""
-        targets = [module for module in modules if module in self._displaced]
-        self._detach(targets)
+    def paused(self) -> Iterator[None]:
+        """Let calls through."""
         was_paused, self.is_paused = self.is_paused, True
         try:
             yield
         finally:
             self.is_paused = was_paused
-            self._attach(targets)
 
-    def _targets(self) -> list[nn.Module]:
+    def _list_slots(self) -> None:
         """Any module may be the outermost call: `generate` calls the encoder, for one."""
         tree, watch_roots = self.runtime.tree, self.runtime.host.roots_are_replayable
         if self._listed_for != (tree.wrappers, watch_roots):  # a refresh makes new wrappers
@@ -81,28 +108,24 @@ class CallWatcher:
             # Inside DDP's wrapper a call is one rank's own business, and can be replayed alone.
             unwatched = [*tree.wrappers.ddp, *(() if watch_roots else tree.roots.values())]
             watched = (m for m in found if m not in unwatched and not undo.is_metric(m))
-            self._listed = {module: _Slot(self.call, module) for module in watched}
-            self._listed_for = tree.wrappers, watch_roots
-        return list(self._listed)
-
-    def _attach(self, modules: list[nn.Module]) -> None:
-        for module in modules:
-            self._displaced[module] = vars(module).get(CALL_SLOT)
-            vars(module)[CALL_SLOT] = self._listed[module]
-
-    def _detach(self, modules: list[nn.Module]) -> None:
-        for module in modules:
-            vars(module).pop(CALL_SLOT, None)
-            if (before := self._displaced.pop(module)) is not None:
-                vars(module)[CALL_SLOT] = before
+            self._all = _Slots({each: _Slot(self.call, each) for each in watched}, self._displaced)
+            self._below, self._listed_for = {}, (tree.wrappers, watch_roots)
 
     def call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         """Call a module, which need not be in the tree, and heal the call if it fails."""
         if self.is_paused:
             return (self._displaced.get(module) or module._call_impl)(*args, **kwargs)
-        subtree = self.runtime.tree.subtree(module)
-        with self.paused(subtree):
+        if module not in self._below:
+            self._below[module] = self._all.among(self.runtime.tree.subtree(module))
+        # Within the call, its modules are as the user built them, and so cost nothing.
+        below = self._below[module] if self.active else self._all.among(())
+        below.detach()
+        self.is_paused = True
+        try:
             if in_backward() or not in_mixed_precision(self.runtime.tree.device.type):
                 return module(*args, **kwargs)
             call, output = self.healer.run(module, args, kwargs)
             return output if self._on_call is None else self._on_call(call, output)
+        finally:
+            self.is_paused = False
+            below.attach()

@@ -73,6 +73,7 @@ PRIVATE_TRAINER_NAMES = (
     "fit_loop.epoch_loop.manual_optimization.optim_step_progress",
     "fit_loop.epoch_loop.update_lr_schedulers",
 )
+_OUR_FIGURES = "on_train_batch_end.precision/"
 _MODULE_STEP_HOOKS = ("on_before_optimizer_step", "configure_gradient_clipping", "clip_gradients")
 
 
@@ -192,7 +193,9 @@ def is_accumulating(trainer: Any) -> bool:
 
 
 def is_logging_step(trainer: Any) -> bool:
-    return bool(trainer._logger_connector.should_update_logs)
+    if not trainer._logger_connector.should_update_logs:
+        return False
+    return not (trainer.lightning_module.automatic_optimization and is_accumulating(trainer))
 
 
 def logger_step(trainer: Any) -> int:
@@ -249,7 +252,8 @@ def capture_logs(trainer: Any) -> Undo:
     if results is None:
         return lambda: None
     entries, hook = dict(results), connector._current_fx
-    undo_values = capture_metrics(entries.values())
+    theirs = (each for key, each in entries.items() if not key.startswith(_OUR_FIGURES))
+    undo_values = capture_metrics(theirs)
 
     def undo() -> None:
         results.clear()
