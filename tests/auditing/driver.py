@@ -3,7 +3,6 @@
 from contextlib import closing
 
 import torch
-from torch import nn
 
 from precision_plugin.auditing.cures import search
 from precision_plugin.auditing.shadow_pass import ShadowPass
@@ -13,19 +12,6 @@ from precision_plugin.ranks import ALONE
 from tests.helpers.kit import batches
 
 FP16, BF16 = torch.float16, torch.bfloat16
-
-
-class Lambda(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
-
-
-def rms_norm(x):
-    return x * (x * x).mean(-1, keepdim=True).rsqrt().detach()
 
 
 class Audited:

@@ -14,8 +14,8 @@ from precision_plugin.auditing.shadow_pass import ShadowPass
 from precision_plugin.auditing.suspects import Harm, find_suspects
 from precision_plugin.model import ModelTree
 from precision_plugin.reporting import audit_messages
-from tests.auditing.driver import BF16, Audited, Lambda, worst_output
-from tests.helpers.kit import DEVICE, adam, batches, build, train_stock
+from tests.auditing.driver import BF16, Audited, worst_output
+from tests.helpers.kit import DEVICE, Apply, adam, batches, build, train_stock
 
 
 def spread(x):
@@ -36,7 +36,7 @@ class Checkpointed(nn.Module):
 @pytest.mark.skipif(DEVICE != "cpu", reason="CUDA's kernel adds in fp32")
 class TestASumThatSaturates:
     def test_it_is_found_and_cured(self):
-        audited = Audited(build(middle=Lambda(spread)), dtype=BF16)
+        audited = Audited(build(middle=Apply(spread)), dtype=BF16)
         (finding,) = audited.findings
         assert worst_output(audited.measurement) < 0.02
         assert (audited.promoted, finding.harm, finding.victim) == (
@@ -49,18 +49,18 @@ class TestASumThatSaturates:
 
     @pytest.mark.parametrize("reentrant", [False, True])
     def test_under_checkpointing(self, reentrant):
-        model = build(middle=Checkpointed(Lambda(spread), reentrant))
+        model = build(middle=Checkpointed(Apply(spread), reentrant))
         assert Audited(model, dtype=BF16).promoted == ["middle.inner"]
 
     def test_gradients_from_earlier_batches_do_not_hide_it(self):
-        model = build(middle=Lambda(spread))
+        model = build(middle=Apply(spread))
         for weight in model.parameters():
             weight.grad = torch.full_like(weight, 1000)
         assert Audited(model, dtype=BF16).measurement.weight_gradients["hot"].error > 0.7
 
     @pytest.mark.parametrize("reentrant", [False, True])
     def test_a_backward_on_another_thread_after_unwatched_code(self, reentrant):
-        model, (batch,) = build(middle=Checkpointed(Lambda(spread), reentrant)), batches(1)
+        model, (batch,) = build(middle=Checkpointed(Apply(spread), reentrant)), batches(1)
         with closing(ShadowPass(ModelTree(model), BF16)) as shadow:
             with shadow.watching(), torch.autocast(DEVICE, BF16):
                 output = model.predict(batch["x"])
@@ -79,14 +79,14 @@ class TestASumThatSaturates:
         assert (suspect.module, suspect.victim) == ("middle.inner", "hot")
 
     def test_inside_a_loss_that_calls_autograd_grad(self):
-        net = nn.Sequential(nn.Linear(4, 16), Lambda(spread), nn.Tanh(), nn.Linear(16, 1))
+        net = nn.Sequential(nn.Linear(4, 16), Apply(spread), nn.Tanh(), nn.Linear(16, 1))
 
         def loss(x):
             x = x.clone().requires_grad_()
             (slope,) = torch.autograd.grad(net(x).sum(), x, create_graph=True)
             return (slope - 1).square().mean()
 
-        model = Lambda(loss)
+        model = Apply(loss)
         model.net = net
         audited = Audited(model, batches(1)[0]["x"], BF16, backward=False)
         assert (audited.promoted, audited.findings[0].harm) == (["net.1"], Harm.INNER_GRADIENT)
@@ -159,7 +159,7 @@ def test_a_large_gradient_that_a_few_values_carry():
         scores = model.head(x).float()
         return scores[0, 1] + 1e-12 * scores.sum()
 
-    model = Lambda(loss)
+    model = Apply(loss)
     model.head = nn.Linear(1, 2**19, device=DEVICE)
     audited = Audited(model, torch.ones(1, 1, device=DEVICE))
     assert audited.measurement.weight_gradients["head"].error < 0.01

@@ -11,9 +11,9 @@ from precision_plugin.auditing.half_buffers import widen_buffers
 from precision_plugin.auditing.suspects import Harm
 from precision_plugin.numerics.regions import Scope
 from precision_plugin.reporting import audit_messages
-from tests.auditing.driver import BF16, FP16, Audited, Lambda, rms_norm, worst_output
+from tests.auditing.driver import BF16, FP16, Audited, worst_output
 from tests.cases import rmsnorm_variance_overflow, rotary_position_collapse, timestep_rounding
-from tests.helpers.kit import DEVICE, build, line_of, to_device
+from tests.helpers.kit import DEVICE, Apply, build, line_of, rms_norm, to_device
 
 
 def rows(count):
@@ -28,7 +28,7 @@ def said(audited):
 
 @pytest.mark.parametrize("dropout", [0, 0.5])
 def test_an_overflow_that_a_norm_swallows(dropout):
-    audited = Audited(build(gain=3000, dropout=dropout, middle=Lambda(rms_norm)))
+    audited = Audited(build(gain=3000, dropout=dropout, middle=Apply(rms_norm)))
     (finding,) = audited.findings
     assert (audited.promoted, finding.origin.op) == (["middle"], "mul")
     assert finding.origin.location.startswith("driver.py")
@@ -49,19 +49,19 @@ def test_the_silent_failure_cases(case):
 
 
 def test_one_fault_behind_another():
-    louder = Lambda(lambda x: x.half() * 1000 + 1)
-    layers = nn.Sequential(Lambda(rms_norm), louder, Lambda(rms_norm))
+    louder = Apply(lambda x: x.half() * 1000 + 1)
+    layers = nn.Sequential(Apply(rms_norm), louder, Apply(rms_norm))
     assert Audited(build(gain=3000, middle=layers)).promoted == ["middle.0", "middle.2"]
 
 
 def test_an_overflow_in_one_row_of_thousands():
     batch = rows(40000)
     batch["x"][5] *= 2000
-    assert Audited(build(middle=Lambda(rms_norm)), batch, backward=False).promoted == ["middle"]
+    assert Audited(build(middle=Apply(rms_norm)), batch, backward=False).promoted == ["middle"]
 
 
 def test_an_infinity_that_the_next_module_clamps():
-    audited = Audited(build(gain=3e5, middle=Lambda(lambda x: x.clamp(-6e4, 6e4))))
+    audited = Audited(build(gain=3e5, middle=Apply(lambda x: x.clamp(-6e4, 6e4))))
     assert audited.promoted == ["hot"]
     assert "hides" in said(audited)
 
@@ -92,34 +92,34 @@ def epsilon_of_the_dtype(x):
     "function", [clamped_in_half, clamped_early_in_half, infinities_replaced, epsilon_of_the_dtype]
 )
 def test_branches_and_constants_that_depend_on_the_dtype(function):
-    assert Audited(build(middle=Lambda(function)), scale=1).promoted == ["middle"]
+    assert Audited(build(middle=Apply(function)), scale=1).promoted == ["middle"]
 
 
 def test_a_fixed_constant_that_equals_an_epsilon_promotes_nothing():
-    model = build(middle=Lambda(lambda x: x / 100 / ((x / 100).abs() + 1 / 128)))
+    model = build(middle=Apply(lambda x: x / 100 / ((x / 100).abs() + 1 / 128)))
     assert Audited(model, dtype=BF16).promoted == []
 
 
 def test_an_infinity_that_does_no_harm_is_no_suspect():
-    audited = Audited(build(middle=Lambda(lambda x: x + 1 / (1 + (x.detach() + 20).exp()))))
+    audited = Audited(build(middle=Apply(lambda x: x + 1 / (1 + (x.detach() + 20).exp()))))
     assert (audited.measurement.overflows[0].op, audited.calls) == ("exp", 1)
 
 
 def test_rounding_that_the_next_module_magnifies_is_blamed_on_its_maker():
-    model = build(gain=500, middle=Lambda(lambda x: x.float().sin()))
+    model = build(gain=500, middle=Apply(lambda x: x.float().sin()))
     audited = Audited(model, dtype=BF16, exclude=["embed"])
     assert audited.promoted == ["hot"]
     assert "middle is inexact in bf16" in said(audited)
 
 
 def test_a_cast_of_its_own_is_not_promoted_for_rounding():
-    audited = Audited(build(middle=Lambda(lambda x: (x + 2000).half().float() - 2000)))
+    audited = Audited(build(middle=Apply(lambda x: (x + 2000).half().float() - 2000)))
     assert worst_output(audited.measurement) > 0.3
     assert (audited.promoted, audited.findings) == ([], [])
 
 
 def test_a_module_that_hands_on_the_other_half_dtype():
-    audited = Audited(build(middle=Lambda(lambda x: x.half().float())), dtype=BF16)
+    audited = Audited(build(middle=Apply(lambda x: x.half().float())), dtype=BF16)
     assert (audited.calls, audited.measurement.skipped_ops) == (1, {})
 
 
@@ -128,12 +128,12 @@ def test_positions_rounded_together_are_no_near_tie():
         position = torch.arange(4096, 4112, device=x.device).to(x.dtype).long()
         return x[position - position[0] & 15]
 
-    assert Audited(build(middle=Lambda(look_up)), dtype=BF16).promoted == ["middle"]
+    assert Audited(build(middle=Apply(look_up)), dtype=BF16).promoted == ["middle"]
 
 
 def test_weights_that_stay_in_half():
     model = build().bfloat16()
-    model.middle = Lambda(lambda x: (torch.arange(16, device=x.device) + 999).to(x).sin() * x)
+    model.middle = Apply(lambda x: (torch.arange(16, device=x.device) + 999).to(x).sin() * x)
     assert Audited(model, dtype=BF16).promoted[0] == "middle"
 
 
@@ -153,7 +153,7 @@ CHOOSERS = {
 
 @pytest.mark.parametrize("op", CHOOSERS)
 def test_choices_that_are_wrong_row_after_row(op):
-    audited = Audited(build(middle=Lambda(CHOOSERS[op])), rows(256), BF16)
+    audited = Audited(build(middle=Apply(CHOOSERS[op])), rows(256), BF16)
     (finding,) = audited.findings
     assert (audited.promoted, finding.harm, finding.origin.op) == (["middle"], Harm.CHOICE, op)
     assert "100" in line_of(finding.origin, __file__) or op == "gt"
@@ -162,12 +162,12 @@ def test_choices_that_are_wrong_row_after_row(op):
 
 def test_wrong_choices_that_the_loss_does_not_use():
     seen = []
-    model = build(middle=Lambda(lambda x: (seen.append((x + 100).argmax(-1)), x)[1]))
+    model = build(middle=Apply(lambda x: (seen.append((x + 100).argmax(-1)), x)[1]))
     assert Audited(model, rows(256), BF16).calls == 1
 
 
 def test_near_ties_among_many_candidates():
-    model = build(middle=Lambda(lambda x: x + x.repeat(1, 64).mul(1.3).sort().values[:, :16]))
+    model = build(middle=Apply(lambda x: x + x.repeat(1, 64).mul(1.3).sort().values[:, :16]))
     assert Audited(model, rows(256), BF16).calls == 1
 
 
@@ -189,8 +189,8 @@ CHANCE = {
     "dropout": lambda x: x * torch.empty_like(x).bernoulli_(0.5),
     "fused dropout": lambda x: torch.native_dropout(x, 0.5, True)[0],
     "attention dropout": attend,
-    "a mask of the dtype's minimum": nn.Sequential(Lambda(masked), nn.Softmax(-1)),
-    "a mask that overflows": nn.Sequential(Lambda(lambda x: masked(x) * 2), nn.Softmax(-1)),
+    "a mask of the dtype's minimum": nn.Sequential(Apply(masked), nn.Softmax(-1)),
+    "a mask that overflows": nn.Sequential(Apply(lambda x: masked(x) * 2), nn.Softmax(-1)),
     "an infinite mask": lambda x: masked(x).mul(math.e).softmax(-1),
 }
 
@@ -198,7 +198,7 @@ CHANCE = {
 @pytest.mark.parametrize("dtype", [FP16, BF16])
 @pytest.mark.parametrize("kind", CHANCE)
 def test_chance_and_near_ties_are_no_suspects(kind, dtype):
-    middle = CHANCE[kind] if isinstance(CHANCE[kind], nn.Module) else Lambda(CHANCE[kind])
+    middle = CHANCE[kind] if isinstance(CHANCE[kind], nn.Module) else Apply(CHANCE[kind])
     audited = Audited(build(middle=middle), dtype=dtype)
     assert (audited.calls, audited.measurement.skipped_ops) == (1, {})
 
@@ -210,7 +210,7 @@ def flash(x):
 
 
 def test_a_half_only_kernel_behind_the_fault_stays_in_half():
-    model = build(gain=3000, middle=nn.Sequential(Lambda(rms_norm), Lambda(flash)))
+    model = build(gain=3000, middle=nn.Sequential(Apply(rms_norm), Apply(flash)))
     assert Audited(model).verdict.plan == {"middle.0": Scope.OWN, "middle.1": Scope.HALF}
 
 

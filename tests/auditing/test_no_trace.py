@@ -16,16 +16,8 @@ from precision_plugin.auditing import shadow_ops
 from precision_plugin.auditing.call_stack import is_compiled
 from precision_plugin.auditing.shadow_pass import ShadowPass
 from precision_plugin.model import ModelTree
-from tests.auditing.driver import (
-    BF16,
-    FP16,
-    Audited,
-    Lambda,
-    assert_identical,
-    gradients,
-    unwatched,
-)
-from tests.helpers.kit import DEVICE, batches, build
+from tests.auditing.driver import BF16, FP16, Audited, assert_identical, gradients, unwatched
+from tests.helpers.kit import DEVICE, Apply, batches, build
 
 
 @torch.library.custom_op("audit_tests::square", mutates_args=())
@@ -35,7 +27,7 @@ def square(x: torch.Tensor) -> torch.Tensor:
 
 
 def around(module, function):
-    middle = Lambda(lambda x: function(middle.inner, x))
+    middle = Apply(lambda x: function(middle.inner, x))
     middle.inner = module
     return middle
 
@@ -57,25 +49,25 @@ def warp(x):
 
 
 MIDDLES = {
-    "views": lambda: Lambda(edits_views),
+    "views": lambda: Apply(edits_views),
     "LSTM": lambda: around(nn.LSTM(16, 16), lambda m, x: m(x)[0]),
     "GRU": lambda: around(nn.GRU(16, 16), lambda m, x: m(x)[0]),
     "RReLU": nn.RReLU,
     "convolution": lambda: around(nn.Conv1d(1, 1, 3, padding=1), lambda m, x: m(x[:, None])[:, 0]),
     "bilinear": lambda: around(nn.Bilinear(16, 16, 16), lambda m, x: m(x.float(), x.float())),
-    "affine grid": lambda: Lambda(warp),
+    "affine grid": lambda: Apply(warp),
     "attention": lambda: around(encoder_layer(), lambda m, x: m(x[None])[0]),
     "frozen attention": lambda: around(
         encoder_layer().eval().requires_grad_(False),
         lambda m, x: x + m(x.detach()[None].float())[0],
     ),
-    "custom op": lambda: Lambda(lambda x: x + square(x.detach().float())),
+    "custom op": lambda: Apply(lambda x: x + square(x.detach().float())),
     "checkpoint": lambda: around(
         encoder_layer(), lambda m, x: checkpoint(m, x, use_reentrant=False)
     ),
     "reentrant": lambda: around(encoder_layer(), lambda m, x: checkpoint(m, x, use_reentrant=True)),
-    "vmap": lambda: Lambda(lambda x: torch.vmap(torch.func.grad(lambda r: r.sin().sum()))(x)),
-    "complex": lambda: Lambda(lambda x: torch.fft.irfft(torch.fft.rfft(x.float()) * 2)),
+    "vmap": lambda: Apply(lambda x: torch.vmap(torch.func.grad(lambda r: r.sin().sum()))(x)),
+    "complex": lambda: Apply(lambda x: torch.fft.irfft(torch.fft.rfft(x.float()) * 2)),
     "sparse": lambda: around(
         nn.Embedding(16, 16, sparse=True), lambda m, x: x + m(torch.arange(16, device=x.device))
     ),
@@ -114,7 +106,7 @@ def test_the_model_sees_no_hooks_and_keeps_its_own():
         model.head.register_forward_hook(lambda *_: seen.append("own"))
         return x
 
-    model = build(middle=Lambda(look))
+    model = build(middle=Apply(look))
     Audited(model)
     assert (seen, len(model.head._forward_hooks)) == (["own"], 1)
 
@@ -134,7 +126,7 @@ def test_a_compiled_function_is_still_compiled_and_is_reported():
         graphs.append(graph)
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
-    model = build(middle=Lambda(torch.compile(lambda x: x.sin() * 2, backend=backend)))
+    model = build(middle=Apply(torch.compile(lambda x: x.sin() * 2, backend=backend)))
     audited = Audited(model)
     assert (len(graphs), audited.measurement.ran_compiled_code) == (1, True)
     assert_identical(unwatched(model), audited.loss)
@@ -153,21 +145,21 @@ def test_compiled_modules_are_recognised():
 
 def test_an_error_of_the_shadow_stays_out_of_the_pass(monkeypatch):
     monkeypatch.setattr(shadow_ops.ShadowOps, "_run", lambda *_: 1 / 0)
-    audited = Audited(build(middle=Lambda(edits_views)))
-    assert_identical(audited.loss, unwatched(build(middle=Lambda(edits_views))))
+    audited = Audited(build(middle=Apply(edits_views)))
+    assert_identical(audited.loss, unwatched(build(middle=Apply(edits_views))))
     assert audited.measurement.skipped_ops["addmm.default"].startswith("ZeroDivisionError")
     assert audited.calls == 1
 
 
 def test_an_error_of_the_model_passes_through():
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
-        Audited(build(middle=Lambda(lambda x: x @ x[:3])))
+        Audited(build(middle=Apply(lambda x: x @ x[:3])))
     assert torch._C._len_torch_dispatch_stack() == 0
 
 
 def test_inference_mode():
     with torch.inference_mode():
-        audited = Audited(build(middle=Lambda(edits_views)), backward=False)
+        audited = Audited(build(middle=Apply(edits_views)), backward=False)
     assert (audited.calls, audited.measurement.skipped_ops) == (1, {})
     assert 0 < audited.measurement.handovers[-1].error < 0.01
 

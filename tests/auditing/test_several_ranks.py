@@ -6,17 +6,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from precision_plugin.parallel import local
 from precision_plugin.ranks import Ranks
-from tests.auditing.driver import (
-    BF16,
-    FP16,
-    Audited,
-    Lambda,
-    assert_identical,
-    gradients,
-    rms_norm,
-    unwatched,
-)
-from tests.helpers.kit import batches, build
+from tests.auditing.driver import BF16, FP16, Audited, assert_identical, gradients, unwatched
+from tests.helpers.kit import Apply, batches, build, rms_norm
 from tests.helpers.pair import Pair
 
 
@@ -47,7 +38,7 @@ def half_fsdp(model):
 def loud_on_rank_1(wrap):
     batch = batches(2)[dist.get_rank()]
     batch["x"] *= 100 if dist.get_rank() else 1
-    audited = Audited(wrap(build(gain=30, middle=Lambda(rms_norm))), batch, ranks=Ranks.world())
+    audited = Audited(wrap(build(gain=30, middle=Apply(rms_norm))), batch, ranks=Ranks.world())
     return audited.promoted[0], audited.findings[0].origin.rank, audited.calls
 
 

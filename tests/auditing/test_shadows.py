@@ -14,16 +14,8 @@ from precision_plugin.auditing.quick_products import QuickHalfProducts
 from precision_plugin.auditing.shadow_pass import ShadowPass
 from precision_plugin.auditing.shadows import restart_if_overwritten
 from precision_plugin.model import ModelTree
-from tests.auditing.driver import (
-    BF16,
-    FP16,
-    Audited,
-    Lambda,
-    assert_identical,
-    rms_norm,
-    unwatched,
-)
-from tests.helpers.kit import DEVICE, batches, build
+from tests.auditing.driver import BF16, FP16, Audited, assert_identical, unwatched
+from tests.helpers.kit import DEVICE, Apply, batches, build, rms_norm
 
 
 @contextmanager
@@ -165,7 +157,7 @@ def test_a_flat_buffer_is_never_widened():
 def test_a_fault_is_found_within_a_small_budget():
     def model():
         layers = [nn.Linear(16, 16) for _ in range(20)]
-        return build(gain=3000, middle=nn.Sequential(Lambda(rms_norm), *layers))
+        return build(gain=3000, middle=nn.Sequential(Apply(rms_norm), *layers))
 
     assert Audited(model()).measurement.peak_bytes > 20000
     audited = Audited(model(), budget=8000)

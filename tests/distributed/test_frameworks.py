@@ -57,7 +57,8 @@ def _silent_fault(loop, wrap):
     return ending
 
 
-@pytest.mark.parametrize(("loop", "wrap"), SET_UPS)
+@pytest.mark.parametrize("wrap", [ddp, fsdp])
+@pytest.mark.parametrize("loop", [accelerate, hf_trainer, fabric, lightning])
 def test_the_audit_finds_a_silent_fault_on_one_rank(pair, loop, wrap):
     assert "gate" in agreed(pair(_silent_fault, loop, wrap)).promoted
 
