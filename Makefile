@@ -10,11 +10,11 @@ demo: $(VENV)/.demo
 	$(BIN)/python examples/flan_t5.py
 
 test: $(VENV)/.dev
-	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) -m "not hub" --ignore tests/distributed
+	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) -m "not hub and not slow" --ignore tests/distributed
 
-# What downloads a model, and what runs two ranks.
+# What downloads a model, the examples, and what runs two ranks.
 test-slow: $(VENV)/.dev
-	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) -m hub
+	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) -m "hub or slow"
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/distributed
 
 # It needs a C++ compiler, and says so if there is none.

@@ -6,6 +6,8 @@ import pytest
 from tests.helpers.kit import run_python
 from tests.helpers.pair import environment
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_plain_loop_heals_skips_and_learns():
     result = run_python("examples/plain_loop.py")

@@ -48,7 +48,7 @@ def test_trl(name, tmp_path):
 
 
 def test_qlora(name):
-    dataset = [dict.fromkeys(["input_ids", "labels"], list(range(3, 11)))] * 4
+    dataset = [{"input_ids": [3, 4, 5, 6], "labels": [3, 4, 5, 6]}] * 4
     assert_healed(run("recipes.md", 1, name=name, dataset=dataset)["guard"])
 
 

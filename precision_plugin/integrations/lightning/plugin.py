@@ -55,6 +55,7 @@ class SafeMixedPrecision(*compat.in_every_namespace("plugins.Precision")):  # ty
         heal: bool = Settings.heal,
         audit: bool = Settings.audit,
         check: str = Settings.check,
+        plan: str | Path | None = Settings.plan,
         init_scale: float = Settings.init_scale,
         growth_interval: int = Settings.growth_interval,
         min_scale: float = Settings.min_scale,
