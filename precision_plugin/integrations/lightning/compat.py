@@ -145,14 +145,17 @@ def _averaging(trainer: Any) -> list[Any]:
 def wrap_closures(patches: Patches, trainer: Any, run: Callable[["Closure"], Any]) -> None:
     """Have `run` do the work of each closure that automatic optimisation makes.
 
-    The object stays Lightning's own, and so gives its warnings and errors.
+    The object stays Lightning's own, and so gives its warnings and errors. Each run has a cache of
+    its own for the warning that `training_step` returned None, so that no other run silences it.
     """
+    warned = namespace_of(trainer).from_trainer("loops.optimization.automatic.WarningCache")()
 
     def make(original: Any, kwargs: Any, *rest: Any) -> Any:
         made = original(kwargs, *rest)
         parts = Closure(made._step_fn, made._zero_grad_fn, made._backward_fn, kwargs["batch"])
         made._step_fn = functools.partial(run, parts)
         made._zero_grad_fn = made._backward_fn = None
+        made.warning_cache = warned
         return made
 
     patches.wrap(trainer.fit_loop.epoch_loop.automatic_optimization, "_make_closure", make)

@@ -104,10 +104,11 @@ def test_the_same_hooks_in_the_same_order(cls, options):
     assert ours.called == stock.called
 
 
-def test_a_forgotten_return_is_warned_of():
-    L.pytorch.loops.optimization.automatic.Closure.warning_cache.clear()
-    with pytest.warns(UserWarning, match="`training_step` returned `None`"):
-        make_trainer(precision=SafeMixedPrecision("bf16")).fit(ReturnsNone(), loader(batches(2)))
+def test_a_forgotten_return_is_warned_of_once_in_each_run(recwarn):
+    warnings.simplefilter("always")
+    for _ in range(2):
+        make_trainer(precision=SafeMixedPrecision("bf16")).fit(ReturnsNone(), loader(batches(3)))
+    assert sum("`training_step` returned `None`" in str(each.message) for each in recwarn) == 2
 
 
 @pytest.mark.parametrize("limit", [0.1, 100])
