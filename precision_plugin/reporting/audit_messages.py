@@ -7,7 +7,7 @@ from precision_plugin.auditing.findings import Finding
 from precision_plugin.auditing.suspects import Harm
 from precision_plugin.model import ROOT, ModelTree
 from precision_plugin.reporting.exclude_rules import exclude_setting
-from precision_plugin.reporting.messages import describe
+from precision_plugin.reporting.messages import describe_for
 from precision_plugin.settings import DTYPE_NAMES
 
 _NAMED = 3
@@ -17,7 +17,7 @@ def promoted(name: str, finding: Finding, tree: ModelTree | None = None) -> str:
     """`name` is one of `finding.modules`."""
     subject = "It" if name == finding.origin.module and finding.victim is None else _label(name)
     advice = f"\n  To start that way: {exclude_setting([name], tree)}" if name != ROOT else ""
-    return f"{_fault(finding)}\n  {subject} now runs in fp32, and {_after(finding)}.{advice}"
+    return f"{_fault(finding, name)}\n  {subject} now runs in fp32, and {_after(finding)}.{advice}"
 
 
 def scale_raised(finding: Finding) -> str:
@@ -59,7 +59,7 @@ def float8_not_audited(modules: Sequence[str]) -> str:
     )
 
 
-def _fault(finding: Finding) -> str:
+def _fault(finding: Finding, promoted: str = ROOT) -> str:
     origin, before = finding.origin, finding.before
     if finding.harm is Harm.BUFFER:
         dtype = DTYPE_NAMES[origin.dtype] if origin.dtype else "half"
@@ -80,7 +80,7 @@ def _fault(finding: Finding) -> str:
         harm = f"Nothing became NaN, but what it hands on is {before:.1%} off fp32."
     else:
         harm = "It hands on an infinity, which the model hides from the loss."
-    return f"{describe(origin)}\n  {harm}"
+    return f"{describe_for(promoted, origin)}\n  {harm}"
 
 
 def _after(finding: Finding) -> str:

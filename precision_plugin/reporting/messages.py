@@ -66,14 +66,19 @@ def describe(origin: Origin) -> str:
     return f"{_label(origin.module)} {what}{size}{location}{rank}"
 
 
+def describe_for(name: str, origin: Origin) -> str:
+    """Say what led to the promotion of `name`. A fault in the top-level code is put under it."""
+    if not _arose_around(name, origin):
+        return describe(origin)
+    what = describe(origin).removeprefix(_label(ROOT))
+    return f"{_label(name)} is not sound in half precision: the code that uses it{what}"
+
+
 def promoted(
     name: str, origin: Origin, sequel: str, tree: ModelTree, scope: Scope = Scope.OWN
 ) -> str:
-    cause = describe(origin)
-    if name != ROOT and origin.module == ROOT and origin.field is None:
-        what = cause.removeprefix(_label(ROOT))
-        cause = f"{_label(name)} is not sound in half precision: the code that uses it{what}"
-        origin = replace(origin, module=name)
+    cause = describe_for(name, origin)
+    origin = replace(origin, module=name) if _arose_around(name, origin) else origin
     if scope is Scope.FORCED:
         return (
             f"{cause}\n  {_subject(name, origin)} now runs in fp32, with its own casts to half "
@@ -118,6 +123,10 @@ def no_repair(finding: NoRepair, missed: Sequence[str] = ()) -> str:
         Why.TF32: 'It is finite only with TF32 off: torch.set_float32_matmul_precision("highest").',
     }
     return f"{cause}\n  {reason[finding.why]}"
+
+
+def _arose_around(name: str, origin: Origin) -> bool:
+    return name != ROOT and origin.module == ROOT and origin.field is None
 
 
 def _now_in_fp32(name: str, origin: Origin, sequel: str, tree: ModelTree) -> str:

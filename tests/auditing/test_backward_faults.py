@@ -2,12 +2,12 @@
 
 import threading
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 from precision_plugin import audit
 from precision_plugin.auditing.shadow_pass import ShadowPass
@@ -15,22 +15,13 @@ from precision_plugin.auditing.suspects import Harm, find_suspects
 from precision_plugin.model import ModelTree
 from precision_plugin.reporting import audit_messages
 from tests.auditing.driver import BF16, Audited, worst_output
-from tests.helpers.kit import DEVICE, Apply, adam, batches, build, train_stock
+from tests.helpers.kit import DEVICE, Apply, Checkpointed, adam, batches, build, train_stock
 
 
 def spread(x):
     """The backward adds thousands of equal terms into each half row, which stops growing."""
     copies = x[torch.arange(len(x), device=x.device).repeat(2048)]
     return copies.float().view(2048, *x.shape).mean(0)
-
-
-class Checkpointed(nn.Module):
-    def __init__(self, inner, reentrant):
-        super().__init__()
-        self.inner, self.reentrant = inner, reentrant
-
-    def forward(self, x):
-        return checkpoint(self.inner, x, use_reentrant=self.reentrant)
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="CUDA's kernel adds in fp32")
@@ -46,6 +37,11 @@ class TestASumThatSaturates:
         )
         assert finding.after < 0.02 < 0.7 < finding.before
         assert "The gradient of hot is finite" in audit_messages.promoted("middle", finding)
+
+    def test_a_fault_in_the_top_level_code_is_put_under_the_module_that_cures_it(self):
+        (finding,) = Audited(build(middle=Apply(spread)), dtype=BF16).findings
+        at_the_top = replace(finding, origin=replace(finding.origin, module=""))
+        assert audit_messages.promoted("hot", at_the_top).startswith("hot is not sound")
 
     @pytest.mark.parametrize("reentrant", [False, True])
     def test_under_checkpointing(self, reentrant):
