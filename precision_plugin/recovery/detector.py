@@ -111,6 +111,8 @@ class DivergenceDetector:
         """The highest learning rate of any trusted snapshot."""
         self._innocent_norms: Norms | None = None
         """The weights' norms when the updates since the snapshot were last seen to help."""
+        self._data_changed_at = -1
+        """The first step of the latest lasting rise that the updates were not to blame for."""
 
     def loss_is_normal(self, step: int) -> bool:
         """Whether no loss is in doubt. Optimizers may take turns, each with a loss of its own."""
@@ -197,13 +199,22 @@ class DivergenceDetector:
         margins = margins_needed(monitor.lasted)
         if not monitor.lasted or monitor.excess < margins * monitor.margin:
             return None
-        if (test := self._test()) is None:
+        if (test := self._test()) is None or self._may_have_forgotten(test.snapshot):
             return None
         found = None if replay is None else test.by_replay(replay, margins)
         if not (test.by_gradient(norm) if found is None else found):
             return None
         cause = messages.diverged(monitor.level, loss, by_replay=found is not None)
         return self._on_strong_evidence(step, cause)
+
+    def _may_have_forgotten(self, snapshot: Snapshot) -> bool:
+        """Whether the run has learned another task since `snapshot`, with no sign of damage.
+
+        If the first task then comes back, the snapshot does better though nothing is wrong.
+        """
+        if self._data_changed_at < snapshot.step:
+            return False
+        return self._growth(snapshot, self._norms_now()) < _SUSPECT_GROWTH
 
     def _check_rise(self, rise: LossRise, norm: float, replay: Replay | None) -> DroppedStep | None:
         if not rise.test_is_due or (test := self._test()) is None:
@@ -216,6 +227,8 @@ class DivergenceDetector:
         rise.learning_rate = max(rise.learning_rate, test.learning_rates()[1])
         if not any(rise.tests):
             self._innocent_norms = norms
+            if rise.lasted >= _WEAK_STEPS:
+                self._data_changed_at = rise.first_step
         if not rise.blames_updates:
             return None
         if (drop := self._check_blow_up(rise, test, replay)) is not None:

@@ -105,6 +105,23 @@ def test_a_noisy_policy_gradient_is_left_alone(step, seed):
 
 
 @each_seed
+@pytest.mark.parametrize("blows_up", [False, True])
+def test_a_task_that_comes_back_is_not_damage_unless_the_weights_have_grown(blows_up, seed):
+    torch.manual_seed(seed)
+    model = mlp(4, 32, 32, 2)
+    optimizer = torch.optim.Adam(model.parameters(), 3e-3)
+    guard = Guard(model, optimizer, snapshot_every=120, **BF16)
+    for index in range(239):
+        x = normal(16, 4)
+        y = -3 * x[:, 2:] if 135 <= index < 205 else x[:, :2]
+        if blows_up and index == 205:
+            for weight in model.parameters():
+                weight.data *= 10
+        guard.step(regression(model), (x, y + 0.1 * normal(16, 2)))
+    assert actions(guard) == ["rollback"] * blows_up
+
+
+@each_seed
 @each_way
 def test_warm_restarts_are_left_alone(step, seed):
     torch.manual_seed(seed)
