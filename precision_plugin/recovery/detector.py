@@ -52,7 +52,7 @@ _PATIENCE = 50
 """For how many raised steps snapshots wait for a verdict, and "eager" skips spikes."""
 _SUSPECT_GROWTH = 2
 _RELAPSE_STEPS = 200
-"""For this long after a blow-up, growth is not waited for."""
+"""For this long after a blow-up, a rise need not last, and the weights need not have grown."""
 _RECENT_LOSSES = 20
 
 
@@ -258,18 +258,17 @@ class DivergenceDetector:
             and len(rise.overflows) >= least.overflows
             for least in _BLOW_UPS
         )
+        lasting = rise.lasted >= _STEPS_AFTER_RATE_JUMP and rise.excess >= unit
         rate_jumped = (
-            rise.lasted >= _STEPS_AFTER_RATE_JUMP
-            and rise.learning_rate > _RATE_JUMP * self._highest_rate > 0
-            and rise.excess >= max(unit, (first - rise.baseline.level) / 2)
+            rise.learning_rate > _RATE_JUMP * self._highest_rate > 0
+            and rise.excess >= (first - rise.baseline.level) / 2
+            and (lasting or (relapse and rise.lasted >= _WEAK_STEPS))
         )
         worse_than_first = rise.loss > first
         if not (rate_jumped or (worse_than_first and (blown_up or relapse))):
             return None
         if self._mode != "warn" and not test.is_not_refuted(replay, rise.baseline.margin):
             return None
-        if blown_up:
-            self._relapse_until = rise.step + _RELAPSE_STEPS
         cause = _describe(rise, test, first if worse_than_first else None)
         return self._on_strong_evidence(rise.step, cause)
 
@@ -281,6 +280,7 @@ class DivergenceDetector:
         return None
 
     def _on_strong_evidence(self, step: int, cause: str) -> DroppedStep | None:
+        self._relapse_until = step + _RELAPSE_STEPS
         if self._mode != "warn":
             return DroppedStep("rollback", cause, may_be_meant=True)
         rise = self._latest.rise

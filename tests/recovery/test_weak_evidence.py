@@ -103,6 +103,24 @@ def test_a_burst_that_hardly_grows_the_weights_is_rolled_back_once_it_has_lasted
 
 
 @each_way
+@pytest.mark.parametrize("has_blown_up", [False, True])
+def test_soon_after_a_blow_up_such_a_burst_need_not_last(step, has_blown_up):
+    def bursts(optimizer, since):
+        if has_blown_up:
+            sharp_burst(optimizer, since)
+        if since in (38, 40):
+            optimizer.param_groups[0]["params"][-1].data += 0.55
+        if since >= 38:
+            optimizer.param_groups[0]["lr"] = 0.07 if since < 40 else 1e-5
+
+    model = build(Regression)
+    guard = Guard(model, harmed(model, bursts), **QUICK)
+    for batch in data(110):
+        step(guard, model.loss, batch)
+    assert any(incident.step > 90 for incident in guard.incidents) == has_blown_up
+
+
+@each_way
 def test_a_rate_that_keeps_rising_never_leaves_a_model_worse_than_an_untrained_one(step):
     model = build(Regression)
     untrained, optimizer = score(model), torch.optim.Adam(model.parameters())
