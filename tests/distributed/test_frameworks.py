@@ -58,7 +58,7 @@ def _silent_fault(loop, wrap):
 
 
 @pytest.mark.parametrize("wrap", [ddp, fsdp])
-@pytest.mark.parametrize("loop", [accelerate, hf_trainer, fabric, lightning])
+@pytest.mark.parametrize("loop", [accelerate, hf_trainer, fabric, jobs.automatic])
 def test_the_audit_finds_a_silent_fault_on_one_rank(pair, loop, wrap):
     assert "gate" in agreed(pair(_silent_fault, loop, wrap)).promoted
 

@@ -57,14 +57,14 @@ def test_a_probe_that_one_rank_stays_away_from_says_so(pair):
     pair.stop()
 
 
-def _loaded_in_half(wrap, guard_first):
+def _loaded_in_half(wrap, guard_first, prepare=upcast):
     model = new_model().half()
     start = whole_weights(model)
     if guard_first:  # it never sees the wrapper
         guard = Guard(model, momentum(model), **FP16)
         wrapped = wrap(model)
     else:
-        wrapped = wrap(upcast(model))
+        wrapped = wrap(prepare(model))
         guard = Guard(wrapped, momentum(model), **FP16)
     for batch in data_of(dist.get_rank(), "promote"):
         guard.step(wrapped, batch)
@@ -77,6 +77,11 @@ def test_a_model_loaded_in_fp16_and_upcast_before_wrapping(pair, wrap, guard_fir
     ending = agreed([first, second])
     assert ending.promoted == ["hot"]
     assert not torch.equal(ending.weights["head.weight"], start["head.weight"].float())
+
+
+def test_fsdp2_needs_no_upcast_before_wrapping(pair):
+    early, late = (pair(_loaded_in_half, fsdp, False, p)[0][0] for p in (upcast, nn.Module.half))
+    torch.testing.assert_close(late.weights, early.weights, atol=0, rtol=0)
 
 
 def _evaluate_on_one_rank():
@@ -148,6 +153,8 @@ def _refused(what):
         optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam)
     elif what == "upcast(model)":
         model = fsdp(model.half())
+        with torch.no_grad():  # until its first forward, the guard can upcast the shards
+            model({key: value.half() for key, value in data_of(rank)[0].items()})
     elif what == "dtype is torch.float16 on rank 0":
         settings = {"dtype": ("fp16", "bf16")[rank]}
     elif what == "one folder":
