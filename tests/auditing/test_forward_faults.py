@@ -31,7 +31,7 @@ def test_an_overflow_that_a_norm_swallows(dropout):
     audited = Audited(build(gain=3000, dropout=dropout, middle=Apply(rms_norm)))
     (finding,) = audited.findings
     assert (audited.promoted, finding.origin.op) == (["middle"], "mul")
-    assert finding.origin.location.startswith("driver.py")
+    assert finding.origin.location.startswith("kit.py")
     assert finding.origin.magnitude > 65504
     assert finding.after < 0.002 < 0.9 < finding.before
     assert 'exclude=["middle"]' in said(audited)
