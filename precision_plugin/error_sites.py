@@ -18,10 +18,12 @@ class ErrorSite(NamedTuple):
 
     @classmethod
     def of(cls, error: BaseException) -> Self:
-        line, compiled = None, False
+        line, compiled, caller = None, False, ""
         for frame, number in traceback.walk_tb(error.__traceback__):
             module = frame.f_globals.get("__name__") or ""
-            compiled |= module.startswith(_COMPILED)
+            # torch keeps the compiler out of a dispatch mode, through the compiler's own frames.
+            compiled |= module.startswith(_COMPILED) and caller != "torch._compile"
+            caller = module
             if module == "torch.autograd.graph":  # what lies above depends on who called backward
                 line = None
             elif module.partition(".")[0] not in _NOT_THE_USERS:

@@ -6,8 +6,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 from precision_plugin import Guard
+from precision_plugin.error_sites import ErrorSite
 from tests.helpers import entry_points
 from tests.helpers.kit import (
     DEVICE,
@@ -180,3 +182,9 @@ def test_a_skip_names_the_rows():
     (batch,) = batches(1)
     batch["x"][[3, 11], 1] = torch.nan
     assert "such rows: 3,11\n" in only(one_step(build(), batch)[0], "skip").message
+
+
+def test_an_error_under_a_dispatch_mode_is_not_taken_for_a_compiled_one():
+    with pytest.raises(RuntimeError) as caught, FlopCounterMode(display=False):
+        torch.ones(2, 3) @ torch.ones(2, 3)
+    assert not ErrorSite.of(caught.value).compiled
