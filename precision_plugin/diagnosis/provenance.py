@@ -102,7 +102,8 @@ class Provenance:
             self._last_used, self._ops_since = used, 0
         if not (bad := [each for each in op.outputs if each.is_bad]):
             return
-        self._account_for(op.inputs, op.site)
+        # What a copy overwrites may be uninitialised memory, which can hold anything.
+        self._account_for(op.inputs[1:] if name == "copy_" else op.inputs, op.site)
         origins, dtype = self.of(op.inputs), bad[0].tensor.dtype
         if not origins and is_opaque:
             kind = Kind.OVERFLOW if dtype in HALF else Kind.INVALID

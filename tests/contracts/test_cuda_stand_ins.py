@@ -134,6 +134,16 @@ def test_a_kernel_that_bypasses_the_trace_is_found_at_its_boundary(gains):
     assert (result.applied, guard.promoted) == (True, ["middle"])
 
 
+def test_nan_in_uninitialised_memory_is_not_blamed():
+    model = build(gain=LOUD, middle=Apply(lambda x: torch.empty_like(x).copy_(x)))
+    torch.use_deterministic_algorithms(True, warn_only=True)  # which fills new memory with NaN
+    try:
+        guard, _ = one_step(model)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert "hot overflowed fp16" in only(guard, "promote").message
+
+
 def test_tf32_is_off_in_the_reference_and_put_back():
     def needs_every_bit(x):
         return x / (torch.backends.cuda.matmul.fp32_precision != "tf32")
