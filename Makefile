@@ -36,12 +36,13 @@ gpu:
 	PYTHONPATH=. $(PYTHON) -m pytest tests/gpu
 	PYTHONPATH=. $(PYTHON) benchmarks
 
-# Each `>=` in pyproject.toml becomes `==`. That brings NumPy 1, which a later pyarrow refuses.
+# Each `>=` in pyproject.toml becomes `==`. That brings NumPy 1, which a later pyarrow refuses, and
+# would bring TRL 1.15, whose trainers call a Triton kernel even on a CPU.
 test-oldest:
 	$(PYTHON) -m venv $(VENV)-oldest
 	sed -n '/^\[project\]/,$$p' pyproject.toml | grep -oE '[a-z0-9-]+>=[0-9.]+' | sed 's/>=/==/' \
 		> $(VENV)-oldest/floors.txt
-	echo 'pyarrow<25' >> $(VENV)-oldest/floors.txt
+	printf 'pyarrow<25\ntrl<1.15\n' >> $(VENV)-oldest/floors.txt
 	$(VENV)-oldest/bin/pip install --quiet --upgrade pip
 	$(VENV)-oldest/bin/pip install --quiet --constraint $(VENV)-oldest/floors.txt --editable '.[dev]'
 	OMP_NUM_THREADS=1 $(VENV)-oldest/bin/python $(PYTEST)

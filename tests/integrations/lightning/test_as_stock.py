@@ -82,6 +82,7 @@ class Manual(Recording):
 
     def training_step(self, batch):
         def closure():
+            torch.clear_autocast_cache()  # stock Lightning 2.5.0 would reuse stale weights
             self.optimizers().zero_grad()
             self.manual_backward(loss := self.model(batch))
             return loss
