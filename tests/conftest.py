@@ -33,6 +33,25 @@ def _isolated(tmp_path, monkeypatch):
     np.random.seed(1)
 
 
+@pytest.fixture(autouse=True)
+def _autocast_left_as_found():
+    """Fail the test that leaks autocast's state, and keep that state from the tests after it."""
+
+    def state():
+        return {
+            kind: (torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind))
+            for kind in ("cpu", "cuda")
+        }
+
+    found = state()
+    yield
+    left = state()
+    for kind, (enabled, dtype) in found.items():
+        torch.set_autocast_enabled(kind, enabled)
+        torch.set_autocast_dtype(kind, dtype)
+    assert left == found
+
+
 @pytest.fixture
 def process_group(tmp_path, monkeypatch):
     """A group of one process, on loopback."""
