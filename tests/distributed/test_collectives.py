@@ -31,7 +31,8 @@ def _collectives(form, check, accumulate):
             take_step()
         with torch.profiler.profile() as profile:
             take_step()
-        return sum(event.name.startswith("gloo:") for event in profile.events())
+        # Not gloo's own events: its thread may close one after the profile has ended.
+        return sum(event.name.startswith("c10d::") for event in profile.events())
 
     wrapped, data = ddp(model := build(batch_norm=True)), batches(accumulate)
     stock = count(lambda: wrapped(data[0]).backward())
