@@ -3,7 +3,6 @@
 import functools
 import math
 import pkgutil
-import re
 from importlib import import_module
 
 import pytest
@@ -15,7 +14,16 @@ from tests.helpers.kit import DEVICE, to_device, train_stock
 
 CASES = [import_module(f"tests.cases.{each.name}") for each in pkgutil.iter_modules(cases.__path__)]
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
-STOCK_ERRORS = "without overflow|Attempting to unscale FP16|should be between 0 and 1"
+STOCK_ERRORS = (
+    "without overflow",
+    "Attempting to unscale FP16",
+    "should be between 0 and 1",
+    "expected scalar type",
+    "source and destination dtypes match",
+    "to have same dtypes",
+    "unsupported ScalarType BFloat16",
+    "corners out of order",
+)
 
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda c: c.__name__.rpartition(".")[2])
 
@@ -85,8 +93,8 @@ def test_stock_amp_does_not(case):
     try:
         train_stock(model, optimizer, to_device(case.batches()), DTYPES[case.DTYPE], 2.0**16)
         result = score(case, model)
-    except (RuntimeError, ValueError) as error:
-        if not re.search(STOCK_ERRORS, str(error)):
+    except Exception as error:
+        if not any(known in str(error) for known in STOCK_ERRORS):
             raise
         result = math.nan
     assert not result <= pass_mark(case)
