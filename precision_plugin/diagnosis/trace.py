@@ -6,7 +6,7 @@ reach the loss or a gradient are reported.
 """
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -45,6 +45,8 @@ class Trace(OpMode):
         self._provenance = Provenance(tree)
         self._raised: tuple[BaseException, Site, str] | None = None
         self._looking = False
+        self._node_hooks = ExitStack()
+        """One left on its node would hold the graph and the model in a cycle that gc misses."""
         self._stretch: list[Op] = []
         self._held: set[UntypedStorage] = set()
         self._held_bytes = 0
@@ -63,7 +65,8 @@ class Trace(OpMode):
         self._catch_up()
         self._provenance.add_fields(fields)
         # On CUDA the backward would run on another thread, and number its nodes apart.
-        with torch.autograd.set_multithreading_enabled(False), self.sites.following(), self:
+        on_this_thread = torch.autograd.set_multithreading_enabled(False)
+        with on_this_thread, self._node_hooks, self.sites.following(), self:
             yield
 
     def watch_custom_functions(self, loss: Tensor) -> None:
@@ -74,7 +77,8 @@ class Trace(OpMode):
                 seen.add(node)
                 pending += [parent for parent, _ in node.next_functions]
                 if isinstance(node, BackwardCFunction):
-                    node.register_hook(partial(self._check_node, self.sites.of_node(node)))
+                    check = partial(self._check_node, self.sites.of_node(node))
+                    self._node_hooks.enter_context(node.register_hook(check))
 
     def origins_of(self, results: Iterable[Tensor]) -> list[Origin]:
         """Return the origins that reach `results`, the likeliest cause first."""

@@ -1,8 +1,10 @@
 """Each known failure ends as well as a healthy fp32 run, with the right module blamed."""
 
 import functools
+import gc
 import math
 import pkgutil
+import weakref
 from importlib import import_module
 
 import pytest
@@ -98,3 +100,15 @@ def test_stock_amp_does_not(case):
             raise
         result = math.nan
     assert not result <= pass_mark(case)
+
+
+@each_case
+@pytest.mark.parametrize("train", [entry_points.closure, entry_points.own_loop])
+def test_nothing_keeps_the_model_alive(case, train):
+    """A hook left on a graph makes a cycle through C++, which Python never collects."""
+    model, optimizer = set_up(case)
+    train(model, optimizer, to_device(case.batches()), dtype=case.DTYPE)
+    held = [weakref.ref(each) for each in (*model.modules(), *model.parameters())]
+    del model, optimizer
+    gc.collect()
+    assert not any(each() is not None for each in held)
