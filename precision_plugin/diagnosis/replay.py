@@ -138,8 +138,8 @@ class Replay:
     """Unscaled gradients from before the batches, which an attempt adds to."""
     outside_autocast: set[str] = field(default_factory=set)
     """Modules that traced runs saw the user call with autocast off."""
-    make_room: Callable[[], object] | None = None
-    """Lets go of what the failed run left on the device: before a redo, or if a probe needs it."""
+    make_room: list[Callable[[], object]] = field(default_factory=list)
+    """These free what the failed run left on the device: before a redo, or if a probe needs it."""
     _needs_graph: bool = field(default=False, init=False)
     _rng: RngReplay = field(default_factory=RngReplay)
     _start: SavePoint | None = field(default=None, init=False)
@@ -239,10 +239,10 @@ class Replay:
         return graphless is not None and self._needs_graph
 
     def _free_failed_run(self) -> bool:
-        make_room, self.make_room = self.make_room, None
-        if make_room is not None:
-            make_room()
-        return make_room is not None
+        make_room, self.make_room = self.make_room, []
+        for free in make_room:
+            free()
+        return bool(make_room)
 
     def _origins(self, trace: Trace, outcome: Outcome, losses: list[Tensor]) -> list[Origin]:
         """Pool what the ranks' traces have found."""

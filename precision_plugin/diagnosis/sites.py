@@ -4,6 +4,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from traceback import walk_tb
 from types import FrameType, TracebackType
@@ -54,22 +55,23 @@ class Sites:
     belong to the site that was current meanwhile.
     """
 
-    def __init__(self, tree: ModelTree, on_boundary: Callable[[Any], None]) -> None:
+    def __init__(self, tree: ModelTree) -> None:
         self.tree = tree
         self.outside_autocast: set[str] = set()
         """Modules that the user's code calls with autocast off."""
-        self._on_boundary = on_boundary
         self._stack: list[str] = []
         self._makers: dict[int, Site] = {}
         self._next_node = next_node_number()
 
     @contextmanager
-    def following(self) -> Iterator[None]:
+    def following(self, on_boundary: Callable[[Any], None]) -> Iterator[None]:
+        """Show `on_boundary` what each module takes and returns."""
+        enter, leave = partial(self._enter, on_boundary), partial(self._exit, on_boundary)
         with ExitStack() as hooks:
             for module in self.tree.names:
                 if not isinstance(module, torch.jit.ScriptModule):
-                    hooks.enter_context(module.register_forward_pre_hook(self._enter, prepend=True))
-                    hooks.enter_context(module.register_forward_hook(self._exit, always_call=True))
+                    hooks.enter_context(module.register_forward_pre_hook(enter, prepend=True))
+                    hooks.enter_context(module.register_forward_hook(leave, always_call=True))
             yield
 
     def current(self) -> Site:
@@ -97,15 +99,17 @@ class Sites:
         maker = self._makers.get(node._sequence_nr(), Site(ROOT, None))
         return maker._replace(node=node.name().rpartition("::")[2])
 
-    def _enter(self, module: nn.Module, args: Any) -> None:
-        self._on_boundary(args)
+    def _enter(self, on_boundary: Callable[[Any], None], module: nn.Module, args: Any) -> None:
+        on_boundary(args)
         self.current()
         self._stack.append(self.tree.names[module])
         if not in_mixed_precision(self.tree.device.type):
             self.outside_autocast.add(self.tree.names[module])
 
-    def _exit(self, module: nn.Module, args: Any, output: Any) -> None:
-        self._on_boundary(output)
+    def _exit(
+        self, on_boundary: Callable[[Any], None], module: nn.Module, args: Any, output: Any
+    ) -> None:
+        on_boundary(output)
         self.current()
         if self._stack and self._stack[-1] == self.tree.names[module]:
             self._stack.pop()

@@ -41,7 +41,7 @@ class Trace(OpMode):
 
     def __init__(self, tree: ModelTree) -> None:
         super().__init__()
-        self.sites = Sites(tree, self._check_boundary)
+        self.sites = Sites(tree)
         self._provenance = Provenance(tree)
         self._raised: tuple[BaseException, Site, str] | None = None
         self._looking = False
@@ -66,7 +66,7 @@ class Trace(OpMode):
         self._provenance.add_fields(fields)
         # On CUDA the backward would run on another thread, and number its nodes apart.
         on_this_thread = torch.autograd.set_multithreading_enabled(False)
-        with on_this_thread, self._node_hooks, self.sites.following(), self:
+        with on_this_thread, self._node_hooks, self.sites.following(self._check_boundary), self:
             yield
 
     def watch_custom_functions(self, loss: Tensor) -> None:

@@ -13,6 +13,7 @@ A new scale or promotion is kept only once the redo has come out finite.
 import traceback
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from precision_plugin.diagnosis import error_kinds
 from precision_plugin.diagnosis.origin import Origin
@@ -45,6 +46,9 @@ def triage(
     `provisional` promotion is announced later, by a caller that will check the weights first.
     """
     as_it_raised = runtime.isolation.capture_everything() if failed.error else None
+    if failed.error is not None:
+        # Its frames hold its activations. They are kept for a debugger while there is room.
+        replay.make_room.append(partial(traceback.clear_frames, failed.error.__traceback__))
     replay.reset()  # the attempt itself may have put a NaN in a running statistic
     if (damage := runtime.drops.find_nonfinite_state(replay.ranks)) is not None:
         return damage
@@ -72,6 +76,8 @@ def triage(
     if blamed or isinstance(verdict, DroppedStep):
         runtime.log.keep_batch(runtime.run.step, [batch.inputs for batch in replay.batches])
     if isinstance(verdict, Outcome):
+        if failed.error is not None:
+            failed.error.__traceback__ = None  # or its cycle with our frames would keep the batch
         scopes, ending = runtime.regions.plan, sequel(verdict)
         note = messages.not_put_back(runtime.isolation.missed) if runtime.isolation.missed else ""
         promotions = [

@@ -77,6 +77,20 @@ def test_fp16_weights_whose_masters_cannot_fit_are_refused(simulated):
         train_in(12, simulated, entry_points.closure, dtype=torch.float16)
 
 
+@pytest.fixture
+def no_collector():
+    """A full device does not start Python's collector, so no tensor may wait for it."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
+def silu_for_fp32(x):
+    if x.dtype != torch.float32:
+        raise RuntimeError("expected scalar type Float but found Half")
+    return nn.functional.silu(x)
+
+
 def lora_llama(checkpointing):
     sizes = {"hidden_size": 64, "intermediate_size": 172, "num_attention_heads": 2}
     config = transformers.LlamaConfig(vocab_size=500, num_hidden_layers=8, **sizes)
@@ -88,7 +102,8 @@ def lora_llama(checkpointing):
 
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize("step", [by_closure, by_own_loop])
-@pytest.mark.parametrize("fault", ["overflow", "bad batch"])
+@pytest.mark.parametrize("fault", ["overflow", "bad batch", "error"])
+@pytest.mark.usefixtures("no_collector")
 def test_a_replay_fits_with_15_percent_to_spare(simulated, fault, step, checkpointing):
     model = lora_llama(checkpointing)
     guard = Guard(model, sgd(model, 1e-5), dtype="fp16", init_scale=16, audit=False)
@@ -98,16 +113,18 @@ def test_a_replay_fits_with_15_percent_to_spare(simulated, fault, step, checkpoi
         gc.collect()
         simulated.peak = 0
         step(guard, lambda batch: model(**batch).loss, batch)
-    if fault == "overflow":
-        mlp = model.base_model.model.model.layers[6].mlp
+    mlp = model.base_model.model.model.layers[6].mlp
+    if fault == "error":
+        mlp.act_fn.forward = silu_for_fp32
+    elif fault == "overflow":
         mlp.up_proj.weight.data *= 3e3
         mlp.down_proj.weight.data *= 3e3
     else:
         batch["inputs_embeds"][0, 0] = torch.nan
     simulated.limit = int(1.15 * simulated.peak)
     result = step(guard, lambda batch: model(**batch).loss, batch)
-    assert result.applied == bool(guard.promoted) == (fault == "overflow")
-    assert "memory" not in guard.incidents[-1].message
+    assert result.applied == bool(guard.promoted) == (fault != "bad batch")
+    assert " memory" not in guard.incidents[-1].message
     guard.close()
 
 

@@ -265,7 +265,7 @@ class CallHealer:
     ) -> tuple[Outcome | DroppedStep, Any]:
         runtime = self.runtime
         replay, outputs = self._replay_for_output(call, ranks, masking)
-        replay.make_room = make_room
+        replay.make_room = [make_room] if make_room else []
         good = runtime.rollback.snapshots.good
         weights_have_changed = good is not None and good.step < runtime.run.step
         verdict = triage(
