@@ -142,6 +142,7 @@ class Regions:
     def apply(self, plan: Plan) -> None:
         """Put `plan` in force, in place of anything that any guard attached before."""
         self.close()
+        torch.clear_autocast_cache()  # its casts belong to a graph of the old plan
         self.plan = dict(plan)
         scopes = self.in_force = self._scopes(plan)
         wrappers: dict[nn.Module, Wrapper] = {}

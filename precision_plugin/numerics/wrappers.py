@@ -44,10 +44,11 @@ _MAKERS: "weakref.WeakValueDictionary[int, Wrapper]" = weakref.WeakValueDictiona
 def autocast(device_type: str, dtype: torch.dtype) -> torch.autocast:
     """Autocast to a half dtype, or enter an fp32 region.
 
-    The cache is off because it serves stale weights after an update made inside the context.
+    The weight cache is left as it is found, as in stock. It decides how the gradients of a weight
+    that is used twice are summed, so a run has stock's bits only with stock's setting.
     """
     device_type = "cpu" if dtype == ALL_HALF else device_type
-    return torch.autocast(device_type, dtype, enabled=dtype in HALF, cache_enabled=False)
+    return torch.autocast(device_type, dtype, enabled=dtype in HALF)
 
 
 def in_fp32_region(device_type: str) -> bool:
