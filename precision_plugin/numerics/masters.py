@@ -5,7 +5,8 @@ of the weight is rounded away. Changing `.data` keeps each Parameter object, so 
 made earlier stay valid.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 import torch
@@ -20,6 +21,11 @@ HALF = (torch.float16, torch.bfloat16)
 
 M = TypeVar("M", bound=Models)
 
+_loaded_as: weakref.WeakKeyDictionary[nn.Module, dict[str, torch.dtype]] = (
+    weakref.WeakKeyDictionary()
+)
+"""By module and key, not by tensor: a move to another device replaces the buffers."""
+
 
 def upcast(model: M) -> M:
     """Turn half trainable weights, and their modules' buffers, into fp32. Returns `model`.
@@ -32,6 +38,21 @@ def upcast(model: M) -> M:
     refuse_wrapped(tree, weights)
     widen_in(tree, [*weights, *half_buffers(tree)], ())
     return model
+
+
+def loaded_dtypes(module: nn.Module) -> Mapping[str, torch.dtype]:
+    """Return the dtypes that a module's own weights and buffers had before they were widened."""
+    return _loaded_as.get(module, {})
+
+
+def has_masters(model: nn.Module) -> bool:
+    return bool(_loaded_as) and any(module in _loaded_as for module in model.modules())
+
+
+def own_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """Return a module's own weights and buffers, with each key of one that is tied."""
+    slots = module._parameters | module._buffers
+    return {key: tensor for key, tensor in slots.items() if tensor is not None}
 
 
 def weights_of(optimizers: Sequence[Optimizer]) -> list[Tensor]:
@@ -76,7 +97,11 @@ def refuse_wrapped(tree: ModelTree, weights: Sequence[Tensor]) -> None:
 
 
 def widen_in(tree: ModelTree, tensors: Sequence[Tensor], optimizers: Sequence[Optimizer]) -> None:
-    """Like `widen`, but FSDP is told of its shards."""
+    """Like `widen`, but the dtypes are remembered, and FSDP is told of its shards."""
+    half = {tensor for tensor in tensors if tensor.dtype in HALF}
+    for module in tree.names:
+        if own := {key: each.dtype for key, each in own_tensors(module).items() if each in half}:
+            _loaded_as.setdefault(module, {}).update(own)
     for module in tree.wrappers.fsdp:
         if any(is_sharded(weight) for weight in half_trainable(module.parameters())):
             widen_shards(module, filter(is_sharded, tensors))
