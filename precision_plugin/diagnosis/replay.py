@@ -227,6 +227,7 @@ class Replay:
                     stack.enter_context(self.tree.wrappers.without_backward())
                 return self._run(isolated, measure=backward, catching=True)
         finally:
+            torch.clear_autocast_cache()  # its casts may be of a snapshot's weights
             start.learn_writes()
             start.restore()
 
@@ -270,6 +271,7 @@ class Replay:
         def work() -> Outcome:
             losses = []
             for batch in self.batches:
+                torch.clear_autocast_cache()  # or a trace would miss the casts of the weights
                 batch.restore_state()
                 batch.restore_rng()
                 if not self.ranks.all(batch.inputs.restore()):

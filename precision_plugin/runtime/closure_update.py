@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from precision_plugin.recovery.dropped_step import DroppedStep
@@ -40,6 +41,7 @@ class ClosureUpdate:
 
     def proceed(self, factor: float | Tensor = 1.0) -> None:
         """Let the optimizer have the gradients, multiplied by `factor`."""
+        torch.clear_autocast_cache()  # the weights may move before the next evaluation
         self._stack.close()
         self._stack.enter_context(self._runtime.gradients_multiplied(factor))
 

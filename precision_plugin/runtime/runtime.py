@@ -297,11 +297,14 @@ class Runtime:
             gradients.multiply(self.state.optimized(), factor)
         return nullcontext()
 
-    def optimizers_hooked(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def optimizers_hooked(self) -> Iterator[None]:
         """Around an update: back off the learning rate and, inside that, compensate."""
         factor = self.run.lr_factor
         rates = nullcontext() if factor == 1 else backed_off(self.state.optimizers, factor)
-        return self._compensation.inside(rates)
+        with self._compensation.inside(rates):
+            yield
+        torch.clear_autocast_cache()  # an autocast may be open around the update
 
     def unscaled_weights(self) -> list[Tensor]:
         """Return the weights whose gradients the user can see, and so must find unscaled."""
