@@ -1,7 +1,8 @@
 """Make a model enter mixed precision by itself, as the users of Accelerate and DeepSpeed expect."""
 
+import traceback
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,8 @@ from torch import nn
 
 from precision_plugin.diagnosis.sites import in_backward
 from precision_plugin.drivers.user_loop.loop import UserLoop
-from precision_plugin.numerics.masters import HALF
+from precision_plugin.numerics import weight_cache
+from precision_plugin.numerics.masters import HALF, has_masters
 from precision_plugin.numerics.wrappers import autocast, cast, in_mixed_precision, wrapper_behind
 from precision_plugin.patches import Patches
 from precision_plugin.runtime.compiled import (
@@ -28,6 +30,8 @@ def attach(patches: Patches, module: nn.Module, loop: UserLoop, widen: bool = Tr
     narrow = HALF if widen else ()
     patches.share(intercept_late_wrappers)
     patches.on_close(detach, module)
+    if isinstance(call := vars(module).get(CALL_SLOT), _Call) and call.module is not module:
+        detach(module)  # a shallow copy, as regional compilation makes, has the original's
     if not isinstance(vars(module).get(CALL_SLOT), _Call):
         vars(module)[CALL_SLOT] = _Call(module, loop, narrow)
         vars(module)["compile"] = partial(_compile, module)
@@ -50,6 +54,12 @@ def detach(module: nn.Module) -> None:
             holder[key] = found.previous
 
 
+def came_from_a_model(error: BaseException) -> bool:
+    """Whether it was raised within a method that enters mixed precision."""
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(frame.f_code is _Method.__call__.__code__ for frame, _ in frames)
+
+
 def _compile(module: nn.Module, /, *args: Any, **kwargs: Any) -> None:
     """`module.compile()` takes the slot that we are in. Stay in front of what it puts there."""
     call = vars(module).get(CALL_SLOT)
@@ -69,6 +79,15 @@ def _is_outermost(loop: UserLoop) -> bool:
     return not loop.runtime.precision.depth and not in_backward()
 
 
+def _is_redirected(module: nn.Module) -> bool:
+    """Whether `forward` has been replaced since we were attached, and not just decorated."""
+    forward = vars(module).get("forward")
+    while forward is not None and not isinstance(forward, _Method):
+        promotion = wrapper_behind(forward)
+        forward = promotion.previous if promotion else getattr(forward, "__wrapped__", None)
+    return forward is None
+
+
 class _Call(Interceptor):
     """Stands in for `module(...)`, so that the whole call, with its hooks, can be replayed."""
 
@@ -78,15 +97,23 @@ class _Call(Interceptor):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         runtime, call = self.loop.runtime, self.previous or call_impl(self.module)
-        if torch.compiler.is_compiling():
-            return cast(call(*args, **kwargs), self.narrow, torch.float32)
+        if torch.compiler.is_compiling() or self._runs_loss_code():
+            return call(*args, **kwargs)
         if _is_outermost(self.loop):
             return self._watched(self.module, *args, **kwargs)
         with nullcontext() if in_mixed_precision(runtime.tree.device.type) else runtime.autocast():
-            return cast(call(*args, **kwargs), self.narrow, torch.float32)
+            return call(*args, **kwargs)
 
     def outside(self, wrapper: nn.Module) -> Callable[..., Any] | None:
         return partial(self._watched, wrapper) if _is_outermost(self.loop) else None
+
+    def _runs_loss_code(self) -> bool:
+        """TRL puts its loss code in place of `forward` for one call, to run it inside DDP.
+
+        Accelerate's autocast is a part of `forward`, so it goes too, unlike DeepSpeed's. Masters
+        keep it, since they stand for weights that would have computed in half without it.
+        """
+        return bool(self.narrow) and _is_redirected(self.module) and not has_masters(self.module)
 
     def _watched(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         with self.loop.autocast():  # its watcher takes the call, and passes it back
@@ -124,12 +151,22 @@ class _Method:
         return vars(self) | {"loop": None}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        loop = None if torch.compiler.is_compiling() else self.loop
+        if loop is None:
+            return cast(self._run(None, args, kwargs), self.narrow, torch.float32)
+        with weight_cache.switched(loop.runtime.precision.cache_enabled):
+            return cast(self._run(loop, args, kwargs), self.narrow, torch.float32)
+
+    def _run(self, loop: UserLoop | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if in_mixed_precision(self.precision[0]):
             return self._original(*args, **kwargs)
-        eager = not torch.compiler.is_compiling()
-        loop = self.loop if eager and self.loop and _is_outermost(self.loop) else None
-        with loop.autocast() if loop else autocast(*self.precision):
+        with self._autocast(loop):
             # A promotion's wrapper in front of this has stood aside, for want of autocast.
             front: Any = vars(self.module).get(self.name)
             method = front if wrapper_behind(front) else self._original
-            return cast(method(*args, **kwargs), self.narrow, torch.float32)
+            return method(*args, **kwargs)
+
+    def _autocast(self, loop: UserLoop | None) -> AbstractContextManager[Any]:
+        if loop is not None and _is_outermost(loop):
+            return loop.autocast()
+        return autocast(*self.precision)

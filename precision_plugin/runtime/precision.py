@@ -10,6 +10,7 @@ from torch import nn
 
 from precision_plugin.errors import PrecisionError, SettingsError
 from precision_plugin.model import ModelTree
+from precision_plugin.numerics import weight_cache
 from precision_plugin.numerics.exclusions import excluded_names
 from precision_plugin.numerics.regions import Plan, Regions, merged
 from precision_plugin.plans.matching import OtherModel, match
@@ -38,6 +39,8 @@ class Precision:
         self._needs_autocast = needs_autocast
         self.depth = 0
         """How many of our autocast contexts are open."""
+        self.cache_enabled: bool | None = None
+        """Autocast's weight cache, where the framework's own autocast switches it on or off."""
         self.closed = False
         self._saved = None if settings.plan is None else read_plan(settings.plan)
         """The `plan` setting's, until the tree is complete and it is in force."""
@@ -90,18 +93,29 @@ class Precision:
     @contextmanager
     def autocast(self) -> Iterator[None]:
         assumed = compiled.swap_backward_autocast("off") if self.depth == 0 else None
+        cache_enabled = self.cache_enabled if self.depth == 0 else None
         self.depth += 1
         try:
-            with self.regions.autocast():
+            with weight_cache.switched(cache_enabled), self.regions.autocast():
                 yield
         finally:
             self.depth -= 1
             if assumed is not None:
                 compiled.swap_backward_autocast(assumed)
 
-    def outside_autocast(self) -> torch.autocast:
-        """For a backward, which autocast would put back in half even for a promoted module."""
-        return torch.autocast(self.tree.device.type, enabled=False)
+    @contextmanager
+    def outside_autocast(self) -> Iterator[None]:
+        """For a backward, which autocast would put back in half even for a promoted module.
+
+        A `torch.autocast` would keep the casts of a recomputation alive. See [Note: weight cache].
+        """
+        kind = self.tree.device.type
+        before = torch.is_autocast_enabled(kind)
+        torch.set_autocast_enabled(kind, False)
+        try:
+            yield
+        finally:
+            torch.set_autocast_enabled(kind, before)
 
     def close(self) -> None:
         if not self.closed:  # or it would remove the wrappers of a later guard

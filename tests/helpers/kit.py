@@ -85,7 +85,7 @@ def train_stock(model, optimizer, data, dtype=torch.float32, init_scale=256, acc
     """The reference: fp32, or torch's own autocast and GradScaler."""
     scaler = torch.amp.GradScaler(DEVICE, init_scale, enabled=dtype == torch.float16)
     for index, batch in enumerate(data, start=1):
-        with torch.autocast(DEVICE, dtype, enabled=dtype != torch.float32, cache_enabled=False):
+        with torch.autocast(DEVICE, dtype, enabled=dtype != torch.float32):
             loss = model(batch)
         scaler.scale(loss / accumulate).backward()
         if index % accumulate == 0:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
+from accelerate.utils import AutocastKwargs
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -20,6 +21,7 @@ from precision_plugin.integrations.accelerate.scaler import Scaler
 from precision_plugin.integrations.model_registry import ModelRegistry
 from precision_plugin.integrations.rotation import guarded_rotation
 from precision_plugin.model import unwrap
+from precision_plugin.numerics import export, masters, weight_cache
 from precision_plugin.ranks import ALONE
 from precision_plugin.reporting.incidents import logger
 
@@ -118,7 +120,10 @@ class Protected(_Accelerator):  # type: ignore[misc, valid-type]
     def take_in(self, wrapped: nn.Module) -> nn.Module:
         self._registry.runtime.regions.close()  # they are put back, in front of the entry
         compat.remove_stock_autocast(unwrap(wrapped))
-        entry.attach(self._registry.model_patches, _entrance(wrapped), self._registry.loop)
+        handler = self.autocast_handler or AutocastKwargs()
+        self._registry.runtime.precision.cache_enabled = handler.cache_enabled is not False
+        if handler.enabled or masters.has_masters(wrapped):
+            entry.attach(self._registry.model_patches, _entrance(wrapped), self._registry.loop)
         if unwrap(wrapped) not in self._registry.runtime.tree.companions.values():
             self._registry.add_model(wrapped)
         else:
@@ -155,10 +160,14 @@ class Protected(_Accelerator):  # type: ignore[misc, valid-type]
 
     @contextmanager
     def autocast(self, autocast_handler: Any = None) -> Iterator[None]:
-        handler = autocast_handler or self.autocast_handler
-        off = handler is not None and not handler.enabled
-        loop = self._registry.loop
-        with loop.runtime.precision.outside_autocast() if off else loop.autocast():
+        handler = autocast_handler or self.autocast_handler or AutocastKwargs()
+        cache_enabled, loop = handler.cache_enabled, self._registry.loop
+        if cache_enabled is None:  # now, since our autocast sets it as the model's forward has it
+            cache_enabled = torch.is_autocast_cache_enabled()
+        with (
+            loop.autocast() if handler.enabled else torch.autocast(self.device.type, enabled=False),
+            weight_cache.switched(cache_enabled),
+        ):
             yield
 
     def unwrap_model(
@@ -167,6 +176,10 @@ class Protected(_Accelerator):  # type: ignore[misc, valid-type]
         if not keep_fp32_wrapper and self._owner is None:
             entry.detach(_entrance(model))
         return super().unwrap_model(model, keep_fp32_wrapper, *args, **kwargs)
+
+    def save_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        with export.as_loaded(model):
+            return super().save_model(model, *args, **kwargs)
 
     def save_state(self, *args: Any, **kwargs: Any) -> Any:
         """Damaged weights are not saved, and no older folder makes way for doubtful ones."""

@@ -15,6 +15,7 @@ from precision_plugin.integrations.lightning import compat
 from precision_plugin.integrations.lightning.checkpoint_gate import CheckpointGate
 from precision_plugin.integrations.lightning.lr_find import suspend_during_lr_find
 from precision_plugin.integrations.lightning.placement import placement_under
+from precision_plugin.integrations.lightning.weight_cache import cache_of_stock
 from precision_plugin.model import ModelTree
 from precision_plugin.parallel import is_a
 from precision_plugin.patches import Patches
@@ -62,6 +63,7 @@ class LightningAdapter:
         if self.loop is not None and self.runtime.precision.closed:
             self.log = IncidentLog()
         self.follow(UserLoop(Runtime(module, settings or self.settings, log=self.log)))
+        self.runtime.precision.cache_enabled = cache_of_stock(compat.trainer_of(module))
         return self.runtime
 
     def upcast(self, module: nn.Module) -> None:
