@@ -13,7 +13,10 @@ TORCHS_OWN = frozenset(vars(nn.Module()))
 """The attributes that every module has: its children, weights, buffers and hooks."""
 
 PATCHED = frozenset(
-    {"forward", "generate", "compile", "_compiled_call_impl", "__prepare_scriptable__"}
+    {
+        *("forward", "_old_forward", "generate", "compile"),
+        *("_compiled_call_impl", "__prepare_scriptable__"),
+    }
 )
 """Promotions and adapters change these between a capture and its undo, so they are left alone."""
 

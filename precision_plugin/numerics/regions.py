@@ -21,7 +21,7 @@ from precision_plugin.numerics.wrappers import (
     HalfOnly,
     Wrapper,
     autocast,
-    wrapper_behind,
+    wrapper_on,
 )
 from precision_plugin.parallel import is_sharded
 from precision_plugin.patches import Patches
@@ -142,9 +142,10 @@ class Regions:
     def apply(self, plan: Plan) -> None:
         """Put `plan` in force, in place of anything that any guard attached before."""
         self.close()
-        torch.clear_autocast_cache()  # its casts belong to a graph of the old plan
-        self.plan = dict(plan)
-        scopes = self.in_force = self._scopes(plan)
+        scopes = self._scopes(plan)
+        if scopes or self.in_force:
+            torch.clear_autocast_cache()  # its casts belong to a graph of the old plan
+        self.plan, self.in_force = dict(plan), scopes
         wrappers: dict[nn.Module, Wrapper] = {}
         for root in self.tree.tops.values():
             self._assign(root, scopes, scopes.get(ROOT), wrappers)
@@ -167,7 +168,7 @@ class Regions:
             self.apply(before)
 
     def close(self) -> None:
-        found = [wrapper_behind(vars(module).get("forward")) for module in self.tree.names]
+        found = map(wrapper_on, self.tree.names)
         for wrapper in [*self._wrappers, *filter(None, found)]:
             wrapper.detach()
         for module in self.tree.names:

@@ -11,7 +11,7 @@ differs between two wrappers that do the same.
 """
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from inspect import Parameter, signature
@@ -25,8 +25,8 @@ from precision_plugin.errors import PrecisionError
 from precision_plugin.nested import map_tensors
 from precision_plugin.numerics import quantised
 from precision_plugin.numerics.fixed_casts import NoHalfCasts
+from precision_plugin.numerics.fp32_copies import Fp32Copies
 from precision_plugin.numerics.masters import HALF
-from precision_plugin.parallel import is_sharded
 
 ALL_HALF = torch.float64
 """The mark of a model that computes in half because its weights are half.
@@ -76,6 +76,25 @@ def cast(value: Any, sources: tuple[torch.dtype, ...], target: torch.dtype) -> A
     return map_tensors(convert, value)
 
 
+def forward_key(module: nn.Module) -> str:
+    """Return the attribute that holds a module's own `forward`.
+
+    A hook of Accelerate's moves it aside, and loads offloaded weights only for the length of its
+    call. So ours go inside the hook, which is also where a hook that comes later leaves them.
+    """
+    return "_old_forward" if "_old_forward" in vars(module) else "forward"
+
+
+def put_back(module: nn.Module, key: str, previous: Callable[..., Any] | None) -> None:
+    """Give an attribute back to what had it before ours, which may be a method of the class."""
+    if previous is None and key == "_old_forward":  # the hook came after us
+        previous = MethodType(type(module).forward, module)
+    if previous is None:
+        del vars(module)[key]
+    else:
+        vars(module)[key] = previous
+
+
 class Wrapper:
     """Stands in for one module's `forward`."""
 
@@ -83,7 +102,7 @@ class Wrapper:
         self.module = module
         self.device_type = device_type
         self.dtype = dtype
-        self.previous: Callable[..., Any] | None = vars(module).get("forward")
+        self.previous: Callable[..., Any] | None = vars(module).get(forward_key(module))
         self.live = False
 
     @property
@@ -126,17 +145,15 @@ class Wrapper:
         raise NotImplementedError
 
     def attach(self) -> Self:
-        vars(self.module)["forward"] = self.entry
+        vars(self.module)[forward_key(self.module)] = self.entry
         self.live = True
         return self
 
     def detach(self) -> None:
         """Leave the module, or go inert where another library has wrapped this in turn."""
         self.live = False
-        if wrapper_behind(vars(self.module).get("forward")) is self:
-            del vars(self.module)["forward"]
-            if self.previous is not None:
-                vars(self.module)["forward"] = self.previous
+        if wrapper_on(self.module) is self:
+            put_back(self.module, forward_key(self.module), self.previous)
 
 
 def _rebound(maker: Wrapper | None, module: nn.Module) -> Wrapper:
@@ -154,21 +171,27 @@ def wrapper_behind(forward: Any) -> Wrapper | None:
     return owner if isinstance(owner, Wrapper) else None
 
 
+def wrapper_on(module: nn.Module) -> Wrapper | None:
+    return wrapper_behind(vars(module).get(forward_key(module)))
+
+
 class Fp32(Wrapper):
     """Runs a module's own ops in fp32. Its output stays fp32, since it may not fit in half.
 
-    Half weights are not changed. For the length of the call an fp32 copy sits in the instance's
-    `__dict__`, where attribute look-up finds it before the parameter.
+    Half weights and buffers stay half. For the length of the call, fp32 copies stand in for them.
     """
+
+    owners: Sequence[nn.Module] = ()
+    """Whose tensors it copies. In a pickle of 0.2.0, `half_slots` lists the buffers instead."""
 
     def __init__(self, module: nn.Module, device_type: str, owners: list[nn.Module]) -> None:
         super().__init__(module, device_type, torch.float32)
+        self.owners = owners
         # The model may be cast to half later, so every float is listed, whatever it is now.
         self.half_slots = [
-            (owner, kind, key)
+            (owner, "_parameters", key)
             for owner in owners
-            for kind in ("_parameters", "_buffers")
-            for key, tensor in getattr(owner, kind).items()
+            for key, tensor in owner._parameters.items()
             if tensor is not None and tensor.is_floating_point() and not quantised.is_packed(tensor)
         ]
 
@@ -178,24 +201,22 @@ class Fp32(Wrapper):
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         args, kwargs = cast((args, kwargs), HALF, torch.float32)
-        shadowed = []
+        # A buffer may be registered at any time, as a cache often is.
+        buffers = [(owner, "_buffers", key) for owner in self.owners for key in owner._buffers]
+        copies = Fp32Copies()
         try:
-            for owner, kind, key in self.half_slots:
-                original = getattr(owner, kind).get(key)
-                # Until a child is called, its weight is empty under ZeRO 3 and a shard under FSDP.
-                present = original is not None and original.numel() > 0 and not is_sharded(original)
-                if present and original.dtype in HALF and key not in vars(owner):
-                    # torch 2.11 cannot compile an edit of `__dict__`, so a graph uses the slot.
-                    holder = getattr(owner, kind) if torch.compiler.is_compiling() else vars(owner)
-                    shadowed.append((holder, key, holder.get(key), original, owner, kind))
-                    _put_briefly(holder, key, original.float())
+            copies.put_in(self.half_slots + buffers)
             with autocast(self.device_type, torch.float32):
                 return self.compute(args, kwargs)
         finally:
-            for holder, key, before, original, owner, kind in shadowed:
-                if kind == "_buffers" and owner.training and holder.get(key) is not None:
-                    original.data.copy_(holder[key])  # running statistics
-                _put_briefly(holder, key, before)
+            copies.take_out(may_edit_weights=self._may_edit_weights())
+
+    def _may_edit_weights(self) -> bool:
+        """A codebook or a teacher may be updated through `.data`. torch's own layers have none."""
+        if torch.compiler.is_compiling() or not self.module.training:
+            return False
+        is_torchs = type(self.module).__module__.startswith("torch.nn.")
+        return not is_torchs or bool(self.module._modules)
 
 
 class ForcedFp32(Fp32):
@@ -213,21 +234,6 @@ class Dequantised(Fp32):
         if quantised.bits_of(self.module) == 4:
             return quantised.run_4bit(self.module, self.forward, args, kwargs)
         return quantised.run_8bit(self.module, *args, **kwargs)
-
-
-def _put(holder: dict[str, Any], key: str, value: Tensor | None) -> None:
-    if value is None:
-        holder.pop(key, None)
-    else:
-        holder[key] = value
-
-
-def _put_briefly(*args: Any) -> None:
-    """A compiled checkpoint refuses side effects, unless told that they are undone within it."""
-    if torch.compiler.is_compiling():
-        torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(_put, *args)
-    else:
-        _put(*args)
 
 
 class BackToHalf(Wrapper):

@@ -14,7 +14,13 @@ import torch
 from torch import nn
 from torch._dynamo.eval_frame import skip_code
 
-from precision_plugin.numerics.wrappers import autocast, in_mixed_precision, wrapper_behind
+from precision_plugin.numerics.wrappers import (
+    autocast,
+    forward_key,
+    in_mixed_precision,
+    put_back,
+    wrapper_behind,
+)
 from precision_plugin.reporting import serving_messages
 from precision_plugin.reporting.incidents import logger
 from precision_plugin.runtime.compiled import CALL_SLOT, Interceptor
@@ -90,19 +96,19 @@ class Entries:
         own = vars(module)
         own[CALL_SLOT] = self._slots[module] = Slot(module, self, fallback)
         if with_forward and type(module).forward is not nn.Module.forward:
-            own["forward"] = self._forwards[module] = Forward(module, self, fallback)
+            own[forward_key(module)] = self._forwards[module] = Forward(module, self, fallback)
             if type(module).compile is nn.Module.compile:
                 own.setdefault("compile", partial(compile_behind, module))
 
     def keep_only(self, modules: Any) -> None:
         """Leave all other modules, or go inert where another library has wrapped us in turn."""
-        for key, entries in (("forward", self._forwards), (CALL_SLOT, self._slots)):
+        for entries in (self._forwards, self._slots):
             for module in [each for each in entries if each not in modules]:
                 entry, own = entries.pop(module), vars(module)
                 entry.nesting, entry.handle = _DETACHED, None
+                key = CALL_SLOT if isinstance(entry, Slot) else forward_key(module)
                 if own.get(key) is entry:
-                    del own[key]
-                    own.update({} if entry.previous is None else {key: entry.previous})
+                    put_back(module, key, entry.previous)
                 if getattr(own.get("compile"), "func", None) is compile_behind:
                     del own["compile"]
 
@@ -139,10 +145,13 @@ class Slot(Interceptor):
 class Forward:
     """Stands in for a module's `forward`. In a copy of the model it has no server."""
 
+    # With no `__dict__`, since `functools.wraps` would copy it to another library's wrapper.
+    __slots__ = ("__weakref__", "fallback", "handle", "module", "nesting", "previous")
+
     def __init__(self, module: nn.Module, entries: Entries, fallback: Fallback) -> None:
         self.module, self.fallback, self.nesting = module, fallback, entries.nesting
         self.handle: Handler | None = entries.handle
-        self.previous: Callable[..., Any] | None = vars(module).get("forward")
+        self.previous: Callable[..., Any] | None = vars(module).get(forward_key(module))
         if isinstance(self.previous, Forward) and self.previous.handle is None:
             self.previous = self.previous.previous  # a copy's, which this one replaces
 
@@ -157,7 +166,8 @@ class Forward:
         return {"module": self.module, "previous": self.previous, "fallback": fallback}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, nesting=Nesting(), handle=None)
+        self.module, self.previous = state["module"], state["previous"]
+        self.fallback, self.nesting, self.handle = state["fallback"], Nesting(), None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.nesting.inside:
@@ -170,7 +180,7 @@ class Forward:
 
     def _from_front(self, /, *args: Any, **kwargs: Any) -> Any:
         """A promotion's wrapper in front of this has stood aside, for want of autocast."""
-        front: Any = vars(self.module).get("forward")
+        front: Any = vars(self.module).get(forward_key(self.module))
         return (front if wrapper_behind(front) else self._original)(*args, **kwargs)
 
     def _original(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -25,6 +25,7 @@ from precision_plugin.diagnosis.sites import in_backward
 from precision_plugin.errors import SettingsError
 from precision_plugin.isolation.replaying import is_replaying
 from precision_plugin.model import Models, ModelTree, unwrap
+from precision_plugin.numerics.recording import values_are_out_of_reach
 from precision_plugin.numerics.regions import promoted_in
 from precision_plugin.patches import Patches
 from precision_plugin.ranks import process_rank
@@ -36,7 +37,6 @@ from precision_plugin.serving.backward_warning import BackwardWarning
 from precision_plugin.serving.call import ServedCall
 from precision_plugin.serving.call_inputs import CallInputs
 from precision_plugin.serving.checker import Checker
-from precision_plugin.serving.contexts import values_are_out_of_reach
 from precision_plugin.serving.entries import Entries, Fallback
 from precision_plugin.serving.lock import SharedLock
 from precision_plugin.serving.served_precision import Mode, ServedPrecision
