@@ -36,6 +36,10 @@ class Interceptor:
 
     is_for_training = True
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy gets None, also of an RNN or a `LightningModule`, which would keep the slot."""
+        return type(None), ()
+
     def outside(self, wrapper: nn.Module) -> Callable[..., Any] | None:
         """Return what takes the call of a compiled wrapper around the module, if anything."""
         raise NotImplementedError
