@@ -15,7 +15,7 @@ TORCHS_OWN = frozenset(vars(nn.Module()))
 PATCHED = frozenset(
     {
         *("forward", "_old_forward", "generate", "compile"),
-        *("_compiled_call_impl", "__prepare_scriptable__"),
+        *("_compiled_call_impl", "__prepare_scriptable__", "__getstate__"),
     }
 )
 """Promotions and adapters change these between a capture and its undo, so they are left alone."""

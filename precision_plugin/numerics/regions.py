@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from precision_plugin.model import ROOT, ModelTree, lineage, parent_of, unwrap
-from precision_plugin.numerics import quantised, scripting
+from precision_plugin.numerics import quantised, scripting, stand_ins
 from precision_plugin.numerics.masters import HALF
 from precision_plugin.numerics.twins import find_twins
 from precision_plugin.numerics.wrappers import (
@@ -81,6 +81,8 @@ class Regions:
         """The plan, with the exclusions and the twins."""
         self.wrapped: set[nn.Module] = set()
         """The modules that have a wrapper, and their ancestors."""
+        self.has_promotions = False
+        """Whether a copy of the model would need what is in force, to compute as the model does."""
         self.half_only_classes: set[type] = set()
         """Classes that were seen to have no fp32 kernel."""
         self._twins = find_twins(tree.modules, tree.tops)
@@ -154,9 +156,16 @@ class Regions:
         self._wrappers = [wrapper.attach() for wrapper in wrappers.values()]
         names = {each for module in wrappers for each in lineage(self.tree.names[module])}
         self.wrapped = {self.tree.modules[name] for name in names & self.tree.modules.keys()}
+        is_all_fp32 = self.dtype == torch.float32 and not any(map(_may_be_narrow, self.tree.names))
+        self.has_promotions = bool(scopes) and not is_all_fp32
+        for wrapper in self._wrappers:
+            wrapper.is_promotion = self.has_promotions
+        bind = partial if self.has_promotions else stand_ins.Attachment
         for module in self.wrapped:
             if not hasattr(type(module), scripting.HOOK):
-                vars(module)[scripting.HOOK] = partial(scripting.scriptable_copy, module)
+                vars(module)[scripting.HOOK] = bind(scripting.scriptable_copy, module)
+            if not self.has_promotions:
+                stand_ins.filter_copies(module)
 
     @contextmanager
     def trying(self, plan: Plan) -> Iterator[None]:
@@ -174,6 +183,7 @@ class Regions:
         for module in self.tree.names:
             if getattr(vars(module).get(scripting.HOOK), "func", None) is scripting.scriptable_copy:
                 del vars(module)[scripting.HOOK]
+            stand_ins.stop_filtering(module)
         self._wrappers = []
         self._patches.close()
 

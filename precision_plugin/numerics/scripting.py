@@ -7,6 +7,7 @@ import logging
 
 from torch import nn
 
+from precision_plugin.numerics.stand_ins import GET_STATE
 from precision_plugin.numerics.wrappers import HOOK_ID, wrapper_behind
 
 HOOK = "__prepare_scriptable__"
@@ -22,6 +23,7 @@ def scriptable_copy(module: nn.Module) -> nn.Module:
     own["_forward_hooks"] = module._forward_hooks.copy()
     own["_forward_hooks"].pop(HOOK_ID, None)
     del own[HOOK]
+    own.pop(GET_STATE, None)
     if (wrapper := wrapper_behind(own.get("forward"))) is not None:
         del own["forward"]
         own.update({} if wrapper.previous is None else {"forward": wrapper.previous})

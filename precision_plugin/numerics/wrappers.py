@@ -27,6 +27,7 @@ from precision_plugin.numerics import quantised
 from precision_plugin.numerics.fixed_casts import NoHalfCasts
 from precision_plugin.numerics.fp32_copies import Fp32Copies
 from precision_plugin.numerics.masters import HALF
+from precision_plugin.numerics.stand_ins import StandIn
 
 ALL_HALF = torch.float64
 """The mark of a model that computes in half because its weights are half.
@@ -95,8 +96,11 @@ def put_back(module: nn.Module, key: str, previous: Callable[..., Any] | None) -
         vars(module)[key] = previous
 
 
-class Wrapper:
+class Wrapper(StandIn):
     """Stands in for one module's `forward`."""
+
+    is_promotion = True
+    """It is not, if it only marks a run in which all is fp32 as it is."""
 
     def __init__(self, module: nn.Module, device_type: str, dtype: torch.dtype) -> None:
         self.module = module
@@ -104,6 +108,10 @@ class Wrapper:
         self.dtype = dtype
         self.previous: Callable[..., Any] | None = vars(module).get(forward_key(module))
         self.live = False
+
+    @property
+    def goes_into_copies(self) -> bool:
+        return self.live and self.is_promotion
 
     @property
     def entry(self) -> MethodType:

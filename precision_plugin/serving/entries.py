@@ -6,14 +6,14 @@
 import functools
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import nn
 from torch._dynamo.eval_frame import skip_code
 
+from precision_plugin.numerics.stand_ins import Attachment, StandIn, filter_copies, stop_filtering
 from precision_plugin.numerics.wrappers import (
     autocast,
     forward_key,
@@ -48,6 +48,7 @@ class Fallback:
     """What to autocast to, if anything."""
     unchecked: str | None = None
     """The model's class, if the user expects its calls to be checked."""
+    has_promotions: bool = False
 
     def run(self, call: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         if self.unchecked is not None and torch.compiler.is_dynamo_compiling():
@@ -98,7 +99,8 @@ class Entries:
         if with_forward and type(module).forward is not nn.Module.forward:
             own[forward_key(module)] = self._forwards[module] = Forward(module, self, fallback)
             if type(module).compile is nn.Module.compile:
-                own.setdefault("compile", partial(compile_behind, module))
+                own.setdefault("compile", Attachment(compile_behind, module))
+            filter_copies(module)
 
     def keep_only(self, modules: Any) -> None:
         """Leave all other modules, or go inert where another library has wrapped us in turn."""
@@ -111,6 +113,7 @@ class Entries:
                     put_back(module, key, entry.previous)
                 if getattr(own.get("compile"), "func", None) is compile_behind:
                     del own["compile"]
+                stop_filtering(module)
 
     def hidden_by(self, module: nn.Module) -> list[Any]:
         """Return what the entries of `module` stand in front of."""
@@ -142,8 +145,8 @@ class Slot(Interceptor):
         return lambda *args, **kwargs: _hand_over(self, wrapper._call_impl, args, kwargs)
 
 
-class Forward:
-    """Stands in for a module's `forward`. In a copy of the model it has no server."""
+class Forward(StandIn):
+    """Stands in for a module's `forward`. In a copy of a promoted model it has no server."""
 
     # With no `__dict__`, since `functools.wraps` would copy it to another library's wrapper.
     __slots__ = ("__weakref__", "fallback", "handle", "module", "nesting", "previous")
@@ -160,9 +163,14 @@ class Forward:
         """`inspect.signature` follows it."""
         return self.previous or type(self.module).forward.__get__(self.module)
 
+    @property
+    def goes_into_copies(self) -> bool:
+        return self.nesting is not _DETACHED and self.fallback.has_promotions
+
     def __getstate__(self) -> dict[str, Any]:
-        fallback = Fallback(self.fallback.device_type, self.fallback.dtype)
-        fallback = Fallback() if self.nesting is _DETACHED else fallback
+        fallback = (
+            replace(self.fallback, unchecked=None) if self.nesting is not _DETACHED else Fallback()
+        )
         return {"module": self.module, "previous": self.previous, "fallback": fallback}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -110,6 +110,10 @@ class ServedPrecision(Precision):
             return torch.float32
         return self._asked if half is None else half if top in self.regions.wrapped else None
 
+    def has_promotions(self, top: nn.Module) -> bool:
+        regions = self.regions
+        return regions.has_promotions and (top in regions.wrapped or ROOT in regions.in_force)
+
     @property
     def has_new_parts(self) -> bool:
         """Whether modules were added or replaced since the last scan, as by loading a LoRA."""

@@ -207,6 +207,7 @@ class Server:
         for top, fallback in self._fallbacks.items():
             fallback.device_type = self._tree.device.type
             fallback.dtype = self.precision.fixed_dtype(top)
+            fallback.has_promotions = self.precision.has_promotions(top)
 
     def _is_compiled(self, module: nn.Module, function: Callable[..., Any]) -> bool:
         """`function` is the `_call_impl` of a compiled wrapper, if the call came through one."""

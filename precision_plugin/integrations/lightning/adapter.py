@@ -17,6 +17,7 @@ from precision_plugin.integrations.lightning.lr_find import suspend_during_lr_fi
 from precision_plugin.integrations.lightning.placement import placement_under
 from precision_plugin.integrations.lightning.weight_cache import cache_of_stock
 from precision_plugin.model import ModelTree
+from precision_plugin.numerics import stand_ins
 from precision_plugin.parallel import is_a
 from precision_plugin.patches import Patches
 from precision_plugin.recovery.guard_state import GuardState
@@ -77,7 +78,10 @@ class LightningAdapter:
         """
         if not is_a(module.trainer.strategy, "DeepSpeedStrategy"):
             self.upcast(module)
-            self.patches.on_close(module.register_load_state_dict_pre_hook(_upcast_first).remove)
+            hook = module.register_load_state_dict_pre_hook(stand_ins.Attachment(_upcast_first))
+            stand_ins.filter_copies(module)
+            self.patches.on_close(stand_ins.stop_filtering, module)
+            self.patches.on_close(hook.remove)
         elif not module.automatic_optimization:
             raise SettingsError("Under DeepSpeed, SafeMixedPrecision needs automatic optimisation.")
 
