@@ -1,6 +1,6 @@
 """The user's models as one tree of named modules."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -34,6 +34,33 @@ def unwrap(module: nn.Module) -> nn.Module:
         return unwrap(module.module)
     compiled = module._modules.get("_orig_mod")
     return module if compiled is None else unwrap(compiled)
+
+
+class ModuleNames(Mapping[nn.Module, str]):
+    """The first name of each module, by identity: a torchmetrics metric hashes its state."""
+
+    def __init__(self, named: Iterable[tuple[str, nn.Module]]) -> None:
+        self._names: dict[int, str] = {}
+        self._modules: list[nn.Module] = []
+        for name, module in named:
+            if id(module) not in self._names:
+                self._names[id(module)] = name
+                self._modules.append(module)
+
+    def __getitem__(self, module: nn.Module) -> str:
+        return self._names[id(module)]
+
+    def __contains__(self, module: object) -> bool:
+        return id(module) in self._names
+
+    def __iter__(self) -> Iterator[nn.Module]:
+        return iter(self._modules)
+
+    def __len__(self) -> int:
+        return len(self._modules)
+
+    def __reduce__(self) -> tuple[type, tuple[list[tuple[str, nn.Module]]]]:
+        return type(self), ([(name, module) for module, name in self.items()],)
 
 
 class ModelTree:
@@ -74,10 +101,8 @@ class ModelTree:
         self.wrappers.reshard()
         self.aliases = dict(pair for root in self.tops.items() for pair in _walk(*root))
         """Every module under every name that it has."""
-        self.names: dict[nn.Module, str] = {}
+        self.names = ModuleNames(self.aliases.items())
         """The first name of each module, which is the one that we report and save."""
-        for name, module in self.aliases.items():
-            self.names.setdefault(module, name)
         self.modules = {name: module for module, name in self.names.items()}
         self._subtrees: dict[nn.Module, list[nn.Module]] = {}
         self._wrappers_in: dict[nn.Module, Wrappers] = {}
