@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from precision_plugin import nested
 from precision_plugin.isolation.dispatch import run_as_asked
 from precision_plugin.isolation.undo import overwrite
-from precision_plugin.numerics.finite import is_plain
+from precision_plugin.numerics.finite import has_memory, is_plain
 
 _INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -23,14 +23,18 @@ class SavedTensor:
         self.copy: Tensor | None = None
         self.edited = False
         """Whether it is known to have been edited in place."""
+        self.is_lost = False
+        """Whether it could not be read. The step has let go of it, which is not an edit."""
 
     def keep_copy(self, device: torch.device | str | None = None) -> None:
-        if self.copy is None:
+        if self.copy is None and has_memory(self.data):
             self.copy = self.data.to(device, copy=True)
 
     @property
     def repointed(self) -> bool:
         now, then = self.tensor, self.data
+        if not (has_memory(now) and has_memory(then)):
+            return has_memory(then)
         return (now.data_ptr(), now.shape) != (then.data_ptr(), then.shape)
 
     def restore(self) -> None:
@@ -38,13 +42,13 @@ class SavedTensor:
         alike = (self.tensor.device, self.tensor.dtype) == (self.data.device, self.data.dtype)
         if alike and self.repointed:
             self.tensor.data = self.data
-        if self.copy is not None:
+        if self.copy is not None and has_memory(self.data):
             overwrite(self.data, self.copy)
 
 
 def can_be_saved(tensor: Tensor) -> bool:
     """An activation that a module holds on to is replaced by the next step, not edited."""
-    return is_plain(tensor) and tensor.grad_fn is None
+    return is_plain(tensor) and tensor.grad_fn is None and has_memory(tensor)
 
 
 class EditDetector:
@@ -63,19 +67,30 @@ class EditDetector:
             for each, changed, then, now in zip(
                 group, differs, versions, _versions(group), strict=True
             ):
-                each.edited |= changed or then != now
+                each.edited |= (changed or then != now) and not each.is_lost
 
 
 def _checksums(group: Sequence[SavedTensor]) -> Tensor:
-    """Sum the bits as integers of the same width, which wrap around and need no copy."""
     sums = []
     for each in group:
-        values = (
-            torch.view_as_real(each.data.resolve_conj()) if each.data.is_complex() else each.data
-        )
-        words = _INTEGER_OF_SIZE[values.element_size()]
-        sums.append(values.resolve_neg().view(words).sum(dtype=words).long())
+        total = _checksum(each.data)
+        each.is_lost |= total is None
+        sums.append(each.data.new_zeros((), dtype=torch.int64) if total is None else total)
     return torch.stack(sums)
+
+
+def _checksum(tensor: Tensor) -> Tensor | None:
+    """Sum the bits as integers of the same width, which wrap around and need no copy."""
+    if not has_memory(tensor):
+        return None
+    try:
+        values = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+        words = _INTEGER_OF_SIZE[values.element_size()]
+        return values.resolve_neg().view(words).sum(dtype=words).long()
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError:  # stock never reads it, so this must not end the run
+        return None
 
 
 def _versions(group: Sequence[SavedTensor]) -> list[int]:
@@ -90,7 +105,7 @@ class CopyOnWrite(TorchDispatchMode):
     def __init__(self, saved: Iterable[SavedTensor]) -> None:
         super().__init__()
         self._by_storage: dict[int, list[SavedTensor]] = {}
-        for each in saved:
+        for each in filter(lambda each: has_memory(each.data), saved):
             self._by_storage.setdefault(each.data.untyped_storage()._cdata, []).append(each)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

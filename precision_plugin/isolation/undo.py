@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from precision_plugin.isolation import generators
+from precision_plugin.numerics.finite import has_memory, is_plain
 
 Undo = Callable[[], None]
 
@@ -88,7 +89,9 @@ def is_always_saved(buffer: Tensor) -> bool:
 def overwrite(tensor: Tensor, value: Tensor) -> None:
     """Copy in place, without invalidating a graph that has saved `tensor`."""
     with torch.inference_mode(tensor.is_inference()):
-        if tensor.shape == value.shape and 0 not in tensor.stride():
+        if is_plain(tensor) and not has_memory(tensor):
+            tensor.data = value.to(tensor.device, tensor.dtype, copy=True)
+        elif tensor.shape == value.shape and 0 not in tensor.stride():
             tensor.data.copy_(value)
         elif tensor.shape != value.shape or not torch.equal(tensor, value.to(tensor)):
             tensor.data = value.to(tensor, copy=True)  # resized since, or an expanded view

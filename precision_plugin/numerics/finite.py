@@ -67,6 +67,18 @@ def is_plain(tensor: Tensor) -> bool:
     )
 
 
+def has_memory(tensor: Tensor) -> bool:
+    """Whether a plain tensor can still be read.
+
+    The next run of a CUDA graph takes back the memory of its outputs, and code that offloads
+    shrinks a storage to nothing. Either leaves the tensor wherever it was kept.
+    """
+    try:
+        return bool(tensor.data_ptr() and tensor.untyped_storage().nbytes()) or not tensor.numel()
+    except RuntimeError:
+        return False
+
+
 def checksum(tensor: Tensor) -> int:
     """Sum the bits of a float tensor as integers, which is exact on every device."""
     words = torch.int32 if tensor.element_size() >= 4 else torch.int16
