@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.utils.hooks import RemovableHandle
 
-from precision_plugin.isolation.values import differs, refill
+from precision_plugin.isolation.containers import differs, refill
 
 TORCHS_OWN = frozenset(vars(nn.Module()))
 """The attributes that every module has: its children, weights, buffers and hooks."""

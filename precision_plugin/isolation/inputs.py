@@ -5,13 +5,17 @@ two are undone from shallow copies, which are cheap. The third needs a real copy
 copied on first use, and after that only if they have been seen to change.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-_MAX_DEPTH = 6
+from precision_plugin.isolation.containers import attributes_of, differs, refill, shallow_copy
+from precision_plugin.isolation.values import holds_step_state
+
+_MAX_DEPTH = 8
 _MAX_CONTAINERS = 10_000
 _PLAIN = (int, float, str, bytes, type(None))
 
@@ -34,7 +38,8 @@ class Inputs:
         self.fields: list[tuple[str, Tensor]] = []
         """Each tensor, with the expression that reaches it."""
         self._edit_tracker = edit_tracker
-        self._containers: dict[int, tuple[Any, Any]] = {}
+        self._containers: list[tuple[Any, Any]] = []
+        self._seen: set[int] = set()
         for name, value in values.items():
             self._visit(name, value, _MAX_DEPTH)
         # An inference tensor has no version counter, and cannot be edited outside inference mode.
@@ -51,7 +56,7 @@ class Inputs:
 
     @property
     def untouched(self) -> bool:
-        return not self._edited() and not any(_differs(*pair) for pair in self._containers.values())
+        return not self._edited() and not any(differs(*pair) for pair in self._containers)
 
     @property
     def can_be_restored(self) -> bool:
@@ -71,14 +76,11 @@ class Inputs:
         return True
 
     def restore_containers(self) -> None:
-        _refill(self._containers.values())
+        _refill(self._containers)
 
     def capture_containers(self) -> Callable[[], None]:
         """Return what puts the lists, dicts and objects as they are now, after a forward."""
-        now = [
-            (live, list(live) if isinstance(live, list) else dict(live))
-            for live, _ in self._containers.values()
-        ]
+        now = [(live, shallow_copy(live)) for live, _ in self._containers]
         return lambda: _refill(now)
 
     def _edited(self) -> list[int]:
@@ -88,44 +90,51 @@ class Inputs:
         if isinstance(value, Tensor):
             self.fields.append((path, value))
             return
-        if isinstance(value, _PLAIN) or callable(value) or id(value) in self._containers:
+        if isinstance(value, _PLAIN) or id(value) in self._seen or not is_data(value):
             return
         if depth == 0 or len(self._containers) >= _MAX_CONTAINERS:
             return
-        if isinstance(value, list | tuple):
-            if isinstance(value, list):
-                self._containers[id(value)] = value, list(value)
-            if value and isinstance(value[0], _PLAIN) and len(value) > 64:
-                return  # token ids or texts
-            names = getattr(value, "_fields", None)
-            members = [(f".{names[i]}" if names else f"[{i}]", v) for i, v in enumerate(value)]
-        elif isinstance(value, dict):
-            self._containers[id(value)] = value, dict(value)
-            members = [(f"[{key!r}]", member) for key, member in value.items()]
-        elif isinstance(attributes := getattr(value, "__dict__", None), dict):
-            self._containers[id(value)] = attributes, dict(attributes)
-            # A mapping such as UserDict keeps its items in an attribute that nobody types.
-            named = not isinstance(value, Mapping)
-            members = [(f".{key}" if named else "", v) for key, v in attributes.items()]
-        else:
-            return
+        if not isinstance(value, tuple):  # a tuple's id may be that of a dead one
+            self._seen.add(id(value))
+        members = self._save_items(value)
+        if type(value) not in (dict, list, tuple):
+            members += self._save_attributes(value, members)
         for suffix, member in members:
             self._visit(path + suffix, member, depth - 1)
 
+    def _save_items(self, value: Any) -> list[tuple[str, Any]]:
+        if isinstance(value, dict | list | set | deque):
+            self._containers.append((value, shallow_copy(value)))
+        if isinstance(value, dict):
+            return [(f"[{k!r}]", each) for k, each in value.items() if not isinstance(each, _PLAIN)]
+        if not isinstance(value, list | tuple | deque):
+            return []
+        if len(value) > 64 and isinstance(value[0], _PLAIN):
+            return []  # token ids or texts
+        names = getattr(value, "_fields", None)
+        return [(f".{names[i]}" if names else f"[{i}]", each) for i, each in enumerate(value)]
+
+    def _save_attributes(self, value: Any, items: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
+        """Some dicts show their `items` as attributes too."""
+        known, members = {id(each) for _, each in items}, []
+        # A mapping such as UserDict keeps its items in an attribute that nobody types.
+        named = isinstance(value, dict) or not isinstance(value, Mapping)
+        for attributes in attributes_of(value):
+            self._containers.append((attributes, saved := shallow_copy(attributes)))
+            members += [
+                (f".{k}" if named else "", v) for k, v in saved.items() if id(v) not in known
+            ]
+        return members
+
+
+def is_data(value: Any) -> bool:
+    """A batch may be callable, as a graph of torch_geometric is. Code and models are not data."""
+    if not callable(value):
+        return True
+    cls: type = type(value)
+    return not isinstance(value, nn.Module) and holds_step_state(cls)
+
 
 def _refill(pairs: Iterable[tuple[Any, Any]]) -> None:
-    for container, contents in pairs:
-        if isinstance(container, list):
-            container[:] = contents
-        elif _differs(container, contents):
-            for key in container.keys() - contents.keys():
-                del container[key]
-            for key, member in contents.items():
-                container.pop(key, None)  # to keep the order
-                container[key] = member
-
-
-def _differs(live: Any, saved: Any) -> bool:
-    if isinstance(live, list):
-        live, saved = dict(enumerate(live)), dict(enumerate(saved))
-    return live.keys() != saved.keys() or any(live[key] is not saved[key] for key in saved)
+    for live, saved in pairs:
+        refill(live, saved)

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from precision_plugin.isolation import generators
+from precision_plugin.isolation.containers import attributes_of, differs, refill, shallow_copy
 from precision_plugin.isolation.tensors import SavedTensor, can_be_saved
 
 CONSTANT_TYPES = frozenset({int, float, bool, str, bytes, type(None), torch.dtype, torch.device})
@@ -85,24 +86,26 @@ class SavedValue:
     def _save_members(self, value: Any) -> Iterable[Any]:
         """Save a container or an object, and return what it holds."""
         if isinstance(value, dict | list | set | deque):
-            saved = dict(value.items()) if isinstance(value, dict) else list(value)
-            self._containers.append((value, saved))
-            members = list(saved.values()) if isinstance(saved, dict) else saved
-            return members if len(members) <= _MAX_MEMBERS else ()
+            return self._save_container(value)
         if isinstance(value, tuple):
             return value if len(value) <= _MAX_MEMBERS else ()
         cls: type = type(value)
-        if not _holds_step_state(cls):
+        if not holds_step_state(cls):
             return ()
-        attributes = getattr(value, "__dict__", None)
-        if not isinstance(attributes, dict):
+        views = attributes_of(value)
+        if any(isinstance(each, _SHARED_WITH_OTHERS) for view in views for each in view.values()):
             return ()
-        shared = any(isinstance(each, _SHARED_WITH_OTHERS) for each in attributes.values())
-        return () if shared else self._save_members(attributes)
+        return [member for view in views for member in self._save_container(view)]
+
+    def _save_container(self, live: Any) -> Iterable[Any]:
+        self._containers.append((live, saved := shallow_copy(live)))
+        members = list(saved.values()) if isinstance(saved, dict) else saved
+        return members if len(members) <= _MAX_MEMBERS else ()
 
 
 @functools.lru_cache(maxsize=4096)
-def _holds_step_state(cls: type) -> bool:
+def holds_step_state(cls: type) -> bool:
+    """Whether its objects are data, which a replay may put back."""
     if issubclass(cls, _CODE + _SHARED_WITH_OTHERS):
         return False
     ours = nn.Module.__module__.rpartition(".")[0]  # torch's layers, but not DDP
@@ -111,28 +114,6 @@ def _holds_step_state(cls: type) -> bool:
         and not each.__module__.startswith(ours)
         for each in cls.__mro__
     )
-
-
-def differs(live: Any, saved: Any) -> bool:
-    """Whether a container holds other objects than its shallow copy does."""
-    if len(live) != len(saved):
-        return True
-    if isinstance(saved, dict):
-        return any(key not in live or live[key] is not member for key, member in saved.items())
-    if isinstance(live, set):
-        return not live.issuperset(saved)
-    return any(now is not then for now, then in zip(live, saved, strict=True))
-
-
-def refill(live: Any, saved: Any) -> None:
-    """Make a container hold what its shallow copy does, in the same order."""
-    if differs(live, saved):
-        live.clear()
-        if isinstance(saved, dict):
-            for key, member in saved.items():  # `Counter.update` would add, and others refuse
-                live[key] = member
-        else:
-            (live.update if isinstance(live, set) else live.extend)(saved)
 
 
 def _is_generator(value: Any) -> bool:

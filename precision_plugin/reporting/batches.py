@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from precision_plugin import nested
-from precision_plugin.isolation.inputs import Inputs
+from precision_plugin.isolation.containers import attributes_of
+from precision_plugin.isolation.inputs import Inputs, is_data
 
 FORMAT = 1
 MAX_FILES = 5
@@ -81,16 +82,16 @@ def _in_builtins(value: Any, copies: dict[int, Tensor], depth: int) -> Any:
     """Return what `weights_only=True` can load. Whatever has no such form becomes None."""
     if type(value) in _PLAIN:
         return value
-    if isinstance(value, Tensor) or callable(value) or depth == 0:
+    if isinstance(value, Tensor) or not is_data(value) or depth == 0:
         return copies.get(id(value))
     pairs = nested.items(value)
     if isinstance(value, list | tuple):
         members = [_in_builtins(member, copies, depth - 1) for _, member in pairs]
         return members if isinstance(value, list) else tuple(members)
     if not (pairs or isinstance(value, Mapping)):
-        if not hasattr(value, "__dict__"):
+        if not (views := attributes_of(value)):
             return None
-        pairs = list(vars(value).items())
+        pairs = [pair for view in views for pair in view.items()]
     return {
         key if type(key) in _PLAIN else str(key): _in_builtins(member, copies, depth - 1)
         for key, member in pairs

@@ -6,9 +6,9 @@ import torch
 from torch import nn
 
 from precision_plugin.isolation import generators
+from precision_plugin.isolation.containers import differs
 from precision_plugin.isolation.tensors import EditDetector, SavedTensor, can_be_saved
 from precision_plugin.isolation.undo import is_always_saved, is_metric
-from precision_plugin.isolation.values import differs
 
 
 class WriteDetector:
