@@ -69,7 +69,8 @@ FUNCTIONS = {
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_shadows_equal_a_run_in_fp32(name, monkeypatch):
-    monkeypatch.setattr(attention, "_SCORES_AT_ONCE", 200)
+    monkeypatch.setattr(attention, "_SCORES_AT_ONCE", 80)
+    monkeypatch.setattr(attention, "_QUERIES_AT_ONCE", 3)
 
     def run(x):
         output = FUNCTIONS[name](x)
