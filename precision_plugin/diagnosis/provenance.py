@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -25,6 +25,8 @@ _MAX_ROWS = 8
 _LONGEST_CHECK = 12
 """An exception within this many ops of a use of a non-finite value is taken to be about it."""
 _RECEIVED = Origin(Kind.RECEIVED)
+_WORKSPACES = frozenset({"reserve", "workspace"})
+"""Arguments that a forward laid out for its own dtype, as a fused RNN's does."""
 
 
 @dataclass
@@ -71,6 +73,7 @@ class Provenance:
 
     def add_ops(self, ops: Sequence[Op]) -> None:
         """This takes two host reads: all the outputs, and then the inputs that matter."""
+        ops = [_without_logsumexp(op) for op in ops]
         Reading.fetch_all(each for op in ops for each in op.outputs)
         spoilt = {each.storage for op in ops for each in op.outputs if each.is_bad}
         Reading.fetch_all(
@@ -147,17 +150,38 @@ def _born(op: Op, dtype: torch.dtype) -> Origin:
         return born(Kind.MASK)
     if dtype not in HALF:
         return born(Kind.INVALID)
-    if func._schema.is_mutable or torch.Tag.nondeterministic_seeded in func.tags:
-        return born(Kind.OVERFLOW)  # it cannot be run again to find out
+    if not _can_run_again_in_fp32(func):
+        return born(Kind.OVERFLOW)
     try:
         wide_args, wide_kwargs = cast((args, kwargs), HALF, torch.float32)
         if wide_kwargs.get("dtype") in HALF:
             wide_kwargs = {**wide_kwargs, "dtype": torch.float32}
         magnitude = float(next(tensors(func(*wide_args, **wide_kwargs))).abs().max())
-    except RuntimeError:  # no fp32 kernel, or no room
+    except Exception:  # no room, or no fp32 kernel: Triton and Python wrappers raise what they like
         return born(Kind.OVERFLOW)
     finite = math.isfinite(magnitude)
     return born(Kind.OVERFLOW, magnitude=magnitude) if finite else born(Kind.INVALID)
+
+
+def _can_run_again_in_fp32(func: Any) -> bool:
+    if func._schema.is_mutable or torch.Tag.nondeterministic_seeded in func.tags:
+        return False
+    return _WORKSPACES.isdisjoint(each.name for each in func._schema.arguments)
+
+
+def _without_logsumexp(op: Op) -> Op:
+    """Leave out what fused attention saves for its backward, which has infinities on purpose.
+
+    The efficient kernel pads it with +inf to a multiple of 32, and others mark masked rows so.
+    """
+    if (schema := getattr(op.func, "_schema", None)) is None or "attention" not in schema.name:
+        return op
+    for argument, value in zip(schema.arguments, op.args, strict=False):
+        if argument.name == "logsumexp":
+            saved = Reading(value).storage
+            return replace(op, inputs=[each for each in op.inputs if each.storage is not saved])
+    saves_one = any("logsumexp" in each.name.replace("_", "") for each in schema.returns)
+    return replace(op, outputs=op.outputs[:1]) if saves_one else op
 
 
 def _ranked(origins: Iterable[Origin]) -> list[Origin]:

@@ -107,6 +107,18 @@ def test_a_half_only_module_that_overflows_is_named():
     assert "cannot be promoted" in incident.message
 
 
+@torch.library.custom_op("stand_ins::square", mutates_args=())
+def square_in_half(x: torch.Tensor) -> torch.Tensor:
+    assert x.dtype == torch.float16
+    return x * x
+
+
+def test_a_custom_op_that_asserts_its_dtype_has_no_fp32_kernel():
+    guard, result = one_step(build(gain=3000, middle=Apply(lambda x: square_in_half(x.detach()))))
+    assert not result.applied
+    assert "middle overflowed fp16 in square" in only(guard, "skip").message
+
+
 class NumpyGain(torch.autograd.Function):
     """Like a Triton kernel, it writes its results where the dispatcher does not see."""
 
