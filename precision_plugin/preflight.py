@@ -21,7 +21,7 @@ from precision_plugin.diagnosis.search import NoRepair, find_repair
 from precision_plugin.errors import PrecisionError, SettingsError
 from precision_plugin.isolation.inputs import InplaceEditTracker, Inputs
 from precision_plugin.isolation.save_point import Isolation
-from precision_plugin.isolation.undo import capture_rng, chain_undo
+from precision_plugin.isolation.undo import chain_undo
 from precision_plugin.model import ROOT, Models, ModelTree, lineage
 from precision_plugin.numerics import gradients
 from precision_plugin.numerics.regions import Regions, Scope, promoted_in
@@ -56,8 +56,9 @@ def audit(
             return _loss_in(loss_fn(batch))
 
     inputs = Inputs({"batch": batch}, InplaceEditTracker())
-    micro_batch = MicroBatch(forward, inputs, capture_rng(tree.devices))
-    replay = Replay(Isolation(tree), ALONE, [micro_batch], chain_undo(), lambda: leaves)
+    isolation = Isolation(tree)
+    micro_batch = MicroBatch(forward, inputs, isolation.capture_rng())
+    replay = Replay(isolation, ALONE, [micro_batch], chain_undo(), lambda: leaves)
     with torch.enable_grad(), closing(regions), keeping_real_run(replay, with_gradients=True):
         try:
             return _Preflight(regions, replay, any(leaf.requires_grad for leaf in leaves)).run()

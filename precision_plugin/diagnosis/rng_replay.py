@@ -14,6 +14,7 @@ from torch import Tensor
 
 from precision_plugin.diagnosis.modes import OpMode
 from precision_plugin.isolation.dispatch import run_as_asked
+from precision_plugin.isolation.generators import move_to, state_of
 
 aten = torch.ops.aten
 
@@ -66,33 +67,19 @@ class _Reuse(OpMode):
             return run_as_asked(func, args, kwargs)
         sample = args[0] if isinstance(args[0], Tensor) else None
         device = torch.device(kwargs.get("device") or getattr(sample, "device", "cpu"))
-        state = bytes(_get_state(device).tolist())
+        state = bytes(state_of(device).tolist())
         result = func(*args, **kwargs)
         is_dropout = func is aten.native_dropout.default
         drawn = result[1] if is_dropout else result
         key = func, drawn.shape, device
         if (key, state) not in self.by_state:
             if not self.unused[key]:
-                self.recorded[key].append(_Draw(drawn.to("cpu", copy=True), _get_state(device)))
+                self.recorded[key].append(_Draw(drawn.to("cpu", copy=True), state_of(device)))
                 self.unused[key].append(self.recorded[key][-1])
             self.by_state[key, state] = self.unused[key].popleft()
         draw = self.by_state[key, state]
-        _set_state(device, draw.state_after)
+        move_to(device, draw.state_after)
         drawn.copy_(draw.values)
         if is_dropout and args[1] < 1 and args[2] is not False:
             result[0].copy_(args[0] * drawn * (1 / (1 - args[1])))
         return result
-
-
-def _get_state(device: torch.device) -> Tensor:
-    if device.type == "cpu":
-        return torch.get_rng_state()
-    state: Tensor = torch.get_device_module(device).get_rng_state(device)
-    return state
-
-
-def _set_state(device: torch.device, state: Tensor) -> None:
-    if device.type == "cpu":
-        torch.set_rng_state(state)
-    else:
-        torch.get_device_module(device).set_rng_state(state, device)

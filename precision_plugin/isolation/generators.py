@@ -35,7 +35,7 @@ _NUMPY = _NumpyState()
 def get_states(devices: Sequence[torch.device]) -> dict[str, Any]:
     states = {"cpu": torch.get_rng_state(), "python": random.getstate()}
     for key, device in _accelerators(devices).items():
-        states[key] = torch.get_device_module(device).get_rng_state(device)
+        states[key] = state_of(device)
     if numpy_random := sys.modules.get("numpy.random"):
         states["numpy"] = _NUMPY.state(numpy_random)
     return states
@@ -49,6 +49,25 @@ def set_states(devices: Sequence[torch.device], states: dict[str, Any]) -> None:
             torch.get_device_module(device).set_rng_state(states[key], device)
     if "numpy" in states and (numpy_random := sys.modules.get("numpy.random")):
         numpy_random.set_state(states["numpy"])
+
+
+def state_of(device: torch.device) -> torch.Tensor:
+    if device.type == "cpu":
+        return torch.get_rng_state()
+    state: torch.Tensor = torch.get_device_module(device).get_rng_state(device)
+    return state
+
+
+def move_to(device: torch.device, state: torch.Tensor) -> None:
+    """Set one generator as drawing from it would. See [Note: cuDNN's dropout state]."""
+    if device.type == "cpu":
+        torch.set_rng_state(state)
+    elif device.type == "cuda" and torch.cuda.default_generators:
+        # This is a second generator on the same state, and it is the one that takes the mark.
+        index = torch.cuda.current_device() if device.index is None else device.index
+        torch.cuda.default_generators[index].graphsafe_get_state().set_state(state)
+    else:
+        torch.get_device_module(device).set_rng_state(state, device)
 
 
 def same(first: Any, second: Any) -> bool:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from precision_plugin.isolation import undo
+from precision_plugin.isolation import rnn_dropout, undo
 from precision_plugin.isolation.attributes import (
     PATCHED,
     TORCHS_OWN,
@@ -58,6 +58,7 @@ class Isolation:
 
     def rescan(self) -> None:
         self._metrics = list(filter(undo.is_metric, self.tree.names))
+        self._rnns = list(filter(rnn_dropout.has_dropout, self.tree.names))
         self._holders: dict[int, Any] = {id(module): module for module in self.tree.names}
         self._holders |= {id(owner): owner for owner in self.owners}
         self._written = {
@@ -68,6 +69,9 @@ class Isolation:
         self._rewritten: set[int] = set()
         """The ids of the holders whose attributes a run has been seen to set."""
         self._saved_each_step: dict[nn.Module | None, list[nn.Module]] = {}
+
+    def capture_rng(self) -> Undo:
+        return undo.capture_rng(self.tree.devices, self._rnns)
 
     def capture_statistics(self, modules: Collection[nn.Module] | None = None) -> Undo:
         """Capture what a skipped step must not count in: small buffers, metrics and logs."""
@@ -243,7 +247,7 @@ class SavePoint:
 
     def save_hooks_and_generators(self) -> None:
         self._attributes.save_hooks()
-        self._restore_rng = undo.capture_rng(self._isolation.tree.devices)
+        self._restore_rng = self._isolation.capture_rng()
 
     def _tensors(self) -> list[SavedTensor]:
         return [each for value in self._values.values() for each in value.tensors]

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from precision_plugin.isolation import generators
+from precision_plugin.isolation import generators, rnn_dropout
 from precision_plugin.numerics.finite import has_memory, is_plain
 
 Undo = Callable[[], None]
@@ -31,8 +31,10 @@ def chain_undo(*undos: Undo) -> Undo:
     return undo
 
 
-def capture_rng(devices: Sequence[torch.device]) -> Undo:
-    return partial(generators.set_states, devices, generators.get_states(devices))
+def capture_rng(devices: Sequence[torch.device], rnns: Sequence[nn.Module] = ()) -> Undo:
+    """`rnns` are those with dropout, which cuDNN draws from a state of its own."""
+    undo = partial(generators.set_states, devices, generators.get_states(devices))
+    return chain_undo(undo, *rnn_dropout.capture(rnns)) if rnns else undo
 
 
 def unless_drawn_from(undo_rng: Undo, devices: Sequence[torch.device]) -> Undo:

@@ -12,7 +12,6 @@ from precision_plugin.auditing.half_buffers import widen_buffers
 from precision_plugin.diagnosis import error_kinds
 from precision_plugin.diagnosis.replay import MicroBatch, Replay
 from precision_plugin.errors import RecoveryError, SettingsError
-from precision_plugin.isolation import undo
 from precision_plugin.isolation.inputs import InplaceEditTracker
 from precision_plugin.isolation.save_point import Isolation
 from precision_plugin.isolation.undo import Undo, chain_undo
@@ -330,7 +329,7 @@ class Runtime:
         return Replay(self.isolation, self.ranks, batches, rewind, measured or self.state.measured)
 
     def capture_rng(self) -> Undo:
-        return undo.capture_rng(self.tree.devices)
+        return self.isolation.capture_rng()
 
     def capture_all(self, modules: Iterable[nn.Module] | None = None) -> Undo:
         """Capture the generators, small buffers, metrics and logs."""
