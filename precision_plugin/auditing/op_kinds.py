@@ -31,6 +31,7 @@ class OpKind(Enum):
     DROPOUT = auto()
     ATTENTION = auto()
     BATCH_NORM = auto()
+    RNN_BACKWARD = auto()
 
 
 _ATTENTION = " ".join(
@@ -41,6 +42,7 @@ _ATTENTION = " ".join(
     )
     for direction in ("", "_backward")
 )
+_EFFICIENT_ATTENTION = "_efficient_attention_forward _efficient_attention_backward"
 _ARITHMETIC = """
     mm addmm bmm baddbmm addbmm mv addmv dot addr _addmm_activation _euclidean_dist
     convolution convolution_backward
@@ -87,7 +89,8 @@ _KINDS = {
         OpKind.COMPARISON: "gt ge lt le eq ne bucketize searchsorted",
         OpKind.SELECTION: "topk sort argmax argmin max min kthvalue median",
         OpKind.DROPOUT: "native_dropout",
-        OpKind.ATTENTION: _ATTENTION,
+        OpKind.ATTENTION: f"{_ATTENTION} {_EFFICIENT_ATTENTION}",
+        OpKind.RNN_BACKWARD: "_cudnn_rnn_backward",
         OpKind.BATCH_NORM: "native_batch_norm cudnn_batch_norm _native_batch_norm_legit",
     }.items()
     for name in names.split()

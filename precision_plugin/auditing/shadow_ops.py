@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from precision_plugin.auditing import constants, discrete
+from precision_plugin.auditing import constants, discrete, fused_rnn
 from precision_plugin.auditing.attention import shadow_attention
 from precision_plugin.auditing.call_stack import OpPlace
 from precision_plugin.auditing.op_kinds import OpFacts, OpKind
@@ -78,6 +78,10 @@ class ShadowOps:
             self.recorder.hiding.add(call)
         if op.kind is OpKind.BATCH_NORM and self._is_worth_it(op, []):
             self._batch_norm(op)
+        elif op.kind is OpKind.RNN_BACKWARD and self._is_worth_it(op, []):
+            op.exact = fused_rnn.shadow_rnn_backward(op.func, op.named, self.shadows.read)
+        elif "c10d" in op.func.namespace:
+            self.shadows.leave_room_outside_torch()
         elif op.facts.written and op.kind is OpKind.ARITHMETIC and source is not None:
             self._in_place(op, source)
         if op.facts.written and not op.updated:
@@ -92,6 +96,8 @@ class ShadowOps:
             self._note_range(op, tensor, self.shadows.read(tensor))
         if op.kind is OpKind.BATCH_NORM:
             exact = op.exact
+        elif op.kind is OpKind.RNN_BACKWARD:
+            result, exact = fused_rnn.gradients_in(result), op.exact
         elif op.kind is OpKind.OPAQUE or op.facts.written or not self._is_worth_it(op, outputs):
             return
         else:
@@ -124,7 +130,7 @@ class ShadowOps:
         if op.kind is OpKind.SELECTION:
             return self._selection(op, outputs)
         if op.kind is OpKind.ATTENTION:
-            return shadow_attention(op.named, result, self.shadows.read)
+            return shadow_attention(op.named, result, self.shadows.read, op.facts.name)
         if op.kind is OpKind.DROPOUT:
             source, rate, training = op.args
             gain = 1 if training is False else 1 / (1 - rate) if rate < 1 else 0

@@ -19,6 +19,8 @@ from precision_plugin.numerics.masters import HALF
 FLOATS = (*HALF, torch.float32, torch.float64)
 
 _HOST_BUDGET = 2**31
+_LEFT_OUTSIDE_TORCH = 1 / 32
+"""The share of a GPU that must be free when a collective starts."""
 _FINGERPRINT = 32
 _ALWAYS_WIDENED = 2**20
 _SAME_WIDTH = {2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -71,6 +73,8 @@ class Shadows:
         self.used = self.peak = 0
         self._by_storage: OrderedDict[int, Shadow] = OrderedDict()
         self._borrowers: dict[int, list[int]] = {}
+        self._gpus: set[torch.device] = set()
+        """Those on which shadows have been made since the last `clear`."""
 
     def find(self, tensor: Tensor) -> Shadow | None:
         storage = tensor.untyped_storage()
@@ -171,9 +175,20 @@ class Shadows:
         return 4 * elements <= self.budget // 2
 
     def clear(self) -> None:
+        """Free everything. cuBLAS and NCCL cannot use memory that is left in torch's cache."""
         self._by_storage.clear()
         self._borrowers.clear()
         self.used = 0
+        if self._gpus:
+            self._gpus.clear()
+            torch.cuda.empty_cache()
+
+    def leave_room_outside_torch(self) -> None:
+        """Call before a collective. NCCL allocates on first use, and cannot be tried again."""
+        if any(map(_is_nearly_full, self._gpus)):
+            torch.cuda.empty_cache()
+        if any(map(_is_nearly_full, self._gpus)):
+            self.shrink()
 
     def shrink(self) -> bool:
         """Free everything, and hold half as much from now on. Returns whether anything was held."""
@@ -184,6 +199,8 @@ class Shadows:
     def _add(self, tensor: Tensor, values: Tensor, maker: ModuleCall, cost: int) -> Shadow:
         storage = tensor.untyped_storage()
         self._drop(key := storage._cdata)
+        if values.is_cuda:
+            self._gpus.add(values.device)
         while self._by_storage and self.used + cost > self.budget:
             self._drop(next(iter(self._by_storage)))
         finalizer = weakref.ref(storage, partial(self._drop, key))
@@ -216,6 +233,11 @@ def restart_if_overwritten(shadow: Shadow, tensor: Tensor) -> None:
     real = tensor.as_strided(shadow.values.shape, (1,), 0)
     shadow.values = torch.where((now != shadow.fingerprint).any(), real, shadow.values)
     shadow.fingerprint, shadow.shared = now, False
+
+
+def _is_nearly_full(gpu: torch.device) -> bool:
+    free, total = torch.cuda.mem_get_info(gpu)
+    return free < _LEFT_OUTSIDE_TORCH * total
 
 
 def _storage_size(tensor: Tensor) -> int:
