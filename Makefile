@@ -30,11 +30,9 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.dev
 	$(BIN)/python benchmarks
 
-# With the packages that PYTHON already has, so that it needs no network.
+# With the packages that PYTHON already has, so that it needs no network. It writes gpu-results.md.
 gpu:
-	PYTHONPATH=. $(PYTHON) -c 'import torch; print(torch.cuda.get_device_name())'
-	PYTHONPATH=. $(PYTHON) -m pytest tests/gpu
-	PYTHONPATH=. $(PYTHON) benchmarks
+	$(PYTHON) -m tests.gpu
 
 # Each `>=` in pyproject.toml becomes `==`. That brings NumPy 1, which a later pyarrow refuses, and
 # would bring TRL 1.15, whose trainers call a Triton kernel even on a CPU.

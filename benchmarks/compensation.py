@@ -10,11 +10,10 @@ import statistics
 import time
 from collections.abc import Callable, Iterable
 from functools import partial
+from importlib.util import find_spec
 
 import models
-import optimi
 import torch
-import torchao.optim
 from memory import peak_of
 from timing import DEVICE, GPU, machine, seconds
 from torch import Tensor, nn
@@ -31,12 +30,21 @@ class Derived(AdamW):
     """It stands for an optimizer that the guard has never seen."""
 
 
+def kahan(weights: Iterable[Tensor]) -> Optimizer:
+    import optimi
+
+    return optimi.AdamW(weights, lr=RATE, kahan_sum=True)
+
+
+def stochastic(weights: Iterable[Tensor]) -> Optimizer:
+    import torchao.optim
+
+    return torchao.optim._AdamW(weights, lr=RATE, bf16_stochastic_round=True)
+
+
 RIVALS: dict[str, tuple[Make, bool | str | None]] = {
-    "optimi, Kahan": (partial(optimi.AdamW, lr=RATE, kahan_sum=True), None),
-    "torchao, stochastic": (
-        partial(torchao.optim._AdamW, lr=RATE, bf16_stochastic_round=True),
-        None,
-    ),
+    **({"optimi, Kahan": (kahan, None)} if find_spec("optimi") else {}),
+    **({"torchao, stochastic": (stochastic, None)} if find_spec("torchao") else {}),
     "plain bf16, fused": (partial(AdamW, lr=RATE, fused=True), None),
     "fp32 masters, fused": (partial(AdamW, lr=RATE, fused=True), True),
     "compensated": (partial(AdamW, lr=RATE), "compensated"),
@@ -77,10 +85,10 @@ def cpu_seconds(work: Callable[[], object]) -> float:
 
 
 def compare(work: models.Workload, clock: Callable[[Callable[[], object]], float]) -> None:
-    """Each rival takes turns with optimi, so that only two are in memory at once."""
+    """Each rival takes turns with the first, so that only two are in memory at once."""
     print(f"One optimizer step: {work}".partition(", batch")[0])
-    print(f"  {'':26}{'time':>11}{'/ optimi':>10}{'bytes each':>12}{'peak':>9}")
-    base = Contender(work.model(), *RIVALS["optimi, Kahan"])
+    print(f"  {'':26}{'time':>11}{'/ first':>10}{'bytes each':>12}{'peak':>9}")
+    base = Contender(work.model(), *next(iter(RIVALS.values())))
     for name, rival in RIVALS.items():
         other = Contender(work.model(), *rival)
         pairs = [(clock(other.optimizer.step), clock(base.optimizer.step)) for _ in range(ROUNDS)]

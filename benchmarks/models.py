@@ -101,6 +101,22 @@ class Crowd(nn.Module):
         return self.tower(x)
 
 
+class ResNet50(nn.Module):
+    def __init__(self) -> None:
+        import transformers
+
+        super().__init__()
+        config = transformers.ResNetConfig(num_labels=1000)
+        self.net = transformers.ResNetForImageClassification(config)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.net(images, labels=torch.arange(len(images), device=images.device)).loss
+
+
+def resnet() -> Workload:
+    return Workload(ResNet50, torch.randn(16, 64, 3, 224, 224, device=DEVICE))
+
+
 def gpt2() -> Gpt:
     return Gpt(50304, 768, 12, 1024)
 

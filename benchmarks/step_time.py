@@ -17,8 +17,10 @@ CASES = {
     "crowd": (lambda: models.crowd(2665), torch.float16, 2000),
     "heavy-mlp": (lambda: models.mlp(2048, 6, 1), torch.float16, 300),
     "gpt": (models.gpt, torch.bfloat16, 1000),
-    **({"gpt-fp16": (models.gpt, torch.float16, 1000)} if GPU else {}),
 }
+if GPU:
+    CASES["gpt-fp16"] = (models.gpt, torch.float16, 1000)
+    CASES["resnet"] = (models.resnet, torch.bfloat16, 1000)
 
 
 def warm_up(work: Workload, dtype: torch.dtype) -> None:

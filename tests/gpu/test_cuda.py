@@ -24,8 +24,6 @@ from tests.helpers.kit import (
     sgd,
 )
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-
 
 def test_a_repair_keeps_the_dropout_mask_of_the_attempt():
     masks = []

@@ -14,8 +14,6 @@ from tests.helpers.hub import tiny_llama
 from tests.helpers.kit import actions, adam, batches, build, output_dtypes
 from tests.helpers.pair import environment
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-
 ROWS = [dict.fromkeys(["input_ids", "labels"], torch.arange(8) + row) for row in range(6)]
 
 

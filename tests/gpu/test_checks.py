@@ -1,0 +1,33 @@
+"""The script behind `make gpu`."""
+
+import time
+
+import torch
+
+from tests.gpu import checks
+from tests.gpu.checks import CHECKS, ROOT, TO_STOP, Check, run_all
+
+
+def test_the_list_fits_in_ten_minutes_and_leaves_out_no_test():
+    assert sum(check.seconds for check in CHECKS) <= 590
+    files = {ROOT / each for check in CHECKS for each in check.arguments if each.endswith(".py")}
+    assert all(file.exists() for file in files)
+    left_out = {file.stem for file in set(ROOT.glob("tests/gpu/test_*.py")) - files}
+    assert left_out == {"test_checks", "test_memory"}  # that one needs the simulated device
+
+
+def test_it_goes_on_after_a_failure_a_crash_and_a_hang(simulated, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTEST_PLUGINS", "tests.simulated_cuda.plugin")
+    page, start = tmp_path / "results.md", time.monotonic()
+    listed = [
+        Check("Hangs", TO_STOP + 1, ["-c", "import time; print('so far'); time.sleep(600)"]),
+        Check("Fails", 30, ["-c", "raise ValueError('wrong answer')"]),
+        Check("Crashes", 30, ["-c", "import os; os.kill(os.getpid(), 9)"]),
+        Check("Works", 300, [*checks.tests("cuda"), "-k", "keeps_the_dropout_mask"]),
+    ]
+    assert not run_all(listed, page)
+    assert time.monotonic() - start < 400
+    text = page.read_text()
+    rows = ["| Hangs | OUT OF TIME |", "| Fails | FAILED |", "| Crashes | FAILED |"]
+    rows += ["| Works | passed |", "so far", "ValueError: wrong answer", "1 passed"]
+    assert [each for each in [*rows, "Simulated GPU", torch.__version__] if each not in text] == []
