@@ -42,8 +42,8 @@ class Ranks:
         self._group = group
         self.rank: int = group.rank() if group else 0
         self.size: int = group.size() if group else 1
-        self.has_news: Callable[[], bool] = bool
-        """Whether this rank has something to share. The answer goes along with every sum."""
+        self.news: dict[str, Callable[[], bool]] = {}
+        """By topic, whether this rank has something to share. That goes along with every sum."""
         self.heard_news = False
         """Whether any rank had, at the latest sum."""
 
@@ -59,7 +59,8 @@ class Ranks:
         """Sum up to four floats over the ranks. If a rank came with an error, all raise that."""
         if self.size == 1:
             return list(figures)
-        padded = [0, self.has_news(), *figures, *[0] * _WIDTH][:_WIDTH]
+        has_news = any(each() for each in self.news.values())
+        padded = [0, has_news, *figures, *[0] * _WIDTH][:_WIDTH]
         failed, news, *sums = self._sum(
             torch.tensor(padded, dtype=torch.float64, device="cpu")
         ).tolist()

@@ -25,7 +25,7 @@ from precision_plugin.recovery.loss_monitor import LossMonitor
 from precision_plugin.recovery.loss_rise import Baseline, LossRise
 from precision_plugin.recovery.snapshots import Snapshot, Snapshots
 from precision_plugin.recovery.training_state import TrainingState
-from precision_plugin.recovery.weight_growth import Norms, growth, weight_norms
+from precision_plugin.recovery.weight_growth import Norms, greatest_growth, growth, weight_norms
 from precision_plugin.reporting import rollback_messages as messages
 
 
@@ -51,6 +51,7 @@ _WEAK_STEPS = 5
 _PATIENCE = 50
 """For how many raised steps snapshots wait for a verdict, and "eager" skips spikes."""
 _SUSPECT_GROWTH = 2
+_WRECK_GROWTH = 4
 _RELAPSE_STEPS = 200
 """For this long after a blow-up, a rise need not last, and the weights need not have grown."""
 _RECENT_LOSSES = 20
@@ -118,6 +119,27 @@ class DivergenceDetector:
         """Whether no loss is in doubt. Optimizers may take turns, each with a loss of its own."""
         recent = step - len(self._losses)
         return not any(x.in_doubt and x.monitor.step >= recent for x in self._losses.values())
+
+    def is_high(self, loss: float, key: Hashable) -> bool:
+        """Whether a loss that has yet to be checked has just left its recent level far behind."""
+        if (tracked := self._losses.get(key)) is None:
+            return False
+        monitor = tracked.monitor
+        return loss - monitor.level - (monitor.excess if monitor.lasted else 0) > monitor.margin
+
+    def is_wreck(self, loss: float, key: Hashable) -> bool:
+        """Whether weights have grown many times over, and do worse than those the run began with.
+
+        Nobody means that, so it is damage even if no optimizer did it.
+        """
+        tracked, good = self._losses.get(key), self._snapshots.good
+        first = tracked.first if tracked else None
+        if good is None or (first is not None and loss <= first):
+            return False
+        self._snapshots.wait()
+        if self._state.largest_weight() > _WRECK_GROWTH * max(good.largest_weight, 1):
+            return True
+        return greatest_growth(self._state, self._norms_of(good), self._norms_now()) > _WRECK_GROWTH
 
     def check_loss(
         self, step: int, loss: float, norm: float, replay: Replay | None, key: Hashable

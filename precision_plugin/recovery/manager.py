@@ -1,6 +1,8 @@
 """Keep good states, tell when a run needs one, and put it back."""
 
-from collections.abc import Callable, Hashable
+import math
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from typing import NoReturn
 
 from precision_plugin.diagnosis.replay import Replay
@@ -14,6 +16,7 @@ from precision_plugin.recovery.hold import Hold
 from precision_plugin.recovery.loss_rise import Baseline
 from precision_plugin.recovery.snapshots import ReferenceBatch, Snapshot, Snapshots
 from precision_plugin.recovery.training_state import TrainingState
+from precision_plugin.recovery.weight_edits import WeightEdits
 from precision_plugin.reporting import rollback_messages as messages
 from precision_plugin.reporting.incidents import logger
 from precision_plugin.settings import Settings
@@ -23,11 +26,18 @@ class RollbackManager:
     """Ties together the snapshots, the detector of divergence and the checkpoints."""
 
     def __init__(
-        self, state: TrainingState, settings: Settings, capture: Callable[[], Undo]
+        self,
+        state: TrainingState,
+        settings: Settings,
+        capture: Callable[[], Undo],
+        guard_state: Callable[[], GuardState],
     ) -> None:
         """`capture` saves all that a forward can change, for the replays that look for evidence."""
         self._state, self._mode = state, settings.divergence
+        self._guard_state = guard_state
         self.snapshots = Snapshots(state, settings)
+        self._edits = WeightEdits(lambda: [] if self.snapshots.off else state.optimized())
+        state.ranks.news["edit"] = self._edits.is_deliberate
         self._detector = DivergenceDetector(state, self.snapshots, self._mode, capture, self._warn)
         self._checkpointer = Checkpointer(state, settings)
         self.store = self._checkpointer.store
@@ -44,10 +54,19 @@ class RollbackManager:
     def note_step_begins(self, step: int) -> None:
         self._checkpointer.note_step_begins(step)
         self._state.buffer_writes.note_step_begins()
+        self._edits.note_step_begins()
+
+    @contextmanager
+    def updating(self) -> Iterator[None]:
+        """Around an optimizer's step. Any other change of the weights is an edit of the user's."""
+        with self._edits.updating():
+            yield
+        self._edits.note_update()
 
     def note_step_ends(self) -> None:
         self._checkpointer.note_step_ends()
         self._state.buffer_writes.note_step_ends()
+        self._edits.note_own_writes()
 
     def loss_is_normal(self, step: int) -> bool:
         return self._detector.loss_is_normal(step)
@@ -69,6 +88,8 @@ class RollbackManager:
 
     def note_applied(self, step: int, reference: ReferenceBatch | None) -> None:
         """Count a step towards trusting the newest snapshot, and write that out if it is due."""
+        if self._edits.awaits_update:  # a hook has gone past us to the bare optimizer
+            self._edits.note_update()
         self.note_step_ends()
         if self.loss_is_normal(step) and (newest := self.snapshots.note_healthy(step, reference)):
             self._end_trial(newest, step)
@@ -92,22 +113,40 @@ class RollbackManager:
         """Look at a finite loss before its update is applied. `key` tells one loss from another."""
         if self.is_suspended():
             return None
+        ranks = self._state.ranks
+        if self._detector.is_high(loss, key):
+            edited = self._is_edited()
+        else:  # a healthy step neither waits for the device nor asks the other ranks
+            may_be = ranks.size == 1 or ranks.heard_news
+            edited = may_be and not ranks.all(not self._edits.is_deliberate())
+        if edited and not self._detector.is_wreck(loss, key):
+            self._accept_edit(step)
         return self._detector.check_loss(step, loss, norm, replay, key)
 
     def check_overflow(self, step: int, replay: Replay | None) -> DroppedStep | None:
         """After an overflow, ask whether the weights have blown up. A promotion would hide that."""
-        return None if self.is_suspended() else self._detector.check_overflow(step, replay)
+        if self.is_suspended() or self._awaits_acceptance():
+            return None
+        return self._detector.check_overflow(step, replay)
 
     def check_outgrown(self, step: int) -> DroppedStep | None:
         """After several dropped steps in a row, ask whether the weights are far too large."""
-        return None if self.is_suspended() else self._detector.check_outgrown(step)
+        if self.is_suspended() or self._awaits_acceptance():
+            return None
+        return self._detector.check_outgrown(step)
 
     def check_before_save(self, step: int, latest: Replay | None) -> DroppedStep | bool:
         """Return why the weights must be rolled back, or else whether they are beyond doubt.
 
         No loss has yet been computed with them, so their size is a ground for suspicion too.
         """
-        return self.is_suspended() or self._detector.check_before_save(step, latest)
+        if self.is_suspended():
+            return True
+        if self._awaits_acceptance():  # or they are an average, swapped in only to be saved
+            return self.loss_is_normal(step)
+        verdict = self._detector.check_before_save(step, latest)
+        self._edits.note_own_writes()
+        return verdict
 
     def stop_being_eager(self, step: int) -> None:
         self._detector.stop_being_eager(step)
@@ -119,6 +158,7 @@ class RollbackManager:
         snapshot = self.snapshots.for_rollback(step, again) or self._fail(step, cause)
         self._state.restore(snapshot.copy)
         self._detector.note_rollback()
+        self._edits.note_update()
         return snapshot.guard
 
     def restore_buffers(self, step: int, drop: DroppedStep) -> int:
@@ -137,11 +177,8 @@ class RollbackManager:
 
     def forget_snapshots(self, step: int) -> None:
         """They no longer cover the state. One that was on its way to the disk still gets there."""
-        waiting = self.snapshots.on_trial
-        if waiting is not None and self.loss_is_normal(step) and not self._rescued:
-            self.snapshots.wait()
-            self._checkpointer.write_if_owed(waiting, together=False)
-        self.snapshots.clear()
+        self._clear_snapshots(step)
+        self._edits.reset()
 
     def accept(self, step: int) -> None:
         """Take the present weights, and the loss that they will have, as the new start."""
@@ -153,6 +190,7 @@ class RollbackManager:
         self._detector.reset()
         self._checkpointer.reset()
         self.snapshots.clear()
+        self._edits.reset()
         self._warned_at = None
 
     def save_before_stopping(self, guard: GuardState) -> str:
@@ -198,6 +236,32 @@ class RollbackManager:
             self._checkpointer.write_last(guard, allocate)
         if self.store is not None:
             self.store.wait()
+
+    def _clear_snapshots(self, step: int) -> None:
+        waiting = self.snapshots.on_trial
+        if waiting is not None and self.loss_is_normal(step) and not self._rescued:
+            self.snapshots.wait()
+            self._checkpointer.write_if_owed(waiting, together=False)
+        self.snapshots.clear()
+
+    def _is_edited(self) -> bool:
+        """Whether the user has loaded or reset weights since the last update, on any rank."""
+        return not self._state.ranks.all(not self._edits.is_deliberate_by_now())
+
+    def _awaits_acceptance(self) -> bool:
+        """Whether the weights are the user's, whatever their first finite loss turns out to be."""
+        return self._is_edited() and not self._detector.is_wreck(math.inf, key=None)
+
+    def _accept_edit(self, step: int) -> None:
+        """As `accept`, with a snapshot at once: the coming update may be the one that fails."""
+        ranks, spoilt = self._state.ranks, self.find_nonfinite()
+        if not ranks.all(spoilt is None or bool(spoilt.buffers)):
+            return
+        self._clear_snapshots(step)
+        self._detector.reset()
+        logger.info("step %d: %s", step, messages.EDIT_ACCEPTED)
+        if ranks.all(spoilt is None):
+            self.take_snapshot(self._guard_state())
 
     def _is_sound(self, step: int) -> bool:
         usable = not (self._rescued or self.is_suspended())

@@ -41,3 +41,15 @@ def growth(before: Norms, after: Norms) -> float:
     """
     ratios = [after[name] / norm for name, norm in before.items() if norm > 0 and name in after]
     return statistics.median_low([r for r in ratios if not math.isnan(r)] or [1.0])
+
+
+def greatest_growth(state: TrainingState, before: Norms, after: Norms) -> float:
+    """Return the most that any one matrix has grown, from no less than the usual size of a value.
+
+    That floor leaves out one that was next to nothing.
+    """
+    roots = {name: math.sqrt(max(state.trained[name].numel(), 1)) for name in before.keys() & after}
+    sizes = {name: before[name] / root for name, root in roots.items()}
+    usual = statistics.median_low([size for size in sizes.values() if size > 0] or [1.0])
+    ratios = [after[name] / root / max(sizes[name], usual) for name, root in roots.items()]
+    return max((ratio for ratio in ratios if not math.isnan(ratio)), default=1.0)

@@ -31,7 +31,7 @@ class PromotionLog:
         self._unshared_buffers: dict[str, Promotion] = {}
         self.wide_buffers: list[str] = []
         """Half buffers that all ranks keep in fp32, from the start of the next step."""
-        ranks.has_news = lambda: self.has_unshared or bool(self._unshared_buffers)
+        ranks.news["promotion"] = lambda: self.has_unshared or bool(self._unshared_buffers)
 
     @property
     def has_unshared(self) -> bool:

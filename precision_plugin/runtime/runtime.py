@@ -69,7 +69,7 @@ class Runtime:
         self.run = run = RunState(settings)
         self.state = state = make_state(self.tree, self.ranks)
         self.isolation = Isolation(self.tree)
-        self.rollback = RollbackManager(state, settings, self.capture_all)
+        self.rollback = RollbackManager(state, settings, self.capture_all, self.guard_state)
         self.precision = precision = Precision(
             self.tree,
             settings,
@@ -301,7 +301,7 @@ class Runtime:
         """Around an update: back off the learning rate and, inside that, compensate."""
         factor = self.run.lr_factor
         rates = nullcontext() if factor == 1 else backed_off(self.state.optimizers, factor)
-        with self._compensation.inside(rates):
+        with self.rollback.updating(), self._compensation.inside(rates):
             yield
         torch.clear_autocast_cache()  # an autocast may be open around the update
 

@@ -201,9 +201,11 @@ def test_mild_damage_is_undone_only_once_it_has_lasted():
     optimizer = OPTIMIZERS["adam"](model)
     guard = Guard(model, optimizer, **BF16)
     for index, x in enumerate(normal(150, 32, 4)):
+        if index == 114:
+            hook = optimizer.register_step_post_hook(lambda *_: model[2].weight.data.mul_(-0.5))
         if index == 115:
             optimizer.param_groups[0]["lr"] = 1e-5
-            model[2].weight.data *= -0.5
+            hook.remove()
         guard.step(regression(model), (x, x[:, :2]))
     assert only(guard, "rollback").step == 139
     assert "before step 100" in only(guard, "rollback").message
