@@ -44,7 +44,7 @@ def test_101_steps_under_reduce_overhead_have_the_bits_of_stock(step):
 def test_faults_are_healed_under_reduce_overhead(step):
     model = build()
     compiled = graphed(model)
-    guard = Guard(compiled, sgd(model), dtype="fp16", init_scale=16)
+    guard = Guard(compiled, sgd(model), dtype="fp16", init_scale=16, snapshot_every=None)
     for index, batch in enumerate(batches(12, bad=[4])):
         if index == 7:
             model.hot.weight.data.mul_(LOUD).clamp_(-6e4, 6e4)

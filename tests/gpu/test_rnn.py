@@ -48,7 +48,9 @@ def test_a_replay_draws_the_masks_of_its_attempt_and_later_steps_those_of_stock(
     train_stock(stock, sgd(stock, 0), sequences(4), torch.float16, init_scale=16)
     model, seen = build(Recurrent, dropout=0.5), []
     model.rnn.register_forward_hook(lambda *call: seen.append(call[2][0].detach().float()))
-    guard = Guard(model, sgd(model, 0), dtype="fp16", init_scale=16, audit=False)
+    guard = Guard(
+        model, sgd(model, 0), dtype="fp16", init_scale=16, audit=False, snapshot_every=None
+    )
     for index, batch in enumerate(sequences(4)):
         if index == faulty:
             model.hot.weight.data *= 1e5
