@@ -72,6 +72,8 @@ def _replaced(value: Any, changed: dict[Any, Any]) -> Any:
     if type(value) is dict:
         return {**value, **changed}
     result = copy.copy(value)
+    if isinstance(value, dict):  # under `torch.compile`, the copy of a subclass has no items
+        changed = {**value, **changed}
     for key, member in changed.items():
         if isinstance(value, Mapping | list):
             result[key] = member
