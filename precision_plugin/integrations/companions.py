@@ -9,8 +9,8 @@ from torch import nn
 from precision_plugin.drivers.user_loop.loop import UserLoop
 from precision_plugin.integrations import entry, frozen_calls
 from precision_plugin.integrations.accelerate import compat
-from precision_plugin.model import unwrap
-from precision_plugin.numerics.masters import HALF
+from precision_plugin.model import ModelTree, unwrap
+from precision_plugin.numerics import masters
 from precision_plugin.parallel import is_a
 from precision_plugin.patches import Patches
 from precision_plugin.runtime import claims
@@ -31,17 +31,27 @@ def take_in_companions(trainer: Any, loop: UserLoop, patches: Patches) -> None:
             continue
         is_prepared = compat.is_prepared(held) or any(held is each for each in prepared)
         in_fp32_run = runtime.precision.dtype == torch.float32 and not (is_engine or is_prepared)
-        if in_fp32_run and any(weight.dtype in HALF for weight in weights):
+        if in_fp32_run and any(weight.dtype in masters.HALF for weight in weights):
             # In the run's own tree it would be widened, though it has shown no fault.
             patches.on_close(serve_unasked(model, runtime.settings))
             continue
-        if is_engine or is_prepared:
-            # It computes in the precision of the run, as it would have under Accelerate's own.
+        _widen_if_twin(model, runtime.tree)
+        if is_engine or is_prepared or masters.has_masters(model):
+            # It computes in the precision of the run, as it would have under Accelerate's own,
+            # or with the half weights that its masters stand for.
             compat.remove_stock_autocast(model)
             entry.attach(patches, model, loop, widen=not is_engine)
         runtime.add_companion(name, model)
         if not is_engine:
             frozen_calls.attach(patches, model, loop)
+
+
+def _widen_if_twin(model: nn.Module, tree: ModelTree) -> None:
+    if any(map(masters.has_masters, tree.roots.values())):
+        both = ModelTree(tree.roots)
+        both.companions["a companion"] = model
+        both.refresh()
+        masters.widen_twins(both)
 
 
 def _candidates(trainer: Any, prepared: Sequence[Any]) -> Iterator[tuple[str, Any]]:

@@ -7,6 +7,7 @@ from torch.optim import Optimizer
 from precision_plugin.drivers.user_loop.loop import UserLoop
 from precision_plugin.guard import guard_for
 from precision_plugin.model import ROOT, ModelTree, unwrap
+from precision_plugin.numerics import masters
 from precision_plugin.numerics.device_memory import Placement
 from precision_plugin.patches import Patches
 from precision_plugin.runtime import master_weights, validation
@@ -44,6 +45,7 @@ class ModelRegistry:
         self.models[name] = wrapped
         self.set_optimizers(self.optimizers)
         self.runtime.add_model(name, wrapped)
+        masters.widen_twins(self.runtime.tree)  # now, since a reference may be used before a step
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
         validation.check_optimizer(optimizer)

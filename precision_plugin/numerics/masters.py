@@ -15,6 +15,8 @@ from torch.optim import Optimizer
 
 from precision_plugin.errors import SettingsError
 from precision_plugin.model import Models, ModelTree
+from precision_plugin.numerics.finite import is_plain
+from precision_plugin.numerics.twins import find_twins
 from precision_plugin.parallel import is_sharded, widen_shards
 
 HALF = (torch.float16, torch.bfloat16)
@@ -106,6 +108,26 @@ def widen_in(tree: ModelTree, tensors: Sequence[Tensor], optimizers: Sequence[Op
         if any(is_sharded(weight) for weight in half_trainable(module.parameters())):
             widen_shards(module, filter(is_sharded, tensors))
     widen(tensors, optimizers)
+
+
+def widen_twins(tree: ModelTree) -> None:
+    """Widen the same tensors in each copy of a model that has masters, such as its reference.
+
+    fp32 embeddings and norms make the residual stream fp32, so a copy that stayed in half would
+    compute another function. Under FSDP both are gathered in half.
+    """
+    if tree.wrappers.shards_weights or not any(map(has_masters, tree.roots.values())):
+        return
+    trained = set(half_trainable(tree.parameters.values()))  # they were left half on purpose
+    found = [
+        tensor
+        for name, twins in find_twins(tree.modules, tree.tops).items()
+        for twin in twins
+        for key, tensor in own_tensors(tree.modules[twin]).items()
+        if key in loaded_dtypes(tree.modules[name])
+        if tensor.dtype in HALF and is_plain(tensor) and tensor not in trained
+    ]
+    widen_in(tree, found, ())
 
 
 def widen(tensors: Iterable[Tensor], optimizers: Sequence[Optimizer]) -> None:

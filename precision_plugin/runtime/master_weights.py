@@ -79,6 +79,7 @@ def prepare(
             f"  They are now fp32, which takes {2 * count / 2**20:,.1f} MiB more, and as much "
             "again for the gradients and for each optimizer moment.",
         )
+    masters.widen_twins(tree)
     return None
 
 

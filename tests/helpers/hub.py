@@ -6,6 +6,8 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 WORDS = ["<pad>", "</s>", *"abcdefghijklmnopqrstuvwxyz0123"]
+TOKENS = [{"input_ids": ids, "labels": ids} for ids in (torch.arange(128) * 7 % 31).view(16, 8)]
+"""A data set for `tiny_llama`."""
 
 
 def pretrained(cls, name):

@@ -38,6 +38,24 @@ def test_metrics_that_compute_loss_keeps_count_each_batch_once(overflows):
     assert logged(ours, "entropy") == pytest.approx(logged(stock, "entropy"), rel=1e-3)
 
 
+def test_a_bf16_policy_earns_no_reward_against_its_own_copy():
+    rows = [
+        {"prompt": sentence(i), "chosen": sentence(i + 1) * 9, "rejected": sentence(i + 5) * 9}
+        for i in range(6)
+    ]
+    options = OPTIONS | {"bf16": True, "learning_rate": 0.0, "logging_strategy": "steps"}
+    trainer = trl.DPOTrainer(
+        tiny_llama().bfloat16(),
+        tiny_llama().bfloat16(),
+        args=training_arguments(trl.DPOConfig, **options),
+        train_dataset=Dataset.from_list(rows),
+        processing_class=word_tokenizer(),
+    )
+    guard = protect(trainer)
+    trainer.train()
+    assert (actions(guard), logged(trainer, "rewards/chosen")) == (["upcast"], [0] * 3)
+
+
 @pytest.mark.parametrize("lora", [False, True])
 def test_the_reference_of_dpo_shares_the_policys_promotions(lora):
     rows = [
