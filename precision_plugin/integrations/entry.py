@@ -1,17 +1,19 @@
 """Make a model enter mixed precision by itself, as the users of Accelerate and DeepSpeed expect."""
 
+import copy
+import operator
 import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, Self, SupportsIndex
 
 import torch
 from torch import nn
 
 from precision_plugin.diagnosis.sites import in_backward
 from precision_plugin.drivers.user_loop.loop import UserLoop
-from precision_plugin.numerics import weight_cache
+from precision_plugin.numerics import stand_ins, weight_cache
 from precision_plugin.numerics.masters import HALF, has_masters
 from precision_plugin.numerics.wrappers import autocast, cast, in_mixed_precision, wrapper_behind
 from precision_plugin.patches import Patches
@@ -34,7 +36,8 @@ def attach(patches: Patches, module: nn.Module, loop: UserLoop, widen: bool = Tr
         detach(module)  # a shallow copy, as regional compilation makes, has the original's
     if not isinstance(vars(module).get(CALL_SLOT), _Call):
         vars(module)[CALL_SLOT] = _Call(module, loop, narrow)
-        vars(module)["compile"] = partial(_compile, module)
+        vars(module)["compile"] = stand_ins.Attachment(_compile, module)
+        stand_ins.filter_copies(module)
         for name in filter(partial(hasattr, module), _METHODS):
             vars(module)[name] = _Method(module, name, loop, narrow)
 
@@ -43,6 +46,7 @@ def detach(module: nn.Module) -> None:
     if isinstance(call := vars(module).get(CALL_SLOT), _Call):
         _put_back(module, CALL_SLOT, call.previous)
         del vars(module)["compile"]
+        stand_ins.stop_filtering(module)
     for name in _METHODS:
         # A promotion's wrapper may stand in front of it.
         holder, key = vars(module), name
@@ -121,9 +125,15 @@ class _Call(Interceptor):
 
 
 class _Method:
-    """Stands in for a method that is called directly. In a copy of the model it has no loop."""
+    """Stands in for a method that is called directly. In a copy of the model it has no loop.
+
+    Like Accelerate's own autocast, it is in a deep copy and not in a pickle, unless a promotion
+    needs it there.
+    """
 
     loop: UserLoop | None = None
+    had_promotions = True
+    """When the copy was made."""
 
     def __init__(
         self, module: nn.Module, name: str, loop: UserLoop, narrow: tuple[torch.dtype, ...]
@@ -148,7 +158,20 @@ class _Method:
         return (self.previous or self.__wrapped__)(*args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"loop": None}
+        promoted = self.loop.runtime.regions.has_promotions if self.loop else self.had_promotions
+        return vars(self) | {"loop": None, "had_promotions": promoted}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        memo[id(self)] = twin = object.__new__(type(self))
+        vars(twin).update(copy.deepcopy(self.__getstate__(), memo))
+        return twin
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        if self.__getstate__()["had_promotions"]:
+            return super().__reduce_ex__(protocol)
+        if self.previous is None and hasattr(type(self.module), self.name):
+            return getattr, (self.module, self.name)  # the module has no attributes by then
+        return operator.getitem, ([self.__wrapped__], 0)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         loop = None if torch.compiler.is_compiling() else self.loop

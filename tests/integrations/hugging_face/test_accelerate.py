@@ -97,7 +97,8 @@ def test_every_way_of_calling_the_model_computes_in_half_and_returns_fp32():
 def test_the_model_can_be_had_back_in_plain_fp32(how):
     accelerator, guard, model, _ = start(build(Predictor), exclude="" if how == "close" else "hot")
     x = batches(1)[0]["x"]
-    assert torch.equal(pickle.loads(pickle.dumps(model))(x), model(x))
+    as_saved = build(Predictor) if how == "close" else model  # stock's pickle has no autocast
+    assert torch.equal(pickle.loads(pickle.dumps(model))(x), as_saved(x))
     guard.close() if how == "close" else accelerator.unwrap_model(model, keep_fp32_wrapper=False)
     assert not {"forward", "_compiled_call_impl"} & vars(model).keys()
     assert torch.equal(model(x), build(Predictor)(x))
