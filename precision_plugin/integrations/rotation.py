@@ -4,19 +4,47 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from precision_plugin.patches import Patches
 from precision_plugin.runtime.runtime import Runtime
 
 
+class Folders(NamedTuple):
+    """The checkpoints of a framework, as its own rotation sees them."""
+
+    prefix: Path
+    """Such as "out/checkpoint-", which a number follows."""
+    next_number: int
+    """That of the one about to be written. An earlier run may have left one of that name."""
+    by_time: bool = False
+    """Whether the oldest is the first to have been written, or the one with the lowest number."""
+    best: Callable[[], str | None] = lambda: None
+    """Returns a folder that the framework would not delete."""
+
+    @property
+    def newest(self) -> Path:
+        return self.prefix.with_name(f"{self.prefix.name}{self.next_number}")
+
+    def number_of(self, path: Path) -> int:
+        ending = path.name.removeprefix(self.prefix.name)
+        return int(ending) if ending.isdecimal() else -1
+
+    def oldest_first(self) -> list[Path]:
+        found = self.prefix.parent.glob(f"{self.prefix.name}*")
+        folders = [path for path in found if self.number_of(path) >= 0 and path.is_dir()]
+        folders.sort(key=self.number_of)
+        if self.by_time:
+            times = {path: path.stat().st_mtime for path in folders}
+            # Some file systems give every file much the same time.
+            if times and max(times.values()) - min(times.values()) >= 1:
+                folders.sort(key=times.__getitem__)
+        return sorted(folders, key=lambda path: path == self.newest)
+
+
 @contextmanager
 def guarded_rotation(
-    runtime: Runtime,
-    config: Any,
-    limit_name: str,
-    pattern: Path | None,
-    best: Callable[[], str | None] = lambda: None,
+    runtime: Runtime, config: Any, limit_name: str, folders: Folders | None
 ) -> Iterator[None]:
     """Surround a save, on every rank. Damaged weights are rolled back first.
 
@@ -27,33 +55,28 @@ def guarded_rotation(
         runtime: The run that is being saved.
         config: The framework's object that holds the limit, under `limit_name`.
         limit_name: Such as "save_total_limit".
-        pattern: Such as "out/checkpoint-*", where * is a number. None if this rank deletes nothing.
-        best: Returns a folder that the framework would not delete.
+        folders: None if this rank deletes nothing.
     """
     hold, limit, sound = runtime.rollback.hold, getattr(config, limit_name), runtime.before_save()
-    before = _folders(pattern)
+    before = folders.oldest_first() if folders else []
     with Patches() as patches:
         if not sound or hold.before_step is not None:
             patches.set(config, limit_name, None)
         yield
-    folders = _folders(pattern)
-    for folder in set(folders) - set(before):
-        hold.note_saved(folder, runtime.run.step)
-    for folder in set(before) - set(folders):
+    if folders is None:
+        return
+    after = folders.oldest_first()
+    if folders.newest in after:
+        hold.note_saved(folders.newest, runtime.run.step)
+    for folder in set(before) - set(after):
         hold.note_removed(folder)
     if sound and hold.before_step is not None and limit and limit > 0:
-        held = list(filter(hold.holds, folders))[-1:]
-        others = [folder for folder in folders if folder not in held]
-        older = [folder for folder in others[:-1] if folder != Path(best() or "")]
+        # One with a higher number is another run's, and a resume would take it for the latest.
+        ours = [folder for folder in after if folders.number_of(folder) <= folders.next_number]
+        held = list(filter(hold.holds, ours))[-1:]
+        others = [folder for folder in after if folder not in held]
+        spared = (*after[-1:], Path(folders.best() or ""))
+        older = [folder for folder in others if folder not in spared]
         for folder in older[: max(len(others) - limit, 0)]:
             shutil.rmtree(folder, ignore_errors=True)
             hold.note_removed(folder)
-
-
-def _folders(pattern: Path | None) -> list[Path]:
-    """Return those that match, oldest first."""
-    if pattern is None:
-        return []
-    start = pattern.name.index("*")
-    found = [p for p in pattern.parent.glob(pattern.name) if p.name[start:].isdecimal()]
-    return sorted(found, key=lambda path: int(path.name[start:]))

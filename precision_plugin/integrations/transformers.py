@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,13 +13,16 @@ from transformers import TrainerCallback
 from typing_extensions import override
 
 from precision_plugin.drivers.step_result import StepResult
-from precision_plugin.errors import SettingsError
 from precision_plugin.guard import Guard
 from precision_plugin.integrations.accelerate.adapter import protect_accelerator
 from precision_plugin.integrations.companions import take_in_companions
-from precision_plugin.integrations.function_call import FunctionCall
+from precision_plugin.integrations.loss_call import LossCall
 from precision_plugin.integrations.model_registry import ModelRegistry
-from precision_plugin.integrations.rotation import guarded_rotation
+from precision_plugin.integrations.rotation import Folders, guarded_rotation
+from precision_plugin.integrations.unprotected_trainer import leave_unprotected, obstacle
+from precision_plugin.model import unwrap
+from precision_plugin.numerics import export
+from precision_plugin.patches import Patches
 from precision_plugin.plans.saved_plan import FILE_NAME
 from precision_plugin.recovery.training_state import Stateful
 from precision_plugin.runtime import validation
@@ -29,26 +33,15 @@ _STATE_FILE = "safe_precision.pt"
 
 
 def protect_trainer(trainer: Any, keywords: Mapping[str, Any]) -> Guard:
-    if trainer.args.n_gpu > 1:
-        raise SettingsError(
-            "With several GPUs in one process the Trainer uses nn.DataParallel, which is not "
-            "supported. Launch with `accelerate launch train.py`, or set CUDA_VISIBLE_DEVICES=0."
-        )
-    if "lomo" in str(trainer.args.optim).lower() or "layerwise" in str(trainer.args.optim).lower():
-        raise SettingsError(
-            f"optim={trainer.args.optim.value} updates the weights during the backward, before "
-            "the gradients can be checked. Use another optimizer."
-        )
-    for name in PRIVATE_NAMES:
-        if not hasattr(trainer, name):
-            raise SettingsError(f"This Trainer has no {name}. Upgrade precision-plugin.")
+    if found := obstacle(trainer, PRIVATE_NAMES):
+        return leave_unprotected(trainer, keywords, found)
     accelerator = trainer.accelerator
     registry = protect_accelerator(accelerator, keywords, owner=trainer)
     try:
         if not (accelerator.is_fsdp2 or trainer.is_deepspeed_enabled):
             # Now, since a checkpoint would be rounded into half weights before they are prepared.
-            registry.upcast(trainer.model)
-            accelerator.take_in(trainer.model)
+            registry.upcast(model := _with_wrappers(trainer))
+            accelerator.take_in(model)
             take_in_companions(trainer, registry.loop, registry.model_patches)
             registry.runtime.precision.check_plan()
         _TrainerAdapter(trainer, registry)
@@ -57,6 +50,13 @@ def protect_trainer(trainer: Any, keywords: Mapping[str, Any]) -> Guard:
         raise
     accelerator.guard = registry.guard
     return registry.guard
+
+
+def _with_wrappers(trainer: Any) -> nn.Module:
+    """A Trainer that has run before goes on with the wrappers that it has, such as DDP."""
+    is_current = unwrap(trainer.model_wrapped) is unwrap(trainer.model)
+    model: nn.Module = trainer.model_wrapped if is_current else trainer.model
+    return model
 
 
 class _LossTally:
@@ -82,9 +82,10 @@ class _TrainerAdapter(TrainerCallback):
 
     def __init__(self, trainer: Any, registry: ModelRegistry) -> None:
         self._trainer, self._registry, self._loop = trainer, registry, registry.loop
-        self._losses: dict[nn.Module, FunctionCall] = {}
+        self._losses: dict[nn.Module, LossCall] = {}
         self._since_log = _LossTally()
         self._tally = _LossTally()
+        self._in_checkpoint = False
         patches = registry.patches
         patches.wrap(trainer, "_inner_training_loop", self._train)
         patches.wrap(trainer, "compute_loss", self._compute_loss)
@@ -117,16 +118,9 @@ class _TrainerAdapter(TrainerCallback):
     def _compute_loss(
         self, original: Callable[..., Any], model: nn.Module, inputs: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        if not model.training:
-            return original(model, inputs, *args, **kwargs)
         if model not in self._losses:
-
-            def compute(*args: Any, inputs: Any, **kwargs: Any) -> Any:
-                return original(model, inputs, *args, **kwargs)
-
-            # As in stock, only the model computes in half.
-            self._losses[model] = FunctionCall(self._loop, model, compute, in_autocast=False)
-        return self._losses[model].watched(*args, inputs=inputs, **kwargs)
+            self._losses[model] = LossCall(self._loop, model, original)
+        return self._losses[model](inputs, *args, **kwargs)
 
     @override
     def on_step_end(self, args: Any, *_: Any, **__: Any) -> None:
@@ -159,10 +153,11 @@ class _TrainerAdapter(TrainerCallback):
     def _save_checkpoint(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """Damaged weights are rolled back, and no older folder makes way for doubtful ones."""
         runtime, options, state = self._loop.runtime, self._trainer.args, self._trainer.state
-        pattern = Path(options.output_dir, "checkpoint-*") if options.should_save else None
-        with guarded_rotation(
-            runtime, options, "save_total_limit", pattern, lambda: state.best_model_checkpoint
-        ):
+        prefix, folders = Path(options.output_dir, "checkpoint-"), None
+        if options.should_save:
+            folders = Folders(prefix, state.global_step, True, lambda: state.best_model_checkpoint)
+        with guarded_rotation(runtime, options, "save_total_limit", folders), Patches() as patches:
+            patches.set(self, "_in_checkpoint", True)
             original(*args, **kwargs)
 
     def _save_scaler(self, original: Callable[[str], None], output_dir: str) -> None:
@@ -181,8 +176,14 @@ class _TrainerAdapter(TrainerCallback):
     def _save_model(
         self, original: Callable[..., None], output_dir: Any = None, *args: Any, **kwargs: Any
     ) -> None:
-        """The plan goes first, since this may also push the folder to the hub."""
+        """A checkpoint keeps the masters, and any other save has the dtypes that were loaded.
+
+        The plan goes first, since this may also push the folder to the hub.
+        """
         if self._trainer.args.should_save:
             folder = self._trainer.args.output_dir if output_dir is None else output_dir
             self._registry.guard.save_plan(Path(folder, FILE_NAME))
-        original(output_dir, *args, **kwargs)
+        # Ray Tune's checkpoints do not pass through `_save_checkpoint`.
+        is_checkpoint = self._in_checkpoint or (output_dir and kwargs.get("_internal_call"))
+        with nullcontext() if is_checkpoint else export.as_loaded(self._trainer.model):
+            original(output_dir, *args, **kwargs)

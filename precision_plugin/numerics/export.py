@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from precision_plugin.numerics import masters
-from precision_plugin.parallel import Wrappers
+from precision_plugin.parallel import Wrappers, is_sharded
 
 
 class _Slot(NamedTuple):
@@ -67,4 +67,5 @@ def _rounded(master: Tensor, dtype: torch.dtype) -> Tensor:
 def _overflowed(master: Tensor, copy: Tensor) -> bool:
     if copy.dtype != torch.float16 or copy.is_meta:
         return False
-    return bool((copy.isinf() & master.isfinite()).any())
+    found: Any = (copy.isinf() & master.isfinite()).any()
+    return bool(found.full_tensor() if is_sharded(found) else found)  # the ranks must agree

@@ -3,12 +3,13 @@
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from precision_plugin import protect
 from precision_plugin.parallel import is_sharded
 from tests.helpers import jobs
-from tests.helpers.entry_points import make_accelerator, reset_accelerate
+from tests.helpers.entry_points import make_accelerator, make_hf_trainer, reset_accelerate
 from tests.helpers.framework_jobs import (
     accelerate,
     fabric,
@@ -18,7 +19,7 @@ from tests.helpers.framework_jobs import (
     train,
 )
 from tests.helpers.jobs import Ending, agreed, assert_like_fp32, ddp, fsdp
-from tests.helpers.kit import build
+from tests.helpers.kit import LOUD, batches, build, sgd
 
 SET_UPS = [
     (accelerate, ddp),
@@ -122,3 +123,44 @@ def _prepare_half_model(only_rank_0_loads):
 @pytest.mark.parametrize("only_rank_0_loads", [False, True])
 def test_a_rank_upcasts_only_its_shards_and_gathers_in_the_guards_dtype(pair, only_rank_0_loads):
     assert pair(_prepare_half_model, only_rank_0_loads) == ((16 * 8, torch.bfloat16, True),) * 2
+
+
+def _export_between_steps(wrap):
+    accelerator, model = make_accelerator(), jobs.new_model().half()
+    if wrap is fsdp:
+        shard_with(accelerator, "fp16", state_dict_type="FULL_STATE_DICT")
+    guard = protect(accelerator, dtype="fp16", init_scale=16)
+    wrapped, optimizer = accelerator.prepare(model, jobs.momentum(model))
+    for batch in jobs.data_of(dist.get_rank())[:2]:
+        accelerator.save_model(wrapped, "final")
+        accelerator.backward(wrapped(batch))
+        optimizer.step()
+        optimizer.zero_grad()
+    dist.barrier()
+    saved = {each.dtype for each in load_file("final/model.safetensors").values()}
+    ending = Ending.of(guard, model)
+    reset_accelerate()
+    return ending, saved
+
+
+@pytest.mark.parametrize("wrap", [ddp, fsdp])
+def test_an_export_in_the_loaded_dtype_leaves_the_ranks_in_step(pair, wrap):
+    endings, saved = zip(*pair(_export_between_steps, wrap), strict=True)
+    assert {each.dtype for each in agreed(endings).weights.values()} == {torch.float32}
+    assert saved == ({torch.float16},) * 2
+
+
+def _protect_after_training():
+    model, data = build(), batches(2)
+    trainer = make_hf_trainer(model, sgd(model), data, bf16=True)
+    trainer.train()
+    data[1]["x"] *= LOUD if dist.get_rank() else 1
+    guard = protect(trainer, dtype="fp16", init_scale=16)
+    trainer.train()
+    ending = Ending.of(guard, model)
+    reset_accelerate()
+    return ending
+
+
+def test_a_trainer_that_is_already_in_ddp_is_taken_over(pair):
+    assert set(agreed(pair(_protect_after_training)).actions) == {"promote"}

@@ -19,7 +19,7 @@ from precision_plugin.integrations.accelerate import compat, fsdp
 from precision_plugin.integrations.accelerate.launcher import launch_block
 from precision_plugin.integrations.accelerate.scaler import Scaler
 from precision_plugin.integrations.model_registry import ModelRegistry
-from precision_plugin.integrations.rotation import guarded_rotation
+from precision_plugin.integrations.rotation import Folders, guarded_rotation
 from precision_plugin.model import unwrap
 from precision_plugin.numerics import export, masters, weight_cache
 from precision_plugin.ranks import ALONE
@@ -63,9 +63,10 @@ def _refuse_if_prepared(accelerator: Any, owner: Any) -> None:
     if owner is None:
         late = bool(compat.prepared_models(accelerator) or compat.prepared_optimizers(accelerator))
         where = "making the Accelerator, before prepare()"
-    else:
+    else:  # a model that is neither sharded nor in an engine can be taken over
+        is_bound = accelerator.is_fsdp2 or owner.is_deepspeed_enabled
         late, where = (
-            compat.is_prepared(owner.model),
+            is_bound and compat.is_prepared(owner.model),
             "making the Trainer, before train() or evaluate()",
         )
     if late:
@@ -185,9 +186,11 @@ class Protected(_Accelerator):  # type: ignore[misc, valid-type]
         """Damaged weights are not saved, and no older folder makes way for doubtful ones."""
         runtime, project = self._registry.runtime, self.project_configuration
         if runtime.ranks.size == 1 or project.automatic_checkpoint_naming or self.is_fsdp2:
-            deletes = project.automatic_checkpoint_naming and self.is_main_process
-            pattern = Path(self.project_dir, "checkpoints", "checkpoint_*") if deletes else None
-            with guarded_rotation(runtime, project, "total_limit", pattern):
+            folders = None
+            if project.automatic_checkpoint_naming and self.is_main_process:
+                prefix = Path(self.project_dir, "checkpoints", "checkpoint_")
+                folders = Folders(prefix, self.save_iteration)
+            with guarded_rotation(runtime, project, "total_limit", folders):
                 return super().save_state(*args, **kwargs)
         if drop := runtime.drops.find_nonfinite_state(ALONE):  # others may not save
             logger.error("The state was not saved: %s", drop.cause, extra={"own": True})

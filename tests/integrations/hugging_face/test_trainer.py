@@ -9,10 +9,21 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from precision_plugin import SettingsError, protect
+from precision_plugin import protect
 from precision_plugin.integrations import transformers as adapter
 from tests.helpers.entry_points import InOrder, make_hf_trainer, training_arguments
-from tests.helpers.kit import DEVICE, LOUD, actions, adam, assert_same, batches, build
+from tests.helpers.hub import TOKENS, tiny_llama
+from tests.helpers.kit import (
+    DEVICE,
+    LOUD,
+    actions,
+    adam,
+    assert_same,
+    attachments,
+    batches,
+    build,
+    train_stock,
+)
 
 FP16 = {"dtype": "fp16", "init_scale": 256}
 
@@ -131,15 +142,58 @@ def test_lora_on_an_fp16_base(how):
     assert kinds == {(True, torch.float32), (False, torch.half)}
 
 
-def test_what_cannot_be_protected_says_what_to_do():
-    trainer = make_hf_trainer(model := build(), adam(model), batches(1))
-    trainer.args._n_gpu = 2
-    with pytest.raises(SettingsError, match=r"DataParallel.*accelerate launch"):
-        protect(trainer)
-    trainer.args._n_gpu = 0
+def test_under_data_parallel_it_trains_as_stock_and_skips_what_is_not_finite(caplog):
+    def run(data, protected):
+        trainer = make_hf_trainer(model := build(), adam(model), data)
+        trainer.args._n_gpu = 2
+        guard = protect(trainer) if protected else None
+        trainer.train()
+        return model, guard
+
+    (model, guard), (stock, _) = run(batches(4, [3]), True), run(batches(3), False)
+    assert_same(model, stock)
+    assert actions(guard) == ["skip"]
+    assert caplog.text.count("accelerate launch train.py") == 1
+
+
+def test_an_optimizer_that_steps_in_the_backward_is_left_to_stock(caplog):
+    trainer = make_hf_trainer(model := build(), adam(model), batches(2))
+    trainer.args.optim = transformers.training_args.OptimizerNames.GALORE_ADAMW_LAYERWISE
+    guard = protect(trainer, **FP16, exclude="hot")
+    assert attachments(model) == []
     trainer.train()
-    with pytest.raises(SettingsError, match=r"too late.*before train\(\)"):
-        protect(trainer)
+    assert_same(model, train_stock(stock := build(), adam(stock), batches(2)))
+    assert "not protected" in caplog.text
+    assert guard.incidents == []
+    guard.close()
+
+
+def test_a_trainer_that_has_already_run_is_taken_over():
+    trainer = make_hf_trainer(model := build(gain=LOUD), adam(model), batches(2), bf16=True)
+    trainer.train()
+    guard = protect(trainer, **FP16)
+    trainer.train()
+    assert (actions(guard), guard.state_dict()["step"]) == (["promote"], 2)
+
+
+@pytest.mark.parametrize("overflows", [False, True])
+def test_torch_compile(overflows):
+    def run(precision, **settings):
+        torch.compiler.reset()
+        options = {"torch_compile": True, "torch_compile_backend": "eager"}
+        arguments = training_arguments(bf16=precision == "bf16", max_steps=2, **options)
+        trainer = transformers.Trainer(tiny_llama(overflows), arguments, train_dataset=TOKENS)
+        guard = protect(trainer, **settings) if settings else None
+        return trainer.train().training_loss, trainer.model, guard
+
+    if overflows:
+        (loss, _, guard), (expected, *_) = run("no", dtype="fp16", init_scale=4), run("no")
+        assert set(actions(guard)) == {"promote"}
+        assert loss == pytest.approx(expected, rel=1e-3)
+    else:
+        (_, model, guard), (_, stock, _) = run("bf16", dtype="bf16"), run("bf16")
+        assert guard.incidents == []
+        assert_same(model, stock)
 
 
 @pytest.mark.hub
