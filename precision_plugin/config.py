@@ -37,7 +37,7 @@ def resolve(
 ) -> Settings:
     """Keywords win over the file that the environment names, or else the framework's own block.
 
-    `preferred` is the half dtype that the framework was given, and `defaults` its scaler's options.
+    `preferred` is the dtype that the framework was given, and `defaults` its scaler's options.
     """
     if not (named := os.environ.get(VARIABLE)):
         block = find_block()
@@ -49,11 +49,11 @@ def resolve(
         except SettingsError as error:
             raise SettingsError(f"{block.source}: {error}") from None
     given = {**(defaults or {}), **(block.values if block else {}), **keywords}
-    asks_hardware = str(given.get("dtype")).strip().lower() == "probe"
+    is_auto = str(given.get("dtype")).strip().lower() in ("auto", "none")
     sources = ([block.source] if block else []) + (["keywords"] if keywords else [])
     return replace(
         Settings.parse(given),
-        preferred=None if asks_hardware else preferred,
+        preferred=preferred if is_auto else None,
         source=" and ".join(sources),
     )
 

@@ -148,6 +148,11 @@ class Wrappers:
         """Where FSDP gathers weights, whose shards may have been offloaded to the CPU."""
         return [module._get_fsdp_state()._device for module in self.fsdp]
 
+    @property
+    def gathered_dtypes(self) -> list[torch.dtype | None]:
+        """What FSDP's mixed precision casts weights to."""
+        return [module._get_fsdp_state()._mp_policy.param_dtype for module in self.fsdp]
+
     def have_fixed_dtypes(self) -> list[nn.Module]:
         """Return those whose weights may no longer be cast. FSDP's may, until its first forward."""
         started = (each for each in self.fsdp if each._get_fsdp_state()._is_root is not None)

@@ -48,8 +48,9 @@ class Ranks:
         """Whether any rank had, at the latest sum."""
 
     @classmethod
-    def world(cls) -> Self:
-        return cls(None if process_rank() is None else _side_group(dist.group.WORLD))
+    def world(cls, alone: bool = False) -> Self:
+        """`alone` is for a run that the other processes of the group take no part in."""
+        return cls(None if alone or process_rank() is None else _side_group(dist.group.WORLD))
 
     def sync(self) -> None:
         """A barrier. If a rank came to it with an error, all raise that."""

@@ -76,9 +76,16 @@ class Settings:
     """Whether the `precision/` figures are sent to the framework's logger."""
 
     preferred: torch.dtype | None = None
-    """Not a setting: what "auto" takes, unless it is known to break here."""
+    """Not a setting: the framework's dtype, which "auto" takes unless it is known to break here."""
+    alone: bool = False
+    """Not a setting: the framework runs this in one process, whatever process group there is."""
     source: str = ""
     """Not a setting: where the settings came from."""
+
+    @property
+    def as_found(self) -> bool:
+        """Whether the framework has no mixed precision, and the user has asked for none."""
+        return self.preferred in (torch.float32, torch.float64)
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:

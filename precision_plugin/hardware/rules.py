@@ -71,6 +71,11 @@ def decide(
     return Decision(_BEST_FIRST[name], list(dict.fromkeys(reasons)), list(dict.fromkeys(warnings)))
 
 
+def has_half(devices: Iterable[Facts]) -> bool:
+    """Whether there is a half dtype that all the devices can run."""
+    return _best([row for device in devices for row in _rows_for(device)]) != "fp32"
+
+
 def _best(rows: Sequence[Row]) -> str:
     ruled_out = {dtype for row in rows if row.effect is not Effect.RISKS for dtype in row.dtypes}
     return next(name for name in _BEST_FIRST if name not in ruled_out)

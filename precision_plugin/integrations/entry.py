@@ -15,7 +15,13 @@ from precision_plugin.diagnosis.sites import in_backward
 from precision_plugin.drivers.user_loop.loop import UserLoop
 from precision_plugin.numerics import stand_ins, weight_cache
 from precision_plugin.numerics.masters import HALF, has_masters
-from precision_plugin.numerics.wrappers import autocast, cast, in_mixed_precision, wrapper_behind
+from precision_plugin.numerics.wrappers import (
+    ALL_HALF,
+    autocast,
+    cast,
+    in_mixed_precision,
+    wrapper_behind,
+)
 from precision_plugin.patches import Patches
 from precision_plugin.runtime.compiled import (
     CALL_SLOT,
@@ -141,7 +147,9 @@ class _Method:
         self.module, self.name, self.narrow = module, name, narrow
         self.previous: Callable[..., Any] | None = vars(module).get(name)
         self.loop = loop
-        self.precision = loop.runtime.tree.device.type, loop.runtime.precision.dtype
+        regions = loop.runtime.regions
+        as_found = loop.runtime.settings.as_found and not has_masters(module)
+        self.precision = regions.tree.device.type, ALL_HALF if as_found else regions.dtype
 
     @property
     def __wrapped__(self) -> Any:

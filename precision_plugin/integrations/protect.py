@@ -2,9 +2,12 @@
 
 from typing import Any
 
+from precision_plugin import config
 from precision_plugin.errors import SettingsError
 from precision_plugin.guard import Guard
+from precision_plugin.integrations.model_registry import ModelRegistry
 from precision_plugin.integrations.pipelines import models_in
+from precision_plugin.integrations.unprotected import idle_run
 from precision_plugin.parallel import is_a
 
 
@@ -24,9 +27,7 @@ def protect(target: Any, /, **settings: Any) -> Guard:
         guard: Guard = target.guard
         return guard
     if is_a(target, "Accelerator") and hasattr(target, "prepare"):
-        from precision_plugin.integrations.accelerate.adapter import protect_accelerator
-
-        guard = target.guard = protect_accelerator(target, settings).guard
+        guard = target.guard = _of_accelerator(target, settings).guard
         return guard
     if is_a(target, "Trainer") and hasattr(target, "compute_loss"):
         from precision_plugin.integrations.transformers import protect_trainer
@@ -41,3 +42,12 @@ def protect(target: Any, /, **settings: Any) -> Guard:
         f"pipeline to serve, not {type(target).__name__}. For Lightning pass "
         "precision=SafeMixedPrecision(), and for a plain loop use Guard."
     )
+
+
+def _of_accelerator(accelerator: Any, keywords: dict[str, Any]) -> ModelRegistry:
+    from precision_plugin.integrations.accelerate import adapter, compat, launcher
+
+    if (obstacle := compat.obstacle(accelerator)) is None:
+        return adapter.protect_accelerator(accelerator, keywords)
+    config.resolve(keywords, launcher.launch_block)  # a misspelt setting is still an error
+    return idle_run(obstacle, compat.given_dtype(accelerator))

@@ -96,13 +96,11 @@ def _deepspeed(module: Any) -> None:
 def _lightning(cls: Any) -> None:
     def with_our_plugin(original: Any, self: Any, /, *args: Any, **kwargs: Any) -> None:
         from precision_plugin.integrations.lightning.install import PROTECTED
-        from precision_plugin.integrations.lightning.plugin import in_place_of
+        from precision_plugin.integrations.lightning.plugin import protect_as_built
 
-        if hasattr(self, PROTECTED):
-            original(self, *args, **kwargs)
-        else:
-            kwargs["precision"] = in_place_of(kwargs.get("precision"))
-            cls.__init__(self, *args, **kwargs)
+        original(self, *args, **kwargs)
+        if not hasattr(self, PROTECTED):
+            protect_as_built(self, kwargs.get("precision"))
 
     PERMANENT.wrap(cls, "__init__", with_our_plugin)
 

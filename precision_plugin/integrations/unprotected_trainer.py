@@ -1,22 +1,21 @@
 """A `transformers.Trainer` that cannot be healed trains as stock does, and is told so once."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
-import torch
 from torch import nn
 from transformers import TrainerCallback
 from typing_extensions import override
 
 from precision_plugin import config
-from precision_plugin.errors import SettingsError
 from precision_plugin.guard import Guard
 from precision_plugin.integrations.accelerate import compat
 from precision_plugin.integrations.accelerate.launcher import launch_block
-from precision_plugin.integrations.model_registry import ModelRegistry
+from precision_plugin.integrations.unprotected import NOT_PROTECTED, idle_run
 from precision_plugin.numerics.finite import non_finite
-from precision_plugin.reporting.incidents import IncidentLog, logger
+from precision_plugin.reporting.incidents import IncidentLog
+
+_ONLY_SKIPS = "This run only skips steps whose gradients are not finite, and heals nothing"
 
 
 class Obstacle(NamedTuple):
@@ -34,10 +33,8 @@ def obstacle(trainer: Any, needed_names: Sequence[str]) -> Obstacle | None:
             f"optim={optim} updates the weights during the backward, before the gradients can be "
             "checked. Use another optimizer."
         )
-    try:
-        compat.check(trainer.accelerator)
-    except SettingsError as error:
-        return Obstacle(str(error))
+    if (reason := compat.obstacle(trainer.accelerator)) is not None:
+        return Obstacle(reason)
     if (getattr(trainer.model, "tp_size", None) or 1) > 1:
         return Obstacle("Tensor parallelism is not supported. Use DDP or FSDP2 alone.")
     if _uses_data_parallel(trainer):
@@ -61,15 +58,13 @@ def _uses_data_parallel(trainer: Any) -> bool:
 def leave_unprotected(trainer: Any, keywords: Mapping[str, Any], found: Obstacle) -> Guard:
     """Return a guard that holds no model, so that the rest of the script runs as it is."""
     accelerator = trainer.accelerator
-    settings = replace(config.resolve(keywords, launch_block), dtype=torch.float32, plan=None)
-    registry = ModelRegistry(settings, accelerator.device)
-    missing = "This run is not protected"
-    if found.can_skip:
-        missing = "This run only skips steps whose gradients are not finite, and heals nothing"
-        if accelerator.scaler is None or not accelerator.scaler.is_enabled():  # or it skips them
-            trainer.add_callback(skipper := _Skipper(registry.runtime.log))
-            registry.patches.on_close(trainer.pop_callback, skipper)
-    logger.warning("%s.\n  %s", missing, found.reason)
+    config.resolve(keywords, launch_block)  # a misspelt setting is still an error
+    missing = _ONLY_SKIPS if found.can_skip else NOT_PROTECTED
+    registry = idle_run(found.reason, compat.given_dtype(accelerator), missing=missing)
+    scaler_skips = accelerator.scaler is not None and accelerator.scaler.is_enabled()
+    if found.can_skip and not scaler_skips:
+        trainer.add_callback(skipper := _Skipper(registry.runtime.log))
+        registry.patches.on_close(trainer.pop_callback, skipper)
     accelerator.guard = registry.guard
     return registry.guard
 

@@ -84,18 +84,22 @@ def _half_buffers(module: nn.Module, trains: bool) -> Iterator[Tensor]:
         yield from _half_buffers(child, trains)
 
 
-def refuse_wrapped(tree: ModelTree, weights: Sequence[Tensor]) -> None:
+def wrapper_around(tree: ModelTree, weights: Sequence[Tensor]) -> str | None:
+    """Return the name of a wrapper in which the dtype of these can no longer change."""
     half = set(weights)
-    in_bf16 = all(p.dtype == torch.bfloat16 for p in weights)
     for module in tree.wrappers.have_fixed_dtypes() if half else ():
         if half.intersection(module.parameters()):
-            wrapper = "FSDP" if module in tree.wrappers.fsdp else "DistributedDataParallel"
-            raise SettingsError(
-                "The model has half-precision trainable weights and is already inside "
-                f"{wrapper}. Upcasting them now would silently stop the all-reduce. "
-                "Call precision_plugin.upcast(model) before you wrap it"
-                + (', or set master_weights="compensated".' if in_bf16 else ".")
-            )
+            return "FSDP" if module in tree.wrappers.fsdp else "DistributedDataParallel"
+    return None
+
+
+def refuse_wrapped(tree: ModelTree, weights: Sequence[Tensor]) -> None:
+    if (wrapper := wrapper_around(tree, weights)) is not None:
+        raise SettingsError(
+            "The model has half-precision trainable weights and is already inside "
+            f"{wrapper}. Upcasting them now would silently stop the all-reduce. "
+            "Call precision_plugin.upcast(model) before you wrap it."
+        )
 
 
 def widen_in(tree: ModelTree, tensors: Sequence[Tensor], optimizers: Sequence[Optimizer]) -> None:

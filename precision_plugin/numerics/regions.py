@@ -70,9 +70,17 @@ class Regions:
     """Keeps a model's wrappers in line with the user's exclusions and the promotions."""
 
     def __init__(
-        self, tree: ModelTree, dtype: torch.dtype, excluded: list[str], needs_autocast: bool = True
+        self,
+        tree: ModelTree,
+        dtype: torch.dtype,
+        excluded: list[str],
+        needs_autocast: bool = True,
+        as_found: bool = False,
     ) -> None:
-        self._needs_autocast = needs_autocast
+        """A model that is left `as_found` computes as it would without us, until a promotion."""
+        self._needs_autocast, self.as_found = needs_autocast, as_found
+        self._is_idle = as_found and dtype == torch.float32
+        """Whether there can be no wrappers: there is nothing to promote, and nothing to widen."""
         self.tree = tree
         self.dtype = dtype
         self.excluded = [ROOT] if dtype == torch.float32 else excluded
@@ -103,6 +111,9 @@ class Regions:
         """
         if not self.is_attached:
             self.apply(self.plan)
+        kind, untouched = self.tree.device.type, self._is_idle or not self.in_force
+        if self.as_found and untouched and torch.is_autocast_enabled(kind):
+            return autocast(kind, torch.get_autocast_dtype(kind))
         if not (self._needs_autocast or self.plan or self.excluded):
             return autocast(self.tree.device.type, ALL_HALF)
         promoted = ROOT in self.in_force
@@ -149,15 +160,15 @@ class Regions:
             torch.clear_autocast_cache()  # its casts belong to a graph of the old plan
         self.plan, self.in_force = dict(plan), scopes
         wrappers: dict[nn.Module, Wrapper] = {}
-        for root in self.tree.tops.values():
+        for root in () if self._is_idle else self.tree.tops.values():
             self._assign(root, scopes, scopes.get(ROOT), wrappers)
-        if scopes:
+        if scopes and not self._is_idle:
             self.tree.wrappers.let_fp32_cross(self._patches)
         self._wrappers = [wrapper.attach() for wrapper in wrappers.values()]
         names = {each for module in wrappers for each in lineage(self.tree.names[module])}
         self.wrapped = {self.tree.modules[name] for name in names & self.tree.modules.keys()}
         is_all_fp32 = self.dtype == torch.float32 and not any(map(_may_be_narrow, self.tree.names))
-        self.has_promotions = bool(scopes) and not is_all_fp32
+        self.has_promotions = bool(scopes) and not (is_all_fp32 or self._is_idle)
         for wrapper in self._wrappers:
             wrapper.is_promotion = self.has_promotions
         bind = partial if self.has_promotions else stand_ins.Attachment

@@ -1,5 +1,6 @@
 """The good states that a run can go back to: when one is taken, and when it is trusted."""
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -62,6 +63,7 @@ class Snapshots:
         self._state, self._settings = state, settings
         self._periods = [settings.snapshot_every] if settings.snapshot_every else []
         self._periods += [settings.checkpoint_every] if settings.checkpoint_dir else []
+        self._warn_once = functools.cache(logger.warning)
         self.clear()
 
     def clear(self) -> None:
@@ -112,6 +114,12 @@ class Snapshots:
         if self.on_trial is not None:
             self.discard_newest()
         gap = guard.step - self._kept[-1].step if self._kept else 1
+        if self._first is None and not self.off and state.has_sharded_optimizer:
+            self._first, self.off = guard.step, "ZeroRedundancyOptimizer cannot be copied"
+            self._warn_once(
+                "Rollback is off: ZeroRedundancyOptimizer would gather its whole state on one rank "
+                "for each snapshot.\n  Healing and skips go on. FSDP2 has all three."
+            )
         if self.off:
             return None
         self.wait()

@@ -13,7 +13,7 @@ from precision_plugin.isolation.undo import overwrite
 from precision_plugin.model import ModelTree
 from precision_plugin.numerics import gradients
 from precision_plugin.numerics.finite import can_overflow, checksum, is_plain, largest, non_finite
-from precision_plugin.parallel import local, pieces
+from precision_plugin.parallel import is_a, local, pieces
 from precision_plugin.ranks import Ranks
 from precision_plugin.recovery.buffers import BufferWrites
 from precision_plugin.recovery.copies import HostCopy
@@ -85,6 +85,11 @@ class TrainingState:
     def discard_gradients(self) -> None:
         gradients.discard(self.trained.values())
         self.tree.wrappers.discard_gradients()
+
+    @property
+    def has_sharded_optimizer(self) -> bool:
+        """Whether one has no `state_dict` until the ranks have gathered it."""
+        return any(is_a(each, "ZeroRedundancyOptimizer") for each in self.optimizers)
 
     def has_grown(self) -> bool:
         """Whether a weight was unfrozen, or given to an optimizer, since the last scan."""

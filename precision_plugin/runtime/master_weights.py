@@ -29,8 +29,8 @@ from precision_plugin.settings import Settings
 
 _NO_ROOM = "fp32 master weights would not fit on the GPU"
 
-_too_large: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-"""The modules of models whose masters did not fit. It may be found before there is a run."""
+_masterless: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+"""The modules of models that can have no masters. That may be found before there is a run."""
 
 
 def prepare(
@@ -53,12 +53,22 @@ def prepare(
         return _warn_of_plain_bf16("master_weights=False") if weights else None
     if settings.master_weights == "compensated":
         return _refuse_fp16(weights, 'master_weights="compensated" is for bf16 weights')
-    if not _too_large.isdisjoint(tree.names):
+    if not _masterless.isdisjoint(tree.names):
         return _refuse_fp16(weights, _NO_ROOM)
-    ranks = Ranks.world()
+    ranks = Ranks.world(settings.alone)
+    in_bf16 = all(weight.dtype == torch.bfloat16 for weight in weights)
+    if in_bf16 and (wrapper := masters.wrapper_around(tree, weights)):
+        _masterless.update(tree.names)
+        speak_for(ranks.rank)
+        logger.warning(
+            "The model is already inside %s, so its weights stay in bf16, and keep 8 more bits in "
+            "the optimizer.\n  For fp32 masters, call upcast(model) before you wrap it.",
+            wrapper,
+        )
+        return None
     if weights and not ranks.all(_masters_fit(tree, weights, optimizers, placement)):
         _refuse_fp16(weights, _NO_ROOM)
-        _too_large.update(tree.names)
+        _masterless.update(tree.names)
         speak_for(ranks.rank)
         logger.warning(
             "%s, with room for the activations.\n  The weights stay in bf16, and keep 8 more bits "
@@ -128,15 +138,15 @@ class Compensation:
     def close(self) -> None:
         while self._attached:
             self._attached.popitem()[1].close()
-        _too_large.difference_update(self._tree.names)
+        _masterless.difference_update(self._tree.names)
 
     def _is_wanted(self, optimizer: Optimizer) -> bool:
         if self._settings.master_weights is not True:
             return bool(self._settings.master_weights and bf16_weights(optimizer))
-        if not _too_large.isdisjoint(self._tree.names):
+        if not _masterless.isdisjoint(self._tree.names):
             return bool(bf16_weights(optimizer))
         # A framework may hand over the optimizer before the model.
-        kept = {id(p) for module in _too_large for p in module.parameters(recurse=False)}
+        kept = {id(p) for module in _masterless for p in module.parameters(recurse=False)}
         return any(id(p) in kept for p in bf16_weights(optimizer))
 
     def _attach(self, optimizer: Optimizer) -> None:
@@ -160,7 +170,9 @@ class Compensation:
                 "for fp32 master weights, or use another optimizer."
             )
         self._given_up.add(optimizer)
-        _warn_of_plain_bf16(f"{_NO_ROOM}, and they cannot be compensated: {reason}")
+        wrapper = masters.wrapper_around(self._tree, bf16_weights(optimizer))
+        cause = f"they are already inside {wrapper}" if wrapper else _NO_ROOM
+        _warn_of_plain_bf16(f"{cause}, and they cannot be compensated: {reason}")
 
     def _fits(self, optimizer: Optimizer, traits: Traits) -> bool:
         """The widened piece needs no margin: the activations are gone by then."""

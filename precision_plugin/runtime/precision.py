@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
 import torch
@@ -12,14 +12,25 @@ from precision_plugin.errors import PrecisionError, SettingsError
 from precision_plugin.model import ModelTree
 from precision_plugin.numerics import weight_cache
 from precision_plugin.numerics.exclusions import excluded_names
+from precision_plugin.numerics.masters import has_masters
 from precision_plugin.numerics.regions import Plan, Regions, merged
 from precision_plugin.plans.matching import OtherModel, match
 from precision_plugin.plans.reading import read_plan
 from precision_plugin.plans.saved_plan import SavedPlan
 from precision_plugin.ranks import Ranks
 from precision_plugin.runtime import compiled, validation
-from precision_plugin.runtime.dtype_selection import DtypeSelection
+from precision_plugin.runtime.dtype_selection import DtypeSelection, half_dtype_of
 from precision_plugin.settings import Settings
+
+
+@contextmanager
+def _in_double() -> Iterator[None]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
 
 
 class Precision:
@@ -46,8 +57,8 @@ class Precision:
         """The `plan` setting's, until the tree is complete and it is in force."""
         self._excluded = self._read_model(complete)
         plan = self._match_saved(complete)
-        self.selection = self._select_dtype()
-        self.regions = Regions(tree, self.dtype, self._excluded, needs_autocast)
+        self.selection = self._select_dtype(None, complete)
+        self.regions = self._new_regions()
         if plan:
             self.regions.apply(plan)
 
@@ -64,10 +75,9 @@ class Precision:
         """Read the model again, since it has moved or gained a part. Promotions are kept."""
         self._excluded = self._read_model(complete)
         plan = merged([self.regions.plan, self._match_saved(complete)])
-        if self.selection.devices != self._devices():
-            self.selection = self._select_dtype()
+        self.selection = self._select_dtype(self.selection, complete)
         (before := self.regions).close()
-        self.regions = Regions(self.tree, self.dtype, self._excluded, self._needs_autocast)
+        self.regions = self._new_regions()
         self.regions.half_only_classes = before.half_only_classes
         self.regions.apply(plan)
 
@@ -96,7 +106,11 @@ class Precision:
         cache_enabled = self.cache_enabled if self.depth == 0 else None
         self.depth += 1
         try:
-            with weight_cache.switched(cache_enabled), self.regions.autocast():
+            with (
+                self._default_dtype(),
+                weight_cache.switched(cache_enabled),
+                self.regions.autocast(),
+            ):
                 yield
         finally:
             self.depth -= 1
@@ -122,6 +136,10 @@ class Precision:
             self.regions.close()
         self.closed = True
 
+    def _default_dtype(self) -> AbstractContextManager[None]:
+        """Under a framework that is set to fp64, the tensors that a forward makes are fp64 too."""
+        return _in_double() if self._settings.preferred == torch.float64 else nullcontext()
+
     def _read_model(self, complete: bool) -> list[str]:
         """Check the model, and return the names of the modules that `exclude` matches."""
         self.tree.refresh()
@@ -146,7 +164,17 @@ class Precision:
     def _devices(self) -> list[torch.device]:
         return [each for each in self.tree.devices if each.type != "cpu"] or [self.tree.device]
 
-    def _select_dtype(self) -> DtypeSelection:
-        selection = DtypeSelection(self._settings, self._devices(), self._ranks)
-        selection.announce()
+    def _select_dtype(self, selection: DtypeSelection | None, complete: bool) -> DtypeSelection:
+        settings, devices = self._settings, self._devices()
+        weights = half_dtype_of(self.tree) if settings.as_found else None
+        if selection is None or (selection.devices, selection.weights) != (devices, weights):
+            selection = DtypeSelection(settings, devices, self._ranks, weights)
+        if complete or not settings.as_found:  # or a model with half weights may be yet to come
+            selection.announce()
         return selection
+
+    def _new_regions(self) -> Regions:
+        """Masters stand for weights that computed in half, which they do only under autocast."""
+        as_found = self._settings.as_found and not any(map(has_masters, self.tree.tops.values()))
+        needs_autocast = self._needs_autocast and not as_found
+        return Regions(self.tree, self.dtype, self._excluded, needs_autocast, as_found)

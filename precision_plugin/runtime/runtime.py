@@ -63,7 +63,7 @@ class Runtime:
         self.host = Host()
         self.tree = ModelTree(models)
         claims.take_over(self.tree.names, to_training=True)
-        self.ranks = Ranks.world()
+        self.ranks = Ranks.world(settings.alone)
         speak_for(self.ranks.rank)
         validation.check_ranks(settings, self.ranks)
         self.run = run = RunState(settings)
@@ -130,7 +130,7 @@ class Runtime:
             self._compensation.add(optimizers)
             return
         self.tree.refresh()
-        validation.check_optimizers(optimizers, self.tree)
+        validation.check_optimizers(optimizers, self.tree, self.settings)
         master_weights.prepare(self.tree, self.settings, self.log, self.run.step, optimizers)
         self._compensation.set_optimizers(optimizers)
         self.state.optimizers = list(optimizers)
@@ -256,7 +256,7 @@ class Runtime:
 
     def begin_step(self) -> None:
         self.refresh_if_moved()
-        if self.ranks.size == 1 and process_rank() is not None:
+        if self.ranks.size == 1 and not self.settings.alone and process_rank() is not None:
             raise SettingsError("Make the guard after init_process_group, so that the ranks agree.")
         validation.check_even_inputs(self.tree)
         validation.check_not_capturing(self.tree)

@@ -1,10 +1,11 @@
-"""Before step one, refuse what cannot be protected."""
+"""Before step one, refuse a run that would go wrong."""
 
 import inspect
 import warnings
 from collections.abc import Sequence
 
 import torch
+from torch import nn
 from torch.optim import Optimizer
 
 from precision_plugin.errors import SettingsError
@@ -16,9 +17,6 @@ from precision_plugin.runtime import master_weights
 from precision_plugin.settings import Settings
 
 _REFUSED = {
-    "DataParallel": "nn.DataParallel is not supported: its replicas would call the original's "
-    "forward, on the wrong GPU. Use DistributedDataParallel, and launch with "
-    "`torchrun --nproc-per-node=gpu train.py`.",
     "FullyShardedDataParallel": "FSDP1 (FullyShardedDataParallel) is not supported: its flat "
     "parameters have no module to promote. Use FSDP2: torch.distributed.fsdp.fully_shard.",
     "DeepSpeedEngine": "For a DeepSpeed engine, call protect(engine).",
@@ -37,6 +35,12 @@ def check_model(tree: ModelTree, settings: Settings) -> None:
                 f"{name or 'The model'} replays a CUDA graph, so nothing in it can be promoted or "
                 'audited. torch.compile(model, mode="reduce-overhead") has no such limit.',
                 stacklevel=2,
+            )
+        if isinstance(module, nn.DataParallel) and len(module.device_ids) > 1:
+            raise SettingsError(
+                "nn.DataParallel is not supported on several GPUs: its replicas would call the "
+                "original's forward, on the wrong one. Use DistributedDataParallel, and launch "
+                "with `torchrun --nproc-per-node=gpu train.py`."
             )
     for cls in {type(module) for module in tree.names}:
         for kind in cls.__mro__:
@@ -62,11 +66,6 @@ def check_ranks(settings: Settings, ranks: Ranks) -> None:
 def check_optimizer(optimizer: object) -> None:
     if not isinstance(optimizer, Optimizer):
         raise SettingsError(f"The optimizer must be a torch Optimizer, not {optimizer!r}.")
-    if is_a(optimizer, "ZeroRedundancyOptimizer"):
-        raise SettingsError(
-            "ZeroRedundancyOptimizer is not supported: it gathers its whole state on one rank for "
-            "each snapshot. To shard the optimizer, use FSDP2."
-        )
 
 
 def needs_closure(optimizer: Optimizer) -> bool:
@@ -101,9 +100,24 @@ def check_not_capturing(tree: ModelTree) -> None:
         )
 
 
-def check_optimizers(optimizers: Sequence[Optimizer], tree: ModelTree) -> None:
+def _check_sharded_optimizer(optimizer: Optimizer, settings: Settings) -> None:
+    if settings.checkpoint_dir is not None:
+        raise SettingsError(
+            "ZeroRedundancyOptimizer cannot be saved in checkpoint_dir. Leave that out and save it "
+            "yourself, or use FSDP2."
+        )
+    if getattr(optimizer, "_overlap_with_ddp", False):
+        raise SettingsError(
+            "With overlap_with_ddp, ZeroRedundancyOptimizer updates the weights during the "
+            "backward, before the gradients can be unscaled and checked. Turn that off."
+        )
+
+
+def check_optimizers(optimizers: Sequence[Optimizer], tree: ModelTree, settings: Settings) -> None:
     for optimizer in optimizers:
         check_optimizer(optimizer)
+        if is_a(optimizer, "ZeroRedundancyOptimizer"):
+            _check_sharded_optimizer(optimizer, settings)
     trainable = {p for p in tree.parameters.values() if p.requires_grad}
     # With a frozen model the optimizer may well hold something else, such as a soft prompt.
     if optimizers and trainable and trainable.isdisjoint(masters.weights_of(optimizers)):

@@ -45,7 +45,7 @@ class ServedPrecision(Precision):
         dtype = self.weights_dtype()
         if self._asked in HALF and self._asked != dtype:
             raise SettingsError(serving_messages.other_dtype(self._asked, dtype))
-        settings = replace(settings, dtype=dtype, master_weights=False)
+        settings = replace(settings, dtype=dtype, preferred=None, master_weights=False)
         super().__init__(tree, settings, ALONE, needs_autocast=False)
         if dtype == torch.float32 and self._asked is None:  # it may yet be cast, or autocast
             self.switch_to(Mode(tree.device, torch.float16, has_half_weights=False))

@@ -175,7 +175,8 @@ def test_a_kernel_that_is_not_deterministic_does_not_widen_the_repair():
     assert one_step(model)[0].promoted == ["hot"]
 
 
-def test_data_parallel_is_refused_with_the_launch_command():
+def test_data_parallel_is_refused_on_several_gpus_with_the_launch_command():
     model = nn.DataParallel(build())
+    model.device_ids = [0, 1]
     with pytest.raises(SettingsError, match=r"DataParallel.*torchrun.* train\.py"):
         Guard(model, sgd(model))

@@ -200,6 +200,7 @@ def test_a_closed_fabric_is_stock():
 
 def test_a_protect_that_raises_leaves_nothing_behind():
     model = build(middle=torch.nn.DataParallel(torch.nn.Identity()))
+    model.middle.device_ids = [0, 1]
     trainer = make_hf_trainer(model, sgd(model), batches(2))
     before = [set(vars(each)) for each in (trainer, trainer.accelerator, model)]
     with pytest.raises(SettingsError, match="DataParallel"):

@@ -151,6 +151,7 @@ def _refused(what):
         model = parallelize_module(model, mesh, {"hot": ColwiseParallel()})
     elif what == "ZeroRedundancyOptimizer":
         optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam)
+        settings = {"checkpoint_dir": "saved"}
     elif what == "upcast(model)":
         model = fsdp(model.half())
         with torch.no_grad():  # until its first forward, the guard can upcast the shards

@@ -1,7 +1,7 @@
 """The methods of an `Accelerator` that protection changes."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,7 +22,7 @@ from precision_plugin.integrations.model_registry import ModelRegistry
 from precision_plugin.integrations.rotation import Folders, guarded_rotation
 from precision_plugin.model import unwrap
 from precision_plugin.numerics import export, masters, weight_cache
-from precision_plugin.ranks import ALONE
+from precision_plugin.ranks import ALONE, process_rank
 from precision_plugin.reporting.incidents import logger
 
 _Accelerator = Any if TYPE_CHECKING else object
@@ -36,7 +36,6 @@ def protect_accelerator(
     accelerator: Any, keywords: Mapping[str, Any], owner: Any = None
 ) -> ModelRegistry:
     """`owner` is the `transformers.Trainer` that made it, if one did."""
-    compat.check(accelerator)
     if hasattr(accelerator, _PROTECTED):
         raise SettingsError(
             "protect() has already been called on this. Keep the guard that the first call "
@@ -52,7 +51,8 @@ def protect_accelerator(
         handler = accelerator.scaler_handler
         defaults = {name: getattr(handler, name) for name in _SCALER_OPTIONS} if handler else {}
         settings = config.resolve(keywords, launch_block, compat.given_dtype(accelerator), defaults)
-        registry = ModelRegistry(settings, accelerator.device)
+        alone = accelerator.num_processes == 1 and process_rank() is not None
+        registry = ModelRegistry(replace(settings, alone=alone), accelerator.device)
         with registry.patches.undone_on_error():
             Protected.take_over(accelerator, registry, owner)
     registry.patches.set(accelerator, _PROTECTED, True)
@@ -98,13 +98,17 @@ class Protected(_Accelerator):  # type: ignore[misc, valid-type]
 
     @property
     def mixed_precision(self) -> str:
-        return compat.PRECISIONS[self._registry.guard.dtype]
+        as_found = self._registry.runtime.settings.as_found
+        return "no" if as_found else compat.PRECISIONS[self._registry.guard.dtype]
 
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
         """FSDP2 does not go through `prepare_model`."""
         if not (self.is_fsdp2 and any(isinstance(each, nn.Module) for each in args)):
             return super().prepare(*args, **kwargs)
-        with fsdp.sharding_as_loaded(self, self._registry.guard.dtype):
+        as_found = self._registry.runtime.settings.as_found
+        with (
+            nullcontext() if as_found else fsdp.sharding_as_loaded(self, self._registry.guard.dtype)
+        ):
             results = super().prepare(*args, **kwargs)
         for each in results if len(args) > 1 else [results]:
             if isinstance(each, nn.Module):
@@ -119,19 +123,26 @@ class Protected(_Accelerator):  # type: ignore[misc, valid-type]
         return self.take_in(super().prepare_model(model, *args, **kwargs))
 
     def take_in(self, wrapped: nn.Module) -> nn.Module:
+        as_found = self._registry.runtime.settings.as_found
+        if as_found and masters.has_masters(wrapped):  # they decide the dtype that is entered
+            self._add(wrapped)
         self._registry.runtime.regions.close()  # they are put back, in front of the entry
         compat.remove_stock_autocast(unwrap(wrapped))
         handler = self.autocast_handler or AutocastKwargs()
         self._registry.runtime.precision.cache_enabled = handler.cache_enabled is not False
         if handler.enabled or masters.has_masters(wrapped):
-            entry.attach(self._registry.model_patches, _entrance(wrapped), self._registry.loop)
+            patches, loop = self._registry.model_patches, self._registry.loop
+            entry.attach(patches, _entrance(wrapped), loop, widen=not as_found)
+        self._add(wrapped)
+        if not any(weight.requires_grad for weight in wrapped.parameters()):
+            frozen_calls.attach(self._registry.model_patches, wrapped, self._registry.loop)
+        return wrapped
+
+    def _add(self, wrapped: nn.Module) -> None:
         if unwrap(wrapped) not in self._registry.runtime.tree.companions.values():
             self._registry.add_model(wrapped)
         else:
             self._registry.runtime.rescan_model()
-        if not any(weight.requires_grad for weight in wrapped.parameters()):
-            frozen_calls.attach(self._registry.model_patches, wrapped, self._registry.loop)
-        return wrapped
 
     def prepare_optimizer(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         prepared = super().prepare_optimizer(optimizer, *args, **kwargs)

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 
-from precision_plugin.errors import SettingsError
 from precision_plugin.patches import Patches
 
 PRIVATE_NAMES = ("_models", "_optimizers", "_schedulers")
@@ -12,29 +11,28 @@ PRIVATE_NAMES = ("_models", "_optimizers", "_schedulers")
 PRECISIONS = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "no"}
 
 
-def check(accelerator: Any) -> None:
+def obstacle(accelerator: Any) -> str | None:
+    """Return why it cannot be protected."""
     for name in PRIVATE_NAMES:
         if not hasattr(accelerator, name):
-            raise SettingsError(
-                f"This Accelerate has no Accelerator.{name}, which protect() needs. "
-                "Upgrade precision-plugin."
-            )
+            return f"This Accelerate has no Accelerator.{name}. Upgrade precision-plugin."
     kind = accelerator.distributed_type.value
     split = getattr(accelerator, "parallelism_config", None)
-    refused = {
+    unsupported = {
         kind: kind in ("XLA", "MEGATRON_LM"),
         "FSDP1 (set fsdp_version: 2)": kind == "FSDP" and not accelerator.is_fsdp2,
         "fp8": accelerator.state.mixed_precision == "fp8",
         "tensor, context or sequence parallelism": split and split.non_data_parallel_size > 1,
     }
-    for name, applies in refused.items():
-        if applies:
-            raise SettingsError(f"protect() does not support {name}.")
+    return next(
+        (f"protect() does not support {name}." for name, holds in unsupported.items() if holds),
+        None,
+    )
 
 
-def given_dtype(accelerator: Any) -> torch.dtype | None:
-    """Accelerate says "no" when nothing was set, so that is no choice."""
-    return {"fp16": torch.float16, "bf16": torch.bfloat16}.get(accelerator.state.mixed_precision)
+def given_dtype(accelerator: Any) -> torch.dtype:
+    given = accelerator.state.mixed_precision
+    return next((dtype for dtype, name in PRECISIONS.items() if name == given), torch.float32)
 
 
 def is_prepared(model: Any) -> bool:

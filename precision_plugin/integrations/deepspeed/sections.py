@@ -19,9 +19,14 @@ _NEVER = 2**53
 
 
 def settle(
-    ds_config: dict[str, Any], keywords: Mapping[str, Any], preferred: torch.dtype | None = None
+    ds_config: dict[str, Any],
+    keywords: Mapping[str, Any],
+    preferred: torch.dtype | None = torch.float32,
 ) -> Settings:
-    """Before the engine is made: choose the dtype, and write it into the sections."""
+    """Before the engine is made: choose the dtype, and write it into the sections.
+
+    `preferred` is what "auto" takes if no section is enabled. With None it probes.
+    """
     section, given = _enabled(ds_config)
     settings = _read(ds_config, keywords, given if section else preferred)
     dtype = settings.dtype

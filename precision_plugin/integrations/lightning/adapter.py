@@ -6,13 +6,16 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
 
+import torch
 from torch import nn
 
 from precision_plugin.drivers.user_loop.loop import UserLoop
-from precision_plugin.errors import PrecisionError, SettingsError
+from precision_plugin.errors import PrecisionError
 from precision_plugin.guard import Guard, guard_for
+from precision_plugin.integrations import unprotected
 from precision_plugin.integrations.lightning import compat
 from precision_plugin.integrations.lightning.checkpoint_gate import CheckpointGate
+from precision_plugin.integrations.lightning.drawn_batches import keep_drawn_batches
 from precision_plugin.integrations.lightning.lr_find import suspend_during_lr_find
 from precision_plugin.integrations.lightning.placement import placement_under
 from precision_plugin.integrations.lightning.weight_cache import cache_of_stock
@@ -20,6 +23,7 @@ from precision_plugin.model import ModelTree
 from precision_plugin.numerics import stand_ins
 from precision_plugin.parallel import is_a
 from precision_plugin.patches import Patches
+from precision_plugin.ranks import Ranks
 from precision_plugin.recovery.guard_state import GuardState
 from precision_plugin.reporting.incidents import IncidentLog
 from precision_plugin.runtime import master_weights
@@ -41,10 +45,12 @@ class LightningAdapter:
         self.patches = Patches()
         """They last for one call of `fit`, `validate`, `test` or `predict`."""
         self.waits_for = "the Trainer"
+        self._idle: Guard | None = None
+        """The guard, where the run cannot be protected."""
 
     @property
     def guard(self) -> Guard:
-        return self._guard or self._too_early()
+        return self._guard or self._idle or self._too_early()
 
     @property
     def runtime(self) -> Runtime:
@@ -54,22 +60,43 @@ class LightningAdapter:
         """Make this the run that `plugin.guard` gives."""
         self.loop, self._guard = loop, None if loop is None else guard_for(loop)
 
+    def stand_aside(self, obstacle: str, rank: int) -> None:
+        self._idle = unprotected.idle_run(obstacle, self.settings.dtype, rank).guard
+
+    def settings_under(self, strategy: Any) -> Settings:
+        """After a fit on several ranks, one of them may go on by itself with one device."""
+        return replace(self.settings, alone=is_a(strategy, "SingleDeviceStrategy"))
+
+    def join(self, module: Any) -> None:
+        """Go on with the run that has `module`, or else begin one."""
+        settings, saved = self.settings_under(module.trainer.strategy), self.inherited
+        if self.protects(module):
+            if self.runtime.ranks.size == Ranks.world(settings.alone).size:
+                return
+            saved = self.runtime.guard_state()
+            self.runtime.release_models()
+        self.start(module, settings)
+        if saved is not None:
+            self.runtime.load_guard_state(saved)
+
     def protects(self, module: nn.Module) -> bool:
         if self.loop is None or self.runtime.precision.closed:
             return False
         return module in self.runtime.tree.roots.values()
 
-    def start(self, module: nn.Module, settings: Settings | None = None) -> Runtime:
+    def start(self, module: nn.Module, settings: Settings) -> Runtime:
         """Begin a new run."""
         if self.loop is not None and self.runtime.precision.closed:
             self.log = IncidentLog()
-        self.follow(UserLoop(Runtime(module, settings or self.settings, log=self.log)))
+        self.follow(UserLoop(Runtime(module, settings, log=self.log)))
         self.runtime.precision.cache_enabled = cache_of_stock(compat.trainer_of(module))
         return self.runtime
 
     def upcast(self, module: nn.Module) -> None:
-        placement = placement_under(getattr(compat.trainer_of(module), "strategy", None))
-        master_weights.prepare(ModelTree(module), self.settings, self.log, placement=placement)
+        strategy = getattr(compat.trainer_of(module), "strategy", None)
+        settings, placement = self.settings_under(strategy), placement_under(strategy)
+        if settings.preferred != torch.float64:  # or all is about to be made double
+            master_weights.prepare(ModelTree(module), settings, self.log, placement=placement)
 
     def prepare_for_fit(self, module: Any) -> None:
         """Upcast before an EMA copies the model, and before a checkpoint is rounded into it.
@@ -82,8 +109,6 @@ class LightningAdapter:
             stand_ins.filter_copies(module)
             self.patches.on_close(stand_ins.stop_filtering, module)
             self.patches.on_close(hook.remove)
-        elif not module.automatic_optimization:
-            raise SettingsError("Under DeepSpeed, SafeMixedPrecision needs automatic optimisation.")
 
     def bind(self, trainer: Any, host: Host, schedulers: Sequence[Any] = ()) -> None:
         """Add to `host` what every strategy supplies. In `fit`, also guard the checkpoints."""
@@ -103,6 +128,7 @@ class LightningAdapter:
         if fitting:
             CheckpointGate(self.runtime, trainer.strategy, self.patches)
             suspend_during_lr_find(self.runtime, trainer, self.patches)
+            keep_drawn_batches(self.runtime, trainer, self.patches)
 
     def watch_calls(self) -> AbstractContextManager[None]:
         return (self.loop or self._too_early()).watcher.watching()

@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from precision_plugin.errors import SettingsError
 from precision_plugin.isolation.undo import Undo, capture_metrics
 from precision_plugin.patches import Patches
 
@@ -88,15 +87,41 @@ def precision_name(dtype: torch.dtype | None) -> str:
     )
 
 
-def check(trainer: Any) -> None:
+@functools.cache
+def stock_without_autocast(namespace: Namespace, dtype: torch.dtype | None) -> Any:
+    """Return the stock plugin that converts models and batches: to fp64, or else not at all."""
+    name = "DoublePrecision" if dtype == torch.float64 else "Precision"
+    return namespace.from_fabric(f"plugins.{name}")()
+
+
+def missing_name(trainer: Any) -> str | None:
     for name in PRIVATE_TRAINER_NAMES:
         try:
             attrgetter(name)(trainer)
         except AttributeError:
-            raise SettingsError(
-                f"This Lightning has no Trainer.{name}, which SafeMixedPrecision needs. "
-                "Upgrade precision-plugin, or install Lightning 2.5 or 2.6."
-            ) from None
+            return name
+    return None
+
+
+def use_stock_precision(owner: Any, name: str) -> None:
+    """Give a Trainer or Fabric the plugin that it would have made for `precision=name`."""
+    if is_trainer(owner):
+        connector = owner._accelerator_connector
+        connector._precision_flag, connector._precision_plugin_flag = name, None
+        owner.strategy.precision_plugin = connector._check_and_init_precision()
+    else:
+        connector = owner._connector
+        connector._precision_input, connector._precision_instance = name, None
+        set_fabric_plugin(Patches(), owner, connector._check_and_init_precision())
+
+
+def is_trainer(owner: Any) -> bool:
+    """It may also be a Fabric."""
+    return isinstance(owner, tuple(in_every_namespace("Trainer")))
+
+
+def fabric_namespace_of(fabric: Any) -> Namespace:
+    return next(each for each in NAMESPACES if isinstance(fabric, each.from_fabric("Fabric")))
 
 
 def namespace_of(trainer: Any) -> Namespace:
@@ -152,13 +177,19 @@ def wrap_closures(patches: Patches, trainer: Any, run: Callable[["Closure"], Any
 
     def make(original: Any, kwargs: Any, *rest: Any) -> Any:
         made = original(kwargs, *rest)
-        parts = Closure(made._step_fn, made._zero_grad_fn, made._backward_fn, kwargs["batch"])
+        parts = Closure(made._step_fn, made._zero_grad_fn, made._backward_fn, kwargs.get("batch"))
         made._step_fn = functools.partial(run, parts)
         made._zero_grad_fn = made._backward_fn = None
         made.warning_cache = warned
         return made
 
     patches.wrap(trainer.fit_loop.epoch_loop.automatic_optimization, "_make_closure", make)
+
+
+def optimization_loops(trainer: Any) -> list[Any]:
+    """Return those whose `run` takes the arguments of `training_step`, as its last."""
+    loop = trainer.fit_loop.epoch_loop
+    return [loop.automatic_optimization, loop.manual_optimization]
 
 
 def is_lightnings_closure(trainer: Any, closure: Any) -> bool:

@@ -19,6 +19,18 @@ def attach_to_strategy(trainer: Any, adapter: LightningAdapter) -> None:
     Patches().wrap(trainer.strategy, "setup", plugin.set_up)  # for as long as it has this plugin
 
 
+def leave_engines(strategy: Any) -> None:
+    """Keep the runner for unmodified scripts from protecting the engines of an unprotected run."""
+
+    def set_up(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with engine.made_by_an_adapter():
+            return original(*args, **kwargs)
+
+    for name in ("setup", "setup_module", "setup_module_and_optimizers"):
+        if hasattr(strategy, name):
+            Patches().wrap(strategy, name, set_up)
+
+
 class _EnginePrecision:
     """Mixed into Lightning's `DeepSpeedPrecision`."""
 
@@ -37,6 +49,10 @@ class _EnginePrecision:
         with engine.made_by_an_adapter():
             original(trainer)
         if trainer.state.fn != "fit":
+            return
+        if not trainer.lightning_module.automatic_optimization:
+            obstacle = "Under DeepSpeed, manual optimisation is not supported."
+            adapter.stand_aside(obstacle, trainer.global_rank)
             return
         adapter.follow(loop := engine.attach(strategy.model, settings))
         adapter.bind(trainer, loop.runtime.host)

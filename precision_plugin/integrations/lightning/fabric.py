@@ -27,14 +27,15 @@ _LOG_EVERY = 50
 def attach_to_fabric(namespace: compat.Namespace, fabric: Any, adapter: LightningAdapter) -> None:
     """Give `fabric` a precision plugin of its own namespace, until the guard is closed."""
     bases = FabricPrecision, namespace.from_fabric("plugins.Precision")
-    type("SafeMixedPrecision", bases, {})(fabric, adapter)
+    stock = compat.stock_without_autocast(namespace, adapter.settings.preferred)
+    type("SafeMixedPrecision", bases, {})(fabric, adapter, stock)
 
 
 class FabricPrecision:
     """Mixed into Fabric's `Precision`. It acts for the `SafeMixedPrecision` that the user made."""
 
-    def __init__(self, fabric: Any, adapter: LightningAdapter) -> None:
-        self._fabric, self._adapter = fabric, adapter
+    def __init__(self, fabric: Any, adapter: LightningAdapter, stock: Any) -> None:
+        self._fabric, self._adapter, self._stock = fabric, adapter, stock
         self._started: ModelRegistry | None = None
         self._incidents_logged = 0
         adapter.waits_for = "fabric.setup()"
@@ -53,6 +54,8 @@ class FabricPrecision:
 
     @property
     def precision(self) -> str:
+        if self._adapter.settings.as_found:
+            return str(self._stock.precision)
         given = self._adapter.settings.dtype
         return compat.precision_name(self.guard.dtype if self._started else given)
 
@@ -60,23 +63,40 @@ class FabricPrecision:
     def _registry(self) -> ModelRegistry:
         """The run starts in `fabric.setup`, where the ranks have been launched."""
         if self._started is None:
-            self._started = ModelRegistry(self._adapter.settings, self._fabric.device)
+            settings = self._adapter.settings_under(self._fabric.strategy)
+            self._started = ModelRegistry(settings, self._fabric.device)
             self._started.patches.on_close(self._patches.close)
             self._adapter.follow(self._started.loop)
         return self._started
 
     def convert_module(self, module: nn.Module) -> nn.Module:
-        self._registry.upcast(module, placement_under(self._fabric.strategy))
+        self._registry.upcast(
+            self._stock.convert_module(module), placement_under(self._fabric.strategy)
+        )
         return module
+
+    def tensor_init_context(self) -> Any:
+        return self._stock.tensor_init_context()
+
+    def module_init_context(self) -> Any:
+        return self._stock.module_init_context()
+
+    def convert_input(self, data: Any) -> Any:
+        return self._stock.convert_input(data)
 
     def forward_context(self) -> AbstractContextManager[Any]:
         if self._started is not None:
             return self.guard.autocast()
+        if self._adapter.settings.as_found:
+            context: AbstractContextManager[Any] = self._stock.forward_context()
+            return context
         device = self._fabric.device
         return autocast(device.type, DtypeSelection(self._adapter.settings, [device], ALONE).dtype)
 
     def convert_output(self, data: Any) -> Any:
         """As stock Fabric does. Its cast of the inputs to half is left out: it only loses range."""
+        if self._adapter.settings.as_found:
+            return self._stock.convert_output(data)
         return cast(data, HALF, torch.get_default_dtype())
 
     def backward(self, tensor: Tensor, model: Any, *args: Any, **kwargs: Any) -> None:

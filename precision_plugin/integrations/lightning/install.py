@@ -8,8 +8,12 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from precision_plugin.errors import SettingsError
-from precision_plugin.integrations.lightning import compat
+from precision_plugin.hardware.probe import examine, examine_machine
+from precision_plugin.hardware.rules import decide
+from precision_plugin.integrations.lightning import compat, hyperparameters
 from precision_plugin.integrations.lightning.adapter import LightningAdapter, adapter_of
 from precision_plugin.integrations.lightning.callback import SafePrecisionCallback
 from precision_plugin.integrations.lightning.fabric import attach_to_fabric
@@ -27,27 +31,46 @@ PROTECTED = "_has_safe_precision"
 @functools.cache
 def accept_objects(ours: type) -> None:
     for namespace in compat.NAMESPACES:
-        trainer, fabric = namespace.from_trainer("Trainer"), namespace.from_fabric("Fabric")
-        to_fabric = functools.partial(_attach_to_fabric, namespace)
-        PERMANENT.wrap(trainer, "__init__", functools.partial(_init, ours, _attach_to_trainer))
-        PERMANENT.wrap(fabric, "__init__", functools.partial(_init, ours, to_fabric))
+        for cls in (namespace.from_trainer("Trainer"), namespace.from_fabric("Fabric")):
+            PERMANENT.wrap(cls, "__init__", functools.partial(_init, ours))
+
+
+def attach(owner: Any, plugin: Any, ours: type) -> bool:
+    """Give the plugin to a Trainer or Fabric that is built. If it cannot work there, say why."""
+    adapter = adapter_of(plugin)
+    assert adapter is not None
+    if compat.is_trainer(owner):
+        hyperparameters.save_as_stock(owner.strategy, ours)
+    if (obstacle := _obstacle(owner)) is not None:
+        adapter.stand_aside(obstacle, owner.global_rank)
+        if is_a(owner.strategy, "DeepSpeedStrategy"):
+            from precision_plugin.integrations.lightning.deepspeed_strategy import leave_engines
+
+            leave_engines(owner.strategy)
+    elif compat.is_trainer(owner):
+        _attach_to_trainer(owner, plugin, adapter)
+    else:
+        attach_to_fabric(compat.fabric_namespace_of(owner), owner, adapter)
+    return obstacle is None
 
 
 def _init(
-    ours: type,
-    attach: Callable[[Any, Any, LightningAdapter], None],
-    original: Callable[..., None],
-    self: Any,
-    /,
-    *args: Any,
-    **kwargs: Any,
+    ours: type, original: Callable[..., None], self: Any, /, *args: Any, **kwargs: Any
 ) -> None:
     if (plugin := _take_plugin(kwargs, ours)) is not None:
         setattr(self, PROTECTED, True)
     original(self, *args, **kwargs)
-    if plugin is not None and (adapter := adapter_of(plugin)) is not None:
-        _check_strategy(self.strategy)
-        attach(self, plugin, adapter)
+    if plugin is not None and (adapter := adapter_of(plugin)) and not attach(self, plugin, ours):
+        dtype = adapter.settings.dtype or _probe(self.accelerator)
+        compat.use_stock_precision(self, compat.precision_name(dtype))
+
+
+def _probe(accelerator: Any) -> torch.dtype:
+    """The ranks have not been launched, so this process must not touch a GPU."""
+    if is_a(accelerator, "XLAAccelerator"):  # it has no mixed precision
+        return torch.float32
+    on_cpu = is_a(accelerator, "CPUAccelerator")
+    return decide(examine([torch.device("cpu")], test=False) if on_cpu else examine_machine()).dtype
 
 
 def _take_plugin(kwargs: dict[str, Any], ours: type) -> Any:
@@ -73,19 +96,24 @@ def _take_plugin(kwargs: dict[str, Any], ours: type) -> Any:
     return choices[0]
 
 
-def _check_strategy(strategy: Any) -> None:
-    kinds = [cls.__name__ for cls in type(strategy).__mro__]
-    foreign = any("XLA" in kind for kind in kinds)
-    if foreign or not set(kinds) & set(_SUPPORTED_STRATEGIES):
+def _obstacle(owner: Any) -> str | None:
+    kinds = [cls.__name__ for cls in type(owner.strategy).__mro__]
+    if any("XLA" in kind for kind in kinds) or not set(kinds) & set(_SUPPORTED_STRATEGIES):
         name = "FSDP1 (FSDPStrategy)" if "FSDPStrategy" in kinds else kinds[0]
-        raise SettingsError(
-            f"SafeMixedPrecision does not support {name}. Use DDP, or FSDP2 through "
-            "ModelParallelStrategy."
+        return f"{name} is not supported. DDP is, and FSDP2 through ModelParallelStrategy."
+    if compat.is_trainer(owner):
+        return (missing := compat.missing_name(owner)) and (
+            f"This Lightning has no Trainer.{missing}, which SafeMixedPrecision needs. "
+            "Upgrade precision-plugin, or install Lightning 2.5 or 2.6."
         )
+    if compat.starts_new_process(owner.strategy):
+        return 'Under Fabric, ddp_spawn and ddp_fork are not supported. strategy="ddp" is.'
+    if "DeepSpeedStrategy" in kinds:
+        return "Under Fabric, DeepSpeed is not supported. Under the Trainer it is."
+    return None
 
 
 def _attach_to_trainer(trainer: Any, plugin: Any, adapter: LightningAdapter) -> None:
-    compat.check(trainer)
     if is_a(trainer.strategy, "DeepSpeedStrategy"):
         from precision_plugin.integrations.lightning.deepspeed_strategy import attach_to_strategy
 
@@ -98,15 +126,3 @@ def _attach_to_trainer(trainer: Any, plugin: Any, adapter: LightningAdapter) -> 
     others = [each for each in trainer.callbacks if not isinstance(each, SafePrecisionCallback)]
     # First, so that the weights are fp32 before another callback copies them.
     trainer.callbacks = [listed[0] if listed else SafePrecisionCallback(), *others]
-
-
-def _attach_to_fabric(
-    namespace: compat.Namespace, fabric: Any, plugin: Any, adapter: LightningAdapter
-) -> None:
-    if compat.starts_new_process(fabric.strategy):
-        raise SettingsError(
-            'Under Fabric, ddp_spawn and ddp_fork are not supported. Use strategy="ddp".'
-        )
-    if is_a(fabric.strategy, "DeepSpeedStrategy"):
-        raise SettingsError("Under Fabric, DeepSpeed is not supported. Use the Trainer.")
-    attach_to_fabric(namespace, fabric, adapter)

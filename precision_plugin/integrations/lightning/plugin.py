@@ -1,9 +1,9 @@
 """`SafeMixedPrecision`: the precision plugin."""
 
 import functools
-import inspect
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from precision_plugin import config
-from precision_plugin.errors import PrecisionError, SettingsError
+from precision_plugin.errors import PrecisionError
 from precision_plugin.guard import Guard
-from precision_plugin.integrations import scaler_state
+from precision_plugin.integrations import scaler_state, unprotected
 from precision_plugin.integrations.lightning import compat, install
 from precision_plugin.integrations.lightning.adapter import LightningAdapter, adapter_of
 from precision_plugin.integrations.lightning.automatic_optimization import AutomaticOptimization
@@ -24,6 +24,12 @@ from precision_plugin.runtime.host import Host
 from precision_plugin.settings import Settings
 
 _STOCK_KEY = "MixedPrecision"
+_REPLACEABLE = (
+    *("Precision", "MixedPrecision", "HalfPrecision", "DoublePrecision"),
+    *("DeepSpeedPrecision", "FSDPPrecision", "XLAPrecision"),  # whose strategies decide
+)
+_DTYPES = {"16": torch.float16, "bf16": torch.bfloat16, "32": torch.float32, "64": torch.float64}
+_SCALER_OPTIONS = {"scale": "init_scale", "growth_interval": "growth_interval"}
 
 
 def _noting_what_is_given(init: Callable[..., None]) -> Any:
@@ -88,6 +94,8 @@ class SafeMixedPrecision(*compat.in_every_namespace("plugins.Precision")):  # ty
     @property
     def precision(self) -> str:
         adapter = self._adapter
+        if adapter.settings.as_found:
+            return str(self._stock.precision)
         return compat.precision_name(
             adapter.guard.dtype if adapter.loop else adapter.settings.dtype
         )
@@ -98,15 +106,8 @@ class SafeMixedPrecision(*compat.in_every_namespace("plugins.Precision")):  # ty
         module: Any = unwrap(model)
         trainer, adapter = module.trainer, self._adapter
         fitting = trainer.state.fn == "fit"
-        if fitting and "dataloader_iter" in inspect.signature(module.training_step).parameters:
-            raise SettingsError(
-                "A training_step that takes dataloader_iter cannot be replayed. Take `batch`."
-            )
         adapter.patches.close()
-        if not adapter.protects(module):
-            adapter.start(module)
-            if adapter.inherited is not None:
-                adapter.runtime.load_guard_state(adapter.inherited)
+        adapter.join(module)
         runtime = adapter.runtime
         host = Host(wrappers=[model], roots_are_replayable=model is module)
         with adapter.patches.undone_on_error():
@@ -181,7 +182,24 @@ class SafeMixedPrecision(*compat.in_every_namespace("plugins.Precision")):  # ty
         """Lightning calls this before it wraps the model or makes the optimizers."""
         if module.trainer.state.fn == "fit":  # type: ignore[union-attr]
             self._adapter.upcast(module)
-        return module
+        converted: nn.Module = self._stock.convert_module(module)
+        return converted
+
+    @override
+    def convert_input(self, data: Any) -> Any:
+        return self._stock.convert_input(data)
+
+    @override
+    def tensor_init_context(self) -> Any:
+        return self._stock.tensor_init_context()
+
+    @override
+    def module_init_context(self) -> Any:
+        return self._stock.module_init_context()
+
+    @property
+    def _stock(self) -> Any:
+        return compat.stock_without_autocast(compat.NAMESPACES[0], self._settings.preferred)
 
     @property
     def _settings(self) -> Settings:
@@ -201,13 +219,25 @@ class _UpcastFirst:
         """A copy has no Trainer, and there was never anything to do for it."""
 
 
-def in_place_of(precision: Any) -> SafeMixedPrecision:
-    """Return the plugin for a script that has never heard of it, and gave this precision."""
-    kind = str(precision or 32).partition("-")[0]
-    if kind not in ("16", "bf16", "32"):
-        raise SettingsError(f"A run with precision={precision!r} cannot be protected.")
-    preferred = {"16": torch.float16, "bf16": torch.bfloat16}.get(kind)
-    return _with_settings(SafeMixedPrecision, config.resolve({}, preferred=preferred))
+def protect_as_built(owner: Any, asked: Any) -> None:
+    """Protect the Trainer or Fabric of a script that has never heard of us.
+
+    `asked` is its `precision` argument. On a CPU, Lightning has by now turned fp16 into bf16.
+    """
+    stock = compat.plugin_given_to(owner.strategy)
+    if type(stock).__name__ not in _REPLACEABLE:
+        obstacle = f"The script has a precision plugin of its own, {type(stock).__name__}."
+        unprotected.idle_run(obstacle, None, owner.global_rank)
+        return
+    preferred = _DTYPES[str(asked or stock.precision).partition("-")[0]]
+    scaler = stock.scaler.state_dict() if getattr(stock, "scaler", None) else {}
+    defaults = {
+        ours: scaler[theirs] for theirs, ours in _SCALER_OPTIONS.items() if theirs in scaler
+    }
+    settings = config.resolve({}, preferred=preferred, defaults=defaults)
+    if preferred == torch.float64:  # autocast does nothing to it
+        settings = replace(settings, dtype=None, preferred=preferred)
+    install.attach(owner, _with_settings(SafeMixedPrecision, settings), SafeMixedPrecision)
 
 
 def _with_settings(cls: type[SafeMixedPrecision], settings: Settings) -> SafeMixedPrecision:

@@ -21,7 +21,7 @@ from precision_plugin.numerics.compensation.tensors import widened
 from precision_plugin.numerics.compensation.traits import Split, Traits
 from precision_plugin.numerics.finite import is_plain
 from precision_plugin.numerics.masters import weights_of
-from precision_plugin.parallel import local, pieces
+from precision_plugin.parallel import is_a, local, pieces
 from precision_plugin.patches import Patches
 from precision_plugin.ranks import Ranks
 
@@ -45,6 +45,8 @@ def bf16_weights(optimizer: Optimizer) -> list[Tensor]:
 def obstacle(optimizer: Optimizer) -> str | None:
     """Say why this optimizer cannot be compensated, if it cannot."""
     name, weights = type(optimizer).__name__, bf16_weights(optimizer)
+    if is_a(optimizer, "ZeroRedundancyOptimizer"):
+        return f"{name} keeps its state in another optimizer"
     has_hooks = "_optimizer_step_pre_hooks" in vars(optimizer)
     if not (has_hooks and getattr(type(optimizer).step, "hooked", False)):
         return f"{name} has no step hooks, since it does not call Optimizer.__init__"

@@ -57,7 +57,8 @@ def test_accelerate_still_has_the_private_name(name):
     ("given", "device", "dtype", "expect"),
     [
         ("fp16", A100, "auto", "fp16"),
-        ("no", A100, "auto", "bf16"),
+        ("no", A100, "auto", "no"),
+        ("no", A100, "probe", "bf16"),
         ("fp16", A100, "probe", "bf16"),
         ("fp16", A100, "fp32", "no"),
         ("bf16", BAD_H20, "auto", "no"),

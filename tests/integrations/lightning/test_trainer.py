@@ -14,7 +14,7 @@ import torchmetrics
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import MixedPrecision
-from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy
+from lightning.pytorch.strategies import DDPStrategy
 
 from precision_plugin import SafeMixedPrecision, SafePrecisionCallback, SettingsError
 from precision_plugin.integrations.lightning import compat
@@ -94,10 +94,6 @@ def test_the_callback_alone_is_refused():
             "only one.*MixedPrecision and",
         ),
         (lambda: {"precision": SafeMixedPrecision}, "an instance"),
-        (
-            lambda: {"precision": fp16(), "strategy": type("OnAnyDevice", (FSDPStrategy,), {})()},
-            "FSDP1",
-        ),
     ],
 )
 def test_a_trainer_that_cannot_work_is_refused(options, cause):
