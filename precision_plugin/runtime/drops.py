@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NoReturn
 
+import torch
+
 from precision_plugin.errors import RecoveryError
 from precision_plugin.numerics.regions import promoted_in
 from precision_plugin.ranks import Ranks
@@ -110,6 +112,7 @@ class DropHandler:
         """Go back to a snapshot, and return its step."""
         saved = self.rollback.restore(self.run.step, drop.cause, again)
         self.run.restore_scale(saved.scale)
+        torch.clear_autocast_cache()  # an autocast may be open, with casts of the lost weights
         self.precision.regions.apply(saved.plan)
         self.log.note_promoted(self.run.step, promoted_in(saved.plan))
         return saved.step
