@@ -75,7 +75,7 @@ class LightningAdapter:
                 return
             saved = self.runtime.guard_state()
             self.runtime.release_models()
-        self.start(module, settings)
+        self.start(module, module.trainer, settings)
         if saved is not None:
             self.runtime.load_guard_state(saved)
 
@@ -84,12 +84,12 @@ class LightningAdapter:
             return False
         return module in self.runtime.tree.roots.values()
 
-    def start(self, module: nn.Module, settings: Settings) -> Runtime:
-        """Begin a new run."""
+    def start(self, module: nn.Module, trainer: Any, settings: Settings) -> Runtime:
+        """Begin a new run. After `ddp_spawn`, the main process's module knows no Trainer."""
         if self.loop is not None and self.runtime.precision.closed:
             self.log = IncidentLog()
         self.follow(UserLoop(Runtime(module, settings, log=self.log)))
-        self.runtime.precision.cache_enabled = cache_of_stock(compat.trainer_of(module))
+        self.runtime.precision.cache_enabled = cache_of_stock(trainer)
         return self.runtime
 
     def upcast(self, module: nn.Module) -> None:

@@ -60,6 +60,6 @@ class SpawnStateTransfer:
         state, adapter.log = results[_KEY]
         saved = GuardState.from_dict(state)
         settings = replace(adapter.settings, dtype=saved.dtype)
-        runtime = adapter.start(trainer.lightning_module, settings)
+        runtime = adapter.start(trainer.lightning_module, trainer, settings)
         runtime.precision.selection.hardware = saved.hardware  # this process only holds results
         runtime.load_guard_state(saved)
