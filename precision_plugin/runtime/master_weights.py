@@ -78,7 +78,7 @@ def prepare(
         return None
     masters.refuse_wrapped(tree, weights)
     buffers = masters.half_buffers(tree)
-    if weights or buffers:
+    if weights or (buffers and not settings.as_found):  # which has no autocast to pair them up
         masters.widen_in(tree, [*weights, *buffers], optimizers)
         count = sum(p.numel() for p in weights)
         log.record(

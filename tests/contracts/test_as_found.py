@@ -143,10 +143,11 @@ class OnHalfBase(Net):
         super().__init__(gain)
         for layer in (self.embed, self.hot):
             layer.requires_grad_(False).to(dtype)
+        self.register_buffer("offset", torch.ones(4, dtype=dtype))
         self.dtype, self.middle = dtype, Apply(torch.Tensor.float)
 
     def predict(self, x):
-        return super().predict(x.to(self.dtype))
+        return super().predict(x.to(self.dtype) + self.offset)
 
 
 @each_framework
