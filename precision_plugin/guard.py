@@ -2,6 +2,7 @@
 
 import math
 import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -47,7 +48,7 @@ class Guard:
     Args:
         model: A module, or a dict of modules by name.
         optimizer: An optimizer, or a list of those that step together.
-        scheduler: A scheduler, or a list. Stepped after each step that is applied.
+        scheduler: A scheduler, or a list. Stepped after each step but a skip or a rollback.
         max_grad_norm: The norm that gradients are clipped to.
         **settings: `dtype`, `exclude` and the rest of docs/settings.md.
     """
@@ -101,6 +102,8 @@ class Guard:
             )
         else:
             result = self._step_with(loss_fn, micro_batches)
+        if not (result.applied or self._runtime.run.last_was_undone):
+            self._schedule_after_overflow()
         self._loop.reset()
         self._runtime.state.discard_gradients()
         return result
@@ -113,7 +116,7 @@ class Guard:
         return self._loop.autocast()
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
-        """Like `loss.backward()`. It leaves unscaled gradients, or none if the step is lost."""
+        """Like `loss.backward()`. It leaves unscaled gradients, not finite if the step is lost."""
         self._loop.backward(loss, *args, **kwargs)
 
     def register(self, **objects: Stateful) -> None:
@@ -202,7 +205,7 @@ class Guard:
             step.add(partial(forward, index), values, check, capture_outputs)
         returned = list(outputs)  # before a replay can overwrite them
         attempt = step.attempt
-        applied = attempt.commit(self._apply, step.factor(self._max_grad_norm))
+        applied = attempt.commit(self._apply, attempt.factor(self._max_grad_norm))
         result = StepResult(applied, attempt.loss, attempt.norm if applied else math.nan, returned)
         outputs[:] = [None] * len(calls)  # a snapshot may keep `forward` for a long time
         return result
@@ -210,6 +213,13 @@ class Guard:
     def _apply(self) -> None:
         for each in (*self._runtime.state.optimizers, *self._schedulers):
             each.step()
+
+    def _schedule_after_overflow(self) -> None:
+        """A loop around GradScaler steps its schedulers whether or not the optimizer has moved."""
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler.step\(\)` before")
+            for scheduler in self._schedulers:
+                scheduler.step()
 
 
 def guard_for(loop: UserLoop) -> Guard:

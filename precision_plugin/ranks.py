@@ -27,8 +27,9 @@ T = TypeVar("T")
 ERROR_TIMEOUT = timedelta(seconds=20)
 """How long a rank that has raised waits for the others, which may be stuck waiting for it."""
 
-_WIDTH = 6
-"""Whether a rank has raised, whether it has news, and four figures."""
+_FIGURES = 4
+_WIDTH = 2 + _FIGURES
+"""Whether a rank has raised, whether it has news, and the figures."""
 _ERRORS = (
     *(torch.OutOfMemoryError, MemoryError, AssertionError, TypeError, KeyError, IndexError),
     *(ValueError, RuntimeError, Exception),
@@ -36,7 +37,10 @@ _ERRORS = (
 
 
 class Ranks:
-    """Each method must be called by all the ranks. With one process they cost nothing."""
+    """Each method must be called by all the ranks. With one process they cost nothing.
+
+    Each begins with a sum of one fixed shape, which is where a rank that has raised meets them.
+    """
 
     def __init__(self, group: Any = None) -> None:
         self._group = group
@@ -74,6 +78,9 @@ class Ranks:
         """Return which of `flags` are true on all ranks."""
         if self.size == 1 or not flags:
             return flags
+        if len(flags) <= _FIGURES:
+            return [count == self.size for count in self.all_reduce_sum(*flags)]
+        self.sync()
         counts = self._sum(torch.tensor(flags, dtype=torch.int64, device="cpu"))
         return [count == self.size for count in counts.tolist()]
 
@@ -81,10 +88,8 @@ class Ranks:
         return self.everywhere([flag])[0]
 
     def gather(self, value: T) -> list[T]:
-        values = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(values, value, self._group)
-        return values
+        self.sync()
+        return self._gather(value)
 
     def first(self, value: T | None) -> T | None:
         """Return the value of the lowest rank that has one."""
@@ -96,17 +101,19 @@ class Ranks:
         """Return rank 0's value."""
         box = [value]
         if self.size > 1:
+            self.sync()
             dist.broadcast_object_list(box, 0, self._group)
         return box[0]
 
     def broadcast(self, tensor: Tensor, source: int) -> None:
         """Overwrite a dense host tensor with that of the rank `source`."""
         as_bytes = tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
+        self.sync()
         dist.broadcast(as_bytes, source, self._group)
 
     @contextmanager
     def raising_together(self, worth_sharing: Callable[[Exception], bool]) -> Iterator[None]:
-        """Have the other ranks raise too, from their next `sync` or sum. End the block with one."""
+        """Have the other ranks raise too, from their next collective. End the block with one."""
         try:
             yield
         except Exception as error:
@@ -126,6 +133,12 @@ class Ranks:
     def raised_elsewhere(self, error: Exception) -> bool:
         return bool(getattr(error, "_on_rank", self.rank) != self.rank)
 
+    def _gather(self, value: T) -> list[T]:
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, self._group)
+        return values
+
     def _sum(self, values: Tensor, timeout: timedelta | None = None) -> Tensor:
         options = dist.distributed_c10d.AllreduceOptions()
         options.timeout = timeout or options.timeout
@@ -141,7 +154,7 @@ class Ranks:
                 str(own),
                 ErrorSite.of(own),
             )
-        everyone = self.gather(told)
+        everyone = self._gather(told)
         rank, (kind, text, site) = next((i, each) for i, each in enumerate(everyone) if each)
         error: Any = own
         if told is None or told[0] is not kind:

@@ -52,8 +52,8 @@ class Settings:
     """The loss scale that an fp16 run starts with."""
     growth_interval: int = 2000
     """Steps without overflow after which the scale doubles."""
-    min_scale: float = 1.0
-    """The floor of the scale. A gradient that is non-finite here is diagnosed."""
+    min_scale: float | None = None
+    """The least that the scale may be. None is 1, or less where a replay shows that to be finite."""
     snapshot_every: int | None = 100
     """Steps between snapshots in host memory. None keeps none there."""
     checkpoint_dir: Path | None = None
@@ -90,7 +90,7 @@ class Settings:
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
         settings = cls(**cls.read(given))
-        if settings.init_scale < settings.min_scale:
+        if settings.min_scale is not None and settings.init_scale < settings.min_scale:
             raise SettingsError(
                 f"init_scale={settings.init_scale:g} is below min_scale={settings.min_scale:g}."
             )
@@ -238,7 +238,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "plan": _optional(_file_or_folder),
     "init_scale": _scale,
     "growth_interval": _count(1),
-    "min_scale": _scale,
+    "min_scale": _optional(_scale),
     "snapshot_every": _optional(_count(1)),
     "checkpoint_dir": _optional(_folder),
     "checkpoint_every": _count(1),

@@ -48,6 +48,18 @@ def may_be_precision(error: BaseException) -> bool:
     return not (is_fatal(error) or is_out_of_memory(error) or _is_distributed(error))
 
 
+def may_be_the_audits(error: BaseException) -> bool:
+    """The same for an audited run, which needs more memory than any other."""
+    return may_be_precision(error) or is_out_of_memory(error)
+
+
+def is_survivable(error: BaseException) -> bool:
+    """Whether training can go on after this, if it was the guard's own work that raised it."""
+    if not isinstance(error, Exception) or isinstance(error, PrecisionError):
+        return False
+    return not (is_fatal(error) or _is_distributed(error))
+
+
 def _is_distributed(error: Exception) -> bool:
     """gloo raises a plain RuntimeError."""
     if dist.is_available() and isinstance(error, dist.DistError):

@@ -1,6 +1,7 @@
 """Run the micro-batches of a step again, from the state in which they first ran."""
 
 import math
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -92,6 +93,10 @@ class Outcome:
     """After a traced run that failed, the likeliest cause first."""
     site: ErrorSite | None = None
     """Where `error` was raised."""
+    stack: str = ""
+    """Its traceback, after a probe has let go of the frames."""
+    loss_is_excused: bool = False
+    """Whether only the gradients count."""
 
     def repeats(self, first: "Outcome") -> bool:
         """Whether this replay raised the same type at the same line as the `first` run did."""
@@ -99,7 +104,11 @@ class Outcome:
 
     @property
     def forward_ok(self) -> bool:
-        return self.error is None and math.isfinite(self.loss)
+        return self.error is None and (math.isfinite(self.loss) or self.loss_is_excused)
+
+    @property
+    def gradients_ok(self) -> bool:
+        return self.error is None and math.isfinite(self.norm)
 
     @property
     def ok(self) -> bool:
@@ -140,6 +149,8 @@ class Replay:
     """Modules that traced runs saw the user call with autocast off."""
     make_room: list[Callable[[], object]] = field(default_factory=list)
     """These free what the failed run left on the device: before a redo, or if a probe needs it."""
+    excuses_loss: bool = False
+    """Whether the loss is known not to be finite, and to do no harm."""
     _needs_graph: bool = field(default=False, init=False)
     _rng: RngReplay = field(default_factory=RngReplay)
     _start: SavePoint | None = field(default=None, init=False)
@@ -206,6 +217,7 @@ class Replay:
         if trace is not None:
             outcome.origins = self._origins(trace, outcome, losses)
         if outcome.error is not None:
+            outcome.stack = "".join(traceback.format_tb(outcome.error.__traceback__))
             outcome.error.__traceback__ = None  # its frames hold the activations
         return outcome
 
@@ -279,7 +291,8 @@ class Replay:
                 if (loss := run(batch)) is not None:
                     losses.append(loss)
                 self.ranks.sync()
-            return Outcome(*gradients.read(self.ranks, losses, self.measured() if measure else ()))
+            figures = gradients.read(self.ranks, losses, self.measured() if measure else ())
+            return Outcome(*figures, loss_is_excused=self.excuses_loss)
 
         with replaying():
             return run_checked(self.tree, self.ranks, work, is_result)

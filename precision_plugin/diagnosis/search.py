@@ -5,6 +5,7 @@ the region widens until the replay is finite: the module's own ops, its subtree,
 ancestor's subtree. Then whatever was not needed is dropped again.
 """
 
+import math
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -36,7 +37,6 @@ class Why(Enum):
     """Why there is no repair."""
 
     NOT_REPRODUCED = auto()
-    OUT_OF_MEMORY = auto()
     FAILS_IN_FP32 = auto()
     FAILS_AROUND_HALF_ONLY = auto()
     HALF_ONLY = auto()
@@ -51,18 +51,33 @@ class NoRepair:
     origin: Origin | None = None
 
 
+class ReplayOutOfMemory(Exception):
+    """A replay did not fit. `origin` is what had been learned by then."""
+
+    def __init__(self, origin: Origin | None) -> None:
+        self.origin = origin
+
+
 def find_repair(
     replay: Replay, regions: Regions, scale: float | None, failed: Outcome | None = None
 ) -> Repair | NoRepair:
     """Search from the plan in force, which is left in force. No `scale` means no backward.
 
-    If the run that `failed` raised, a replay under that plan must raise likewise.
+    If the run that `failed` raised, a replay under that plan must raise likewise. If it did not,
+    and every replay does, that exception is raised: the code cannot be run again.
     """
-    search = _Search(replay, regions, scale)
-    try:
-        return search.run(failed)
-    except _OutOfMemory:
-        return NoRepair(Why.OUT_OF_MEMORY, search.first_origin)
+    return _Search(replay, regions, scale).run(failed)
+
+
+def probe_in_fp32(
+    replay: Replay, regions: Regions, scale: float | None, traced: bool = False
+) -> Outcome:
+    with regions.trying(all_in_fp32(regions)):
+        return replay.probe(scale, traced=traced)
+
+
+def all_in_fp32(regions: Regions) -> Plan:
+    return regions.around_half_only({**regions.plan, ROOT: Scope.FORCED})
 
 
 def is_the_users_own(
@@ -70,8 +85,7 @@ def is_the_users_own(
 ) -> bool:
     """Whether a replay in fp32 raises the same, and not because torch refused a NaN."""
     traced = isinstance(failed.error, RuntimeError | ValueError)
-    with regions.trying(regions.around_half_only({**regions.plan, ROOT: Scope.FORCED})):
-        outcome = replay.probe(scale, traced=traced)
+    outcome = probe_in_fp32(replay, regions, scale, traced)
     return outcome.repeats(failed) and not any(o.refused_by_torch for o in outcome.origins)
 
 
@@ -83,12 +97,6 @@ def keeping_out_of_half(plan: Plan, outside: set[str]) -> Plan:
         if parent_of(name) not in outside and Scope.OWN in map(plan.get, lineage(name)[1:])
     ]
     return {**dict.fromkeys(kept, Scope.KEPT), **plan}
-
-
-class _OutOfMemory(Exception):
-    """Ends a search, since a replay did not fit."""
-
-    pass
 
 
 class _Search:
@@ -108,7 +116,12 @@ class _Search:
         outcome = self.probe(plan, traced=True)
         if outcome.ok or (failed and failed.error and not outcome.repeats(failed)):
             return NoRepair(Why.NOT_REPRODUCED)
+        is_new = failed is not None and failed.error is None
+        if outcome.error and is_new and self.raises_in_fp32_too(outcome):
+            outcome.error.add_note(f"A replay raised it here:\n{outcome.stack}")
+            raise outcome.error
         self.first_origin = _cause(outcome)
+        in_a_module = next((each for each in outcome.origins if each.module is not None), None)
         while not outcome.ok:
             origin = _cause(outcome)
             wider = self.widen(plan, origin)
@@ -124,7 +137,13 @@ class _Search:
         for name in self.added(plan):
             plan = self.narrow(plan, name)
         blamed = {name: self.blame(name) for name in self.added(plan)}
+        # Since a promotion helps, a NaN in the batch was not the cause: the model masks it.
+        for name, origin in blamed.items():
+            blamed[name] = in_a_module or origin if origin.kind is Kind.INPUT else origin
         return Repair(self.completed(plan), blamed)
+
+    def raises_in_fp32_too(self, outcome: Outcome) -> bool:
+        return is_the_users_own(self.replay, self.regions, self.scale, outcome)
 
     def widen(self, plan: Plan, origin: Origin) -> tuple[str, Scope] | None:
         """Return the next thing to try for `origin`, or None once fp32 is exhausted."""
@@ -204,6 +223,8 @@ class _Search:
         if key not in self.tried:
             self.probe(plan)
         loss = self.tried[key]
+        if not math.isfinite(self.reference):  # it is excused, and so tells nothing
+            return loss is not None
         margin = _TOLERANCE * max(abs(self.reference), 1)
         return loss is not None and abs(loss - self.reference) <= margin
 
@@ -211,7 +232,7 @@ class _Search:
         with self.regions.trying(self.completed(plan)):
             outcome = self.replay.probe(self.scale, traced=traced)
         if outcome.error is not None and error_kinds.is_out_of_memory(outcome.error):
-            raise _OutOfMemory
+            raise ReplayOutOfMemory(self.first_origin) from outcome.error
         self.tried[frozenset(plan.items())] = outcome.loss if outcome.ok else None
         return outcome
 

@@ -22,7 +22,7 @@ from precision_plugin.recovery.dropped_step import DroppedStep
 from precision_plugin.runtime.attempt import Attempt
 from precision_plugin.runtime.auditor import AuditedPass, Conclusion
 from precision_plugin.runtime.runtime import Runtime
-from precision_plugin.runtime.triage import triage
+from precision_plugin.runtime.triage import triage, without_replay
 
 Check = Literal["nothing", "later", "loss", "gradients"]
 
@@ -88,17 +88,18 @@ class ClosureStep:
             batch.inputs.note_edits()
             if not self._follows_on or outcome.error:
                 self._points[-1].seal()
+            # FSDP may be keeping the early gradients to itself, and only they can judge a loss.
+            is_hidden = check == "loss" and not runtime.gradients_survive_replays
+            self._unchecked |= is_hidden and outcome.gradients_ok and not outcome.ok
             if self._unchecked and outcome.error is None:
                 return
             self._unchecked = False
-            if attempt.drop is None:
-                attempt.note(outcome if outcome.ok else self._triage(outcome))
-            else:
+            if attempt.is_lost:
                 self._points[-1].restore()  # the step is lost already, and this may be why
-
-    def factor(self, max_norm: float | None = None) -> float:
-        """Return the one number that both unscales and clips the gradients."""
-        return gradients.clip_factor(self.attempt.norm, max_norm) / self.runtime.run.scale.value
+            elif outcome.ok or (attempt.has_overflowed and outcome.error is None):
+                attempt.note(outcome)
+            else:
+                attempt.note(self._triage(outcome, capture_result()))
 
     def _save_state(self, batch: MicroBatch) -> None:
         """A replay of a later micro-batch keeps what the user's code did just before it."""
@@ -134,7 +135,7 @@ class ClosureStep:
             self._meet(check)
         if loss is not None:
             before = self._collectives()
-            if self.attempt.drop is None:
+            if not self.attempt.is_lost:
                 batch.backward(scaled(loss, runtime.run.scale.value))
             self._communicated |= self._collectives() != before
             self._losses.append(loss.detach())
@@ -142,8 +143,9 @@ class ClosureStep:
             if meet:
                 ranks.sync()
             return Outcome()
-        measured = runtime.state.optimized() if check == "gradients" else ()
-        return Outcome(*gradients.read(ranks, self._losses, measured))
+        if check == "loss" and (outcome := Outcome(*gradients.read(ranks, self._losses))).ok:
+            return outcome
+        return Outcome(*gradients.read(ranks, self._losses, runtime.state.optimized()))
 
     def _meet(self, check: Check) -> None:
         runtime = self.runtime
@@ -151,7 +153,7 @@ class ClosureStep:
             self._held = None
             raise error
         (communicated,) = runtime.ranks.all_reduce_sum(self._communicated)
-        if check == "gradients" and len(self._batches) > 1 and self.attempt.drop is None:
+        if check == "gradients" and len(self._batches) > 1 and not self.attempt.is_lost:
             sharded = runtime.tree.wrappers.shards_weights
             runtime.micro_batches_communicate = communicated > 0 or sharded
 
@@ -167,29 +169,45 @@ class ClosureStep:
     ) -> Outcome:
         runtime, scale = self.runtime, self.runtime.run.scale.value
         with closing(audit):
-            outcome = self.attempt.run(partial(self._run, shadowed(batch, audit, scale), check))
+            work = partial(self._run, shadowed(batch, audit, scale), check)
+            outcome = self.attempt.run(work, is_audited=True)
             if outcome.error is not None or not self._losses:
                 runtime.auditor.postpone(audit)
-                return outcome
+                return self._redo_unwatched(outcome) if outcome.error else outcome
             replay, keep_result = self._replay(), capture_result()
             conclusion = runtime.auditor.conclude(audit, replay, backward=True)
         lost = conclusion is Conclusion.REPLAYED and not runtime.gradients_survive_replays
         if conclusion is not Conclusion.CURED and not lost:
             keep_result()
             return outcome
-        outcome = replay.attempt(runtime.run.scale.value)
-        self._losses = [torch.tensor(outcome.loss)]
-        return outcome
+        return self._take(runtime.auditor.redo_cured(replay, backward=True))
+
+    def _redo_unwatched(self, failed: Outcome) -> Outcome:
+        outcome = self.runtime.auditor.redo_unwatched(failed, self._replay(), backward=True)
+        return outcome if outcome.error else self._take(outcome)
+
+    def _take(self, redone: Outcome) -> Outcome:
+        self._losses = [torch.tensor(redone.loss)]
+        return redone
 
     def _replay(self) -> Replay:
         return replace(self.runtime.replay(self._batches, self.attempt.undo), carried=self.carried)
 
-    def _triage(self, failed: Outcome) -> Outcome:
-        verdict = triage(self.runtime, self._replay(), failed)
-        if isinstance(verdict, DroppedStep):
-            self.attempt.drop = verdict
-            self._points[self._first_doubtful].restore()
-            self.attempt.undo()
-            return Outcome(failed.loss, math.nan)
-        self._losses = [torch.tensor(verdict.loss)]
-        return verdict
+    def _triage(self, failed: Outcome, keep_result: Undo) -> Outcome:
+        runtime, attempt = self.runtime, self.attempt
+        with_gradients = [each for each in runtime.unscaled_weights() if each.grad is not None]
+        verdict = without_replay(runtime, failed)
+        if verdict is None:
+            verdict = triage(runtime, self._replay(), failed)
+            if isinstance(verdict, DroppedStep) and verdict.is_overflow:
+                runtime.state.discard_gradients()
+                gradients.fill_with_nan(with_gradients)
+        attempt.drop = verdict if isinstance(verdict, DroppedStep) else None
+        if verdict is failed or attempt.has_overflowed:
+            keep_result()
+            return failed
+        if isinstance(verdict, Outcome):
+            return self._take(verdict)
+        self._points[self._first_doubtful].restore()
+        attempt.undo()
+        return Outcome(failed.loss, math.nan)

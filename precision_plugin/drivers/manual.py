@@ -1,8 +1,8 @@
 """A training step that does its own backwards and optimizer steps, in a function that we can call.
 
-When a backward fails, the function is unwound, diagnosed by running it up to that backward, and
-then run again. On the way back to where it failed, optimizer steps that were already taken are
-not taken twice.
+A backward that overflows the loss scale only costs the step of its optimizer, as in stock. When
+one needs a diagnosis, the function is unwound, diagnosed by running it up to that backward, and
+then run again. On the way back, optimizer steps that were already taken are not taken twice.
 """
 
 import itertools
@@ -13,18 +13,21 @@ from typing import Any
 from torch import Tensor
 
 from precision_plugin.auditing.measurement import Measurement
+from precision_plugin.diagnosis import error_kinds
 from precision_plugin.diagnosis.replay import MicroBatch, Outcome, Replay, scaled
 from precision_plugin.isolation.inputs import Inputs
 from precision_plugin.isolation.replaying import replaying
 from precision_plugin.isolation.undo import Undo, chain_undo
 from precision_plugin.numerics import gradients
 from precision_plugin.recovery.dropped_step import DroppedStep
+from precision_plugin.recovery.failsafe import Means
 from precision_plugin.reporting import messages
 from precision_plugin.runtime.attempt import Attempt
 from precision_plugin.runtime.auditor import AuditedPass
 from precision_plugin.runtime.closure_update import ClosureUpdate
+from precision_plugin.runtime.overflows import OVERFLOW
 from precision_plugin.runtime.runtime import Runtime
-from precision_plugin.runtime.triage import triage
+from precision_plugin.runtime.triage import UNDIAGNOSED, as_stock, triage, without_replay
 
 
 class Unwind(BaseException):
@@ -81,7 +84,12 @@ class ManualStep:
         """How many the present run of the function has reached."""
         self._held: gradients.Stash | None = None
         """The gradients as they were when the function was unwound."""
-        self._probing = self._stepped = False
+        self._probing = self._stepped = self._applied = False
+        self._owed: Outcome | None = None
+        """The backward that the function was unwound from, until it has been made again."""
+        self._takes_its_course = False
+        """Whether the diagnosis of that backward was to leave it as stock would."""
+        self._raised_under_audit: Exception | None = None
         self._unjudged = False
         """Whether there has been a backward since the last optimizer step."""
         self._evaluating_again = False
@@ -103,12 +111,12 @@ class ManualStep:
             for earlier_runs in itertools.count():
                 try:
                     with replaying() if earlier_runs else nullcontext():
-                        outcome = self._attempt.run(self._run_function)
+                        outcome = self._attempt.run(self._run_function, self._audit is not None)
                 except _Suspected as suspected:
                     self._settle(suspected)
                     continue
                 except _Dropped:
-                    self._attempt.end(self._undo_effects)
+                    self._attempt.count(self._undo_effects)
                     return None, False
                 finally:
                     self._point.seal()
@@ -118,24 +126,26 @@ class ManualStep:
                     return None, False
         self._inputs.note_edits()
         if self._stepped:
-            self._attempt.end()
+            self._attempt.drop = None if self._applied else OVERFLOW
+            self._attempt.count()
         return self._result, True
 
     def backward(self, loss: Tensor, backpropagate: Callable[[Tensor], object]) -> None:
-        """Add the unscaled gradients of `loss`, if they are finite."""
+        """Add the unscaled gradients of `loss`, unless they need a diagnosis."""
         if self._probing and self._seen >= self._done:
             raise _Reached(loss)
         runtime = self.runtime
         weights, scale = runtime.unscaled_weights(), runtime.run.scale.value
         runtime.ranks.sync()
+        runtime.overflows.discard_leftovers()
         earlier = gradients.copy(weights)
         try:
             gradients.multiply(weights, scale)
             with runtime.precision.outside_autocast(), self._auditing_backward(loss, scale):
                 backpropagate(scaled(loss, scale))
             outcome = Outcome(*gradients.read(runtime.ranks, [loss.detach().sum()], weights))
-            if self.live and not outcome.ok:
-                raise _Failed(outcome)
+            if self.live:
+                self._check(outcome)
             gradients.multiply(weights, 1 / scale)
         except BaseException:
             runtime.state.discard_gradients()
@@ -163,7 +173,7 @@ class ManualStep:
         if not self.live:
             self._advance()
             return first[0]
-        under_way = ClosureUpdate(self.runtime)
+        runtime, under_way = self.runtime, ClosureUpdate(self.runtime)
 
         def evaluate() -> Any:
             try:
@@ -179,6 +189,8 @@ class ManualStep:
             self._judge(optimizer, under_way)
             self._evaluating_again = True
             before_update()
+            if runtime.overflows.spoils(optimizer):
+                under_way.abandon(runtime.drops.escalate(OVERFLOW))
             under_way.proceed()
             return result
 
@@ -186,12 +198,38 @@ class ManualStep:
             result = under_way.run(lambda: update(evaluate))
         finally:
             self._evaluating_again = False
-        if under_way.drop is not None:
+        if under_way.drop is None:
+            runtime.run.update_scale(overflowed=False)
+            self._applied = True
+        elif under_way.drop.is_overflow:
+            runtime.overflows.drop_step(optimizer)
+        else:
             self._attempt.drop = under_way.drop
             raise _Dropped
         self._stepped = True
         self._advance()
         return result
+
+    def _check(self, outcome: Outcome) -> None:
+        """Note what a backward means for the optimizers' steps, or unwind the function."""
+        runtime, takes_its_course = self.runtime, self._takes_its_course
+        self._owed, self._takes_its_course = None, False
+        if (error := self._raised_under_audit) is not None:
+            self._raised_under_audit = None
+            runtime.auditor.note_failure(error, runtime.ranks)
+        if outcome.gradients_ok:
+            # No diagnosis of the loss is worth unwinding a sound step, which may not come back.
+            if not outcome.ok:
+                runtime.harmless_losses.add(runtime.run.step, outcome.loss)
+            runtime.overflows.forget()
+            return
+        verdict = (as_stock if takes_its_course else without_replay)(runtime, outcome)
+        if not isinstance(verdict, DroppedStep):
+            raise _Failed(outcome)
+        if not verdict.is_overflow:
+            self._attempt.drop = verdict
+            raise _Dropped
+        runtime.overflows.note()
 
     def _evaluate_again(self, closure: Callable[[], Any]) -> Any:
         """SAM and LBFGS have moved the weights by now, so only the closure can be redone."""
@@ -207,7 +245,7 @@ class ManualStep:
                 break
             except _Failed as failure:
                 if not failure.outcome.forward_ok or value == lower[-1]:
-                    runtime.run.restore_scale(scale)
+                    runtime.run.replace_scale(scale)
                     raise
             undo()
             gradients.put_back(carried)
@@ -232,6 +270,9 @@ class ManualStep:
                 self._result = self._function()
         except _Failed as failure:
             return failure.outcome
+        except Exception as error:
+            self._raised_under_audit = error if self._audit is not None else None
+            raise
         finally:
             if self._audit is not None:  # it got to no backward
                 self.runtime.auditor.postpone(self._audit)
@@ -257,6 +298,7 @@ class ManualStep:
         self._hold_gradients()
         replay = self._replay()
         self.runtime.auditor.settle(suspected.audit, suspected.measurement, replay, backward=True)
+        self._owed = Outcome(0.0, 0.0)
         self._start_again(replay)
 
     def _advance(self) -> None:
@@ -276,13 +318,40 @@ class ManualStep:
         self._hold_gradients()
         keep_progress = self._capture_progress() if self._stepped else self._undo_progress
         replay = self._replay()
-        verdict = triage(runtime, replay, outcome)
-        if isinstance(verdict, DroppedStep):
+        verdict = self._after_error(outcome, replay) if outcome.error else None
+        if verdict is None:
+            verdict = triage(runtime, replay, outcome)
+            self._owed = None if outcome.error else outcome
+            self._takes_its_course = verdict == OVERFLOW
+        if isinstance(verdict, DroppedStep) and not self._takes_its_course:
+            if verdict.is_overflow:  # the function cannot be run again, so all of it is dropped
+                chain_undo(self._attempt.undo, self._undo_effects, keep_progress)()
+                runtime.overflows.drop_step()
             self._attempt.drop = verdict
-            self._attempt.end(self._undo_effects, keep_progress)
+            self._attempt.count(self._undo_effects, keep_progress)
             return False
         self._start_again(replay)
         return True
+
+    def _after_error(self, failed: Outcome, replay: Replay) -> Outcome | DroppedStep | None:
+        """Deal with an exception that may be our doing. An outcome means "run it again"."""
+        runtime, error = self.runtime, failed.error
+        assert error is not None
+        was_watched = not runtime.ranks.all(self._raised_under_audit is None)
+        self._raised_under_audit = error
+        if was_watched and runtime.auditor.may_have_caused(error, replay, backward=True):
+            return Outcome()
+        self._raised_under_audit = None
+        if (owed := self._owed) is None:
+            if error_kinds.is_out_of_memory(error):
+                raise error
+            return None
+        # The first run got further than this, so it is running it again that has failed.
+        if owed.ok and runtime.auditor.withdraw_cure(error, runtime.ranks):
+            return Outcome()
+        runtime.failsafe.note_failure(Means.REPLAY, error)
+        self._takes_its_course = False
+        return UNDIAGNOSED if owed.ok else as_stock(runtime, owed)
 
     def _hold_gradients(self) -> None:
         if self._held is None:

@@ -13,6 +13,7 @@ from transformers import TrainerCallback
 from typing_extensions import override
 
 from precision_plugin.drivers.step_result import StepResult
+from precision_plugin.drivers.user_loop.loop import UserLoop
 from precision_plugin.guard import Guard
 from precision_plugin.integrations.accelerate.adapter import protect_accelerator
 from precision_plugin.integrations.companions import take_in_companions
@@ -60,21 +61,21 @@ def _with_wrappers(trainer: Any) -> nn.Module:
 
 
 class _LossTally:
-    """The mean loss of the steps that were applied."""
+    """The mean loss of the steps that took their course."""
 
     def __init__(self) -> None:
-        self._sum, self._applied = 0.0, 0
+        self._sum, self._counted = 0.0, 0
         self.stock_is_wrong = self.last_was_dropped = False
 
-    def add(self, result: StepResult, healed_late: bool) -> None:
-        self.last_was_dropped = not result.applied
-        self.stock_is_wrong |= self.last_was_dropped or healed_late
-        if result.applied:
-            self._sum, self._applied = self._sum + result.loss, self._applied + 1
+    def add(self, result: StepResult, loop: UserLoop) -> None:
+        self.last_was_dropped = loop.runtime.run.last_was_undone
+        self.stock_is_wrong |= self.last_was_dropped or loop.healed_late
+        if not self.last_was_dropped and math.isfinite(result.loss):
+            self._sum, self._counted = self._sum + result.loss, self._counted + 1
 
     @property
     def mean(self) -> float:
-        return self._sum / self._applied if self._applied else math.nan
+        return self._sum / self._counted if self._counted else math.nan
 
 
 class _TrainerAdapter(TrainerCallback):
@@ -125,8 +126,8 @@ class _TrainerAdapter(TrainerCallback):
     @override
     def on_step_end(self, args: Any, *_: Any, **__: Any) -> None:
         if (result := self._loop.last_result) is not None:
-            self._tally.add(result, self._loop.healed_late)
-            self._since_log.add(result, self._loop.healed_late)
+            self._tally.add(result, self._loop)
+            self._since_log.add(result, self._loop)
 
     def _train(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         output = original(*args, **kwargs)

@@ -1,11 +1,10 @@
-"""Leave the unscaling and clipping to a fused optimizer, which reads each gradient anyway."""
+"""Leave the unscaling to a fused optimizer, which reads each gradient anyway."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.optim import Adam, AdamW, Optimizer
 from torch.optim.optimizer import _global_optimizer_pre_hooks
 
@@ -13,7 +12,7 @@ _SMALLEST_FACTOR = 1e-30
 """The kernel divides by an fp32 number."""
 
 
-def can_multiply(optimizers: Sequence[Optimizer], factor: float | Tensor) -> bool:
+def can_multiply(optimizers: Sequence[Optimizer], factor: float) -> bool:
     """Whether torch's own kernel would be the first to see the gradients."""
     if len(optimizers) != 1 or type(optimizer := optimizers[0]) not in (Adam, AdamW):
         return False
@@ -24,17 +23,14 @@ def can_multiply(optimizers: Sequence[Optimizer], factor: float | Tensor) -> boo
     return (
         all(group["fused"] for group in optimizer.param_groups)
         and not (optimizer._optimizer_step_pre_hooks or _global_optimizer_pre_hooks)
-        and (isinstance(factor, Tensor) or factor > _SMALLEST_FACTOR)
+        and factor > _SMALLEST_FACTOR
     )
 
 
 @contextmanager
-def multiplying(optimizer: Any, factor: float | Tensor, device: torch.device) -> Iterator[None]:
+def multiplying(optimizer: Any, factor: float, device: torch.device) -> Iterator[None]:
     """Set `grad_scale`, as GradScaler does. The kernel writes the true gradients back."""
-    if isinstance(factor, Tensor):
-        optimizer.grad_scale = factor.reciprocal().float()
-    else:
-        optimizer.grad_scale = torch.full((), 1 / factor, dtype=torch.float32, device=device)
+    optimizer.grad_scale = torch.full((), 1 / factor, dtype=torch.float32, device=device)
     try:
         yield
     finally:

@@ -5,20 +5,24 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from precision_plugin.parallel import is_sharded, local, pieces
-from precision_plugin.ranks import Ranks
+from precision_plugin.ranks import ALONE, Ranks
 
 Stash = list[tuple[Tensor, Tensor]]
 """Copies of gradients, as (parameter, gradient)."""
 
 Fingerprint = list[tuple[int, int, object]]
 
+LARGEST_NORM = 1e18
+"""Past this, the squares in a norm overflow fp32."""
+
 _WORTH_A_DOT = 2**13
+_SAFELY_BELOW = 0.99
 
 
 class GradientShard(NamedTuple):
@@ -113,18 +117,43 @@ def multiply(parameters: Iterable[Tensor], factor: float | Tensor) -> None:
             torch._foreach_mul_(grads, factor.to(device) if isinstance(factor, Tensor) else factor)
 
 
-def clip_factor(norm: float, max_norm: float | None) -> float:
-    """Return what `clip_grad_norm_` would multiply by."""
-    return 1.0 if max_norm is None else min(1.0, max_norm / (norm + 1e-6))
+def unscale_and_clip_factor(
+    parameters: Sequence[Tensor],
+    norm: float,
+    max_norm: float | None,
+    scale: float = 1.0,
+    is_stale: bool = False,
+) -> float | Tensor:
+    """Return the one multiplier that gives the bits of unscaling and then `clip_grad_norm_`.
+
+    `norm` is ours, of the unscaled gradients. It differs from torch's in the last bits, so it can
+    only rule clipping out. Dividing by a power of two is exact, and so may be done in any order.
+    Pass `is_stale` if the gradients may have been edited since it was read.
+    """
+    if max_norm is None or (is_safely_below(norm, max_norm) and not is_stale):
+        return 1 / scale
+    grads = [grad for each in parameters if (grad := each.grad) is not None]
+    if not _torch_can_measure(grads, norm * scale):
+        norm = read(ALONE, (), parameters)[1] / scale if is_stale else norm
+        return min(1.0, max_norm / (norm + 1e-6)) / scale
+    if math.frexp(scale)[0] != 0.5:
+        multiply(parameters, 1 / scale)
+        scale = 1.0
+    total: Any = torch.nn.utils.get_total_norm(grads)
+    total = total.full_tensor() if is_sharded(total) else total
+    factor: Tensor = (max_norm / (total / scale + 1e-6)).clamp(max=1.0) / scale
+    return factor
 
 
-def clip_factor_on_device(parameters: Iterable[Tensor], max_norm: float | None) -> float | Tensor:
-    """The same with no host read, for the gradients of a single rank."""
-    if max_norm is None or not (by_pieces := _by_pieces(parameters)):
-        return 1.0
-    norms = _norms(grad for grads in by_pieces.values() for grad in grads)
-    norm: Tensor = torch.linalg.vector_norm(_stacked(norms)).detach()
-    return (max_norm / (norm + 1e-6)).clamp(max=1)
+def is_safely_below(norm: float, max_norm: float) -> bool:
+    return norm + 1e-6 < _SAFELY_BELOW * max_norm
+
+
+def _torch_can_measure(grads: list[Tensor], scaled_norm: float) -> bool:
+    """It fails on sparse gradients and on several meshes, and its fp16 or fp32 norm may overflow."""
+    meshes = {getattr(grad, "device_mesh", None) for grad in grads}
+    awkward = any(grad.is_sparse or grad.dtype == torch.float16 for grad in grads)
+    return len(meshes) == 1 and not awkward and scaled_norm < LARGEST_NORM
 
 
 def fingerprint(parameters: Iterable[Tensor]) -> Fingerprint:
@@ -139,6 +168,12 @@ def fingerprint(parameters: Iterable[Tensor]) -> Fingerprint:
 def discard(parameters: Iterable[Tensor]) -> None:
     for parameter in parameters:
         parameter.grad = None
+
+
+def fill_with_nan(parameters: Iterable[Tensor]) -> None:
+    """Stand in for non-finite gradients that replays have discarded. The user may look at them."""
+    for parameter in parameters:
+        parameter.grad = torch.full_like(parameter, math.nan)
 
 
 @contextmanager

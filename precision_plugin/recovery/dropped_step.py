@@ -21,3 +21,8 @@ class DroppedStep:
     """Whether the rollback is of finite weights, which the user may have changed on purpose."""
     buffers: tuple[str, ...] = ()
     """If any are given, the rollback is of these running statistics alone."""
+
+    @property
+    def is_overflow(self) -> bool:
+        """Whether stock drops this step too, and so everything but the update takes its course."""
+        return self.action == "rescale"

@@ -63,6 +63,11 @@ class TrainingState:
         unique = {id(p): p for g in groups for p in g["params"]}  # a tensor is slow to hash
         return list((unique or self.trained).values())
 
+    def in_model_order(self) -> list[Tensor]:
+        """Return them as `model.parameters()` would. The last bits of a norm depend on that."""
+        optimized = set(map(id, self.optimized()))
+        return [weight for weight in self.trained.values() if id(weight) in optimized]
+
     def visible(self) -> list[Tensor]:
         """Return the weights whose gradients the user can see, and so must find unscaled."""
         return self.optimized()

@@ -40,15 +40,6 @@ def advised(finding: Finding, tree: ModelTree | None = None) -> str:
     return f"{_fault(finding)}\n  {_advice(finding, tree)}"
 
 
-def not_audited(cause: str) -> str:
-    """`cause` is `Measurement.failure` or `AuditVerdict.unsettled`."""
-    return (
-        f"the audit could not run to its end: {cause}\n"
-        "  Training goes on, but a fault that stays finite may be missed. "
-        "To stop trying: audit=False"
-    )
-
-
 def float8_not_audited(modules: Sequence[str]) -> str:
     names = ", ".join(name or "the top-level code" for name in modules[:_NAMED])
     more = f" and {len(modules) - _NAMED:,} more" if len(modules) > _NAMED else ""

@@ -20,7 +20,7 @@ from precision_plugin.settings import Settings
 
 logger = logging.getLogger("precision_plugin")
 
-Action = Literal["upcast", "rescale", "promote", "skip", "rollback", "restore"]
+Action = Literal["upcast", "rescale", "promote", "skip", "rollback", "restore", "failure"]
 
 _KEPT = 10_000
 
@@ -86,6 +86,11 @@ class IncidentLog:
         """After a load or a rollback, so that a run which is never closed still ends right."""
         self._folder.set_promoted(step, promoted)
 
+    def note_given_up(self, step: int, text: str) -> None:
+        """Say that a means of protection has ended, now and again in the summary."""
+        logger.warning("step %d: %s", step, text)
+        self._folder.closing_notes.append(text)
+
     def resume(
         self, step: int, counts: Mapping[str, int], promoted: list[str], lr_factor: float
     ) -> None:
@@ -100,7 +105,10 @@ class IncidentLog:
         self.is_open = False
         self._folder.end(step, promoted)
 
-    def record(self, step: int, action: Action, text: str, origin: Origin | None = None) -> None:
+    def record(
+        self, step: int, action: Action, text: str, origin: Origin | None = None, own: bool = False
+    ) -> None:
+        """`own` says that the other ranks know nothing of it, so this one must speak."""
         if action == "upcast":  # which can come before there is a guard to say who speaks
             speak_for(process_rank() or 0)
         where = (origin.module, origin.op, origin.location) if origin else (None, None, None)
@@ -110,7 +118,8 @@ class IncidentLog:
         row = {"type": "incident", **asdict(incident), "field": origin and origin.field}
         if (message := self._repeats.fold(row)) is not None:
             # A healthy fp16 run overflows its scale now and then.
-            logger.log(logging.INFO if action == "rescale" else logging.WARNING, "%s", message)
+            level = logging.INFO if action == "rescale" else logging.WARNING
+            logger.log(level, "%s", message, extra={"own": True} if own else {})
         self._folder.add_incident(row)
 
 

@@ -41,6 +41,7 @@ UNFIT_FOR_OTHER_RANKS = (
 LATER_EVALUATION = "the loss or a gradient was not finite when the optimizer called its closure."
 MID_UPDATE = "{}\n  The optimizer was in the middle of its update."
 BACKWARD_FAULT = "the loss is finite but a gradient is not. The next steps look for the cause."
+UNDIAGNOSED = "the result is not finite, and no replay could be made to find the cause."
 PROMOTED_TOO_LATE = "its gradients were computed before the promotion."
 EDITED_GRADIENTS = "a gradient became non-finite between the backward and the step."
 
@@ -95,7 +96,16 @@ def not_put_back(names: Sequence[str]) -> str:
 
 
 def rescaled(old: float, new: float, sequel: str) -> str:
-    return f"the gradients overflowed at loss scale {old:,.10g}. It is now {new:,.10g}{sequel}."
+    change = "It stays so for now" if new == old else f"It is now {new:,.10g}"
+    return f"the gradients overflowed at loss scale {old:,.10g}. {change}{sequel}."
+
+
+def harmless_loss(loss: float, cause: str | None) -> str:
+    cause = cause or "A mean over nothing does this, as when every label of a batch is ignored."
+    return (
+        f"the loss is {loss}, but its gradients are finite. Such steps are applied, as in stock."
+        f"\n  {cause}"
+    )
 
 
 def not_healed(repair: Repair, tree: ModelTree) -> str:
@@ -107,17 +117,16 @@ def not_healed(repair: Repair, tree: ModelTree) -> str:
 
 def no_repair(finding: NoRepair, missed: Sequence[str] = ()) -> str:
     """`missed` names what the failed attempt wrote, and a replay could not put back."""
-    if finding.origin is None and finding.why is not Why.OUT_OF_MEMORY:
+    if finding.origin is None:
         return NOT_REPRODUCED + (not_put_back(missed) if missed else "")
-    cause = describe(finding.origin) if finding.origin else "the result is not finite"
-    if finding.origin and finding.origin.kind is Kind.INPUT:
+    cause = describe(finding.origin)
+    if finding.origin.kind is Kind.INPUT:
         rows = ",".join(map(str, finding.origin.rows))
         return f"{cause}\n  {BAD_INPUT}" + (f"\n  The first such rows: {rows}" if rows else "")
     if missed:
         return f"{cause}\n  No promotion helped.{not_put_back(missed)}"
     reason = {
         Why.FAILS_AROUND_HALF_ONLY: "It also fails with all in fp32 that has an fp32 kernel.",
-        Why.OUT_OF_MEMORY: "A replay ran out of memory, so no repair was proven. Try `exclude`.",
         Why.FAILS_IN_FP32: "It fails in fp32 too, so the cause is the data or the model.",
         Why.HALF_ONLY: "It cannot be promoted: some of it stays in half, or has no fp32 kernel.",
         Why.TF32: 'It is finite only with TF32 off: torch.set_float32_matmul_precision("highest").',

@@ -31,6 +31,8 @@ class RunFolder:
         self._exclude: list[str] = []
         self._rules: dict[str, str] = {}
         self._promoted: dict[str, None] = {}
+        self.closing_notes: list[str] = []
+        """Lines for the summary."""
         self._steps = 0
         self._has_news = False
         self._write_failed = False
@@ -89,6 +91,7 @@ class RunFolder:
             self._promoted = dict.fromkeys(promoted)
         self._write(self._spans.cut(), {"type": "end", "step": steps, "promoted": promoted})
         text = summary(steps, self._counts, self._exclude, list(self._promoted), self._rules)
+        text += "".join(f"\n  {note}" for note in self.closing_notes)
         if self._batches is not None and self._batches.used:
             text += f"\n  The first failing batches are in {self._batches.folder}"
         written = not (self._write_failed or self._writer.is_lazy)

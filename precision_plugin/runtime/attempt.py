@@ -1,13 +1,15 @@
 """One optimizer step in progress. All three drivers run their work through it."""
 
 import math
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Sequence
 
 from torch import Tensor
 
+from precision_plugin.diagnosis import error_kinds
 from precision_plugin.diagnosis.replay import MicroBatch, Outcome, Replay, run_checked
 from precision_plugin.isolation.save_point import SavePoint
 from precision_plugin.isolation.undo import Undo, chain_undo
+from precision_plugin.numerics import gradients
 from precision_plugin.recovery.dropped_step import DroppedStep
 from precision_plugin.recovery.snapshots import ReferenceBatch
 from precision_plugin.runtime.auditor import AuditedPass
@@ -18,7 +20,7 @@ class Attempt:
     """How to undo a step, what of it can be run again, and how it ends.
 
     A driver calls `run` for each forward and backward, triages what fails, and calls `commit`.
-    One whose framework does other things in between calls the three parts of `commit` itself.
+    One whose framework does other things in between calls the parts of `commit` itself.
     """
 
     def __init__(self, runtime: Runtime) -> None:
@@ -34,6 +36,7 @@ class Attempt:
         self.norm = math.nan
         """That of the unscaled gradients, before any clipping."""
         self.drop: DroppedStep | None = None
+        self._scale = runtime.run.scale.value
         self._is_audited = False
 
     def begin(self, stepped: Collection[Tensor] = ()) -> SavePoint:
@@ -51,13 +54,34 @@ class Attempt:
         runtime = self.runtime
         return runtime.auditor.begin(None, runtime.tree.with_wrappers(), replay(), backward=True)
 
-    def run(self, work: Callable[[], Outcome]) -> Outcome:
+    def run(self, work: Callable[[], Outcome], is_audited: bool = False) -> Outcome:
         """Do `work` on all ranks. An exception that is worth a replay becomes the outcome."""
-        return run_checked(self.runtime.tree, self.runtime.ranks, work)
+        replayable = error_kinds.may_be_the_audits if is_audited else error_kinds.may_be_precision
+        return run_checked(self.runtime.tree, self.runtime.ranks, work, replayable)
 
     def note(self, outcome: Outcome) -> None:
         """Take the loss and the norm from a run made at the present loss scale."""
-        self.loss, self.norm = outcome.loss, outcome.norm / self.runtime.run.scale.value
+        self._scale = self.runtime.run.scale.value
+        self.loss, self.norm = outcome.loss, outcome.norm / self._scale
+
+    @property
+    def has_overflowed(self) -> bool:
+        return self.drop is not None and self.drop.is_overflow
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether the step is to be undone. One that has only overflowed takes its course."""
+        return self.drop is not None and not self.drop.is_overflow
+
+    def factor(self, max_norm: float | None = None) -> float | Tensor:
+        """Return the one number that both unscales and clips the gradients."""
+        runtime = self.runtime
+        if max_norm is None or self.drop is not None:
+            return 1 / runtime.run.scale.value
+        weights = runtime.state.in_model_order()
+        return gradients.unscale_and_clip_factor(
+            weights, self.norm, max_norm, runtime.run.scale.value
+        )
 
     def undo(self) -> None:
         """Discard the gradients, and put back what the forwards have changed."""
@@ -72,38 +96,61 @@ class Attempt:
         if self.drop is None:
             with self.runtime.on_error(self.runtime.state.discard_gradients):
                 self.runtime.update(apply, factor)
-        self.end()
+        self.end(key)
         return self.drop is None
 
     def check_divergence(self, key: Hashable = None) -> None:
-        """Judge the loss before its update. `key` tells one optimizer's loss from another's."""
+        """Judge the loss before its update. `key` is its optimizer, if there may be several.
+
+        A run that blows up overflows too, so the loss of an overflow is judged like any other.
+        """
+        runtime = self.runtime
+        if self.is_lost or not math.isfinite(self.loss):
+            return
+        with runtime.on_error(self.undo):
+            step, evidence = runtime.run.step, self._evidence()
+            found = runtime.rollback.check_divergence(step, self.loss, self.norm, evidence, key)
+        self.drop = found or self.drop
+
+    def end(self, optimizer: Hashable = None) -> None:
+        """Move the scale for the step of one `optimizer`, or of all together, and count it."""
         runtime = self.runtime
         if self.drop is None:
-            with runtime.on_error(self.undo):
-                self.drop = runtime.rollback.check_divergence(
-                    runtime.run.step, self.loss, self.norm, self._evidence(), key
-                )
+            runtime.run.update_scale(overflowed=False)
+        elif (drop := runtime.drops.escalate(self.drop)).is_overflow:
+            runtime.overflows.drop_step(optimizer)
+        else:
+            self.drop = drop
+        self.count()
 
-    def end(self, *after_undo: Undo) -> None:
-        """Count the step as applied, or else erase its traces and act on its `drop`."""
-        runtime, run = self.runtime, self.runtime.run
-        if self.drop is None:
-            runtime.promotions.share_if_any()
-            runtime.log.note_step(run.step, self.loss, run.scale.value, self.norm)
-            replay = self._evidence()
-            reference = ReferenceBatch(replay.batches, self.loss) if replay else None
-            runtime.rollback.note_applied(run.step, reference)
-            runtime.latest = None if runtime.rollback.snapshots.off else replay
-            run.count_applied()
+    def count(self, *after_undo: Undo) -> None:
+        """Count a step that took its course, or else erase its traces and act on its `drop`."""
+        runtime, run, drop = self.runtime, self.runtime.run, self.drop
+        if drop is not None and not drop.is_overflow:
+            self._erase(drop, after_undo)
             return
+        runtime.promotions.share_if_any()
+        replay = self._evidence() if math.isfinite(self.loss) else None
+        reference = ReferenceBatch(replay.batches, self.loss) if replay else None
+        runtime.rollback.note_applied(run.step, reference)
+        runtime.latest = None if runtime.rollback.snapshots.off else replay
+        if drop is None:
+            runtime.log.note_step(run.step, self.loss, self._scale, self.norm)
+            run.count_applied()
+        else:
+            run.count_dropped(undone=False)
+
+    def _erase(self, drop: DroppedStep, after_undo: Sequence[Undo]) -> None:
+        runtime = self.runtime
         chain_undo(self.undo, *after_undo, runtime.tree.wrappers.forget_step)()
-        if self.drop.action == "rollback":
+        runtime.overflows.forget()
+        if drop.action == "rollback":
             runtime.promotions.provisional.clear()
         runtime.promotions.share()
         # With any other cause, the same random numbers might bring the same fault.
-        if self.drop.action == "rollback" or (self.drop.origin and self.drop.origin.field):
+        if drop.action == "rollback" or (drop.origin and drop.origin.field):
             self.undo_rng()
-        runtime.drops.end_step(self.drop)
+        runtime.drops.end_step(drop)
         runtime.be_wary()
 
     def _evidence(self) -> Replay | None:

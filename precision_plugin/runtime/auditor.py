@@ -4,7 +4,9 @@ A driver calls `begin` before a forward. If that returns a pass, it runs the for
 backward under it, and then calls `conclude`. Only a suspect leads to replays.
 """
 
+import traceback
 from collections.abc import Hashable, Iterable
+from contextlib import closing
 from dataclasses import replace
 from enum import Enum, auto
 from functools import partial
@@ -20,10 +22,13 @@ from precision_plugin.auditing.replays import keeping_real_run, rerun
 from precision_plugin.auditing.shadow_pass import ShadowPass
 from precision_plugin.auditing.suspects import Harm, find_suspects
 from precision_plugin.auditing.trials import Trials
-from precision_plugin.diagnosis.replay import Replay
+from precision_plugin.diagnosis import error_kinds
+from precision_plugin.diagnosis.first_run import FirstRun
+from precision_plugin.diagnosis.replay import Outcome, Replay
 from precision_plugin.model import ROOT
-from precision_plugin.numerics.regions import Scope
-from precision_plugin.ranks import Ranks
+from precision_plugin.numerics.regions import Plan, Scope, promoted_in
+from precision_plugin.ranks import ALONE, Ranks
+from precision_plugin.recovery.failsafe import Failsafe, Means
 from precision_plugin.recovery.manager import RollbackManager
 from precision_plugin.reporting import audit_messages
 from precision_plugin.reporting.incidents import IncidentLog, logger
@@ -64,18 +69,22 @@ class Auditor:
         rollback: RollbackManager,
         ranks: Ranks,
         log: IncidentLog,
+        failsafe: Failsafe,
     ) -> None:
         self._settings, self._run, self._precision = settings, run, precision
         self._promotions, self._rollback, self._ranks, self._log = promotions, rollback, ranks, log
+        self._failsafe = failsafe
         self._schedule = AuditSchedule()
         self._compiled: set[Hashable] = set()
         """Units that were seen to run compiled code."""
+        self._cured: tuple[Hashable, Plan] | None = None
+        """The unit that the latest audit cured, and the plan before that."""
         self._said: set[Hashable] = set()
 
     def is_due(self, unit: Hashable = None) -> bool:
         """`unit` is a kind of model call, or None for the loss function."""
         run, regions = self._run, self._precision.regions
-        if not self._settings.audit:
+        if not self._settings.audit or self._failsafe.has_given_up(Means.AUDIT):
             return False
         if not self._schedule.is_due(unit, run.step, run.scale.value, regions.plan):
             return False
@@ -116,6 +125,8 @@ class Auditor:
         )
         if not eager:
             self._compiled.add(audit.unit)
+        elif sound and (ranks.size > 1 or measurement.failure is None):
+            self._failsafe.note_success(Means.AUDIT, ranks)
         return not (eager and sound)
 
     def settle(
@@ -130,14 +141,81 @@ class Auditor:
         audit.close()
         self._schedule.retry(audit.unit, self._run.step)
 
+    def may_have_caused(self, error: Exception, replay: Replay, backward: bool) -> bool:
+        """Whether a pass that raised while watched should be run again, unwatched.
+
+        An exception that does not come back under watch was the user's, and is not to be lost.
+        """
+        if error_kinds.is_out_of_memory(error):
+            traceback.clear_frames(error.__traceback__)  # they hold the activations
+            return True
+        if not replay.ranks.all(all(batch.inputs.can_be_restored for batch in replay.batches)):
+            return False
+        scale = self._run.scale.value if backward else None
+        with (
+            keeping_real_run(replay, with_gradients=False),
+            closing(ShadowPass(self._precision.tree, self._precision.dtype)) as shadow,
+        ):
+            return replay.ranks.all(type(rerun(replay, shadow, scale)) is type(error))
+
+    def redo_unwatched(self, failed: Outcome, replay: Replay, backward: bool) -> Outcome:
+        """Return the outcome that stands for an audited pass which raised."""
+        assert failed.error is not None
+        if not self.may_have_caused(failed.error, replay, backward):
+            return failed
+        keep = FirstRun(replay, ())
+        outcome = replay.attempt(self._run.scale.value if backward else None)
+        if outcome.error is None:
+            self.note_failure(failed.error, replay.ranks)
+            return outcome
+        if error_kinds.is_out_of_memory(outcome.error):
+            raise outcome.error  # stock does not fit either
+        keep.restore()
+        return failed if outcome.repeats(failed) else outcome
+
+    def redo_cured(self, replay: Replay, backward: bool) -> Outcome:
+        """Run a pass for real after its replays. If a cure makes it raise, the cure is undone."""
+        outcome = replay.attempt(self._run.scale.value if backward else None)
+        if outcome.error is None or not self.withdraw_cure(outcome.error, replay.ranks):
+            return outcome
+        return replay.attempt(self._run.scale.value if backward else None)
+
+    def withdraw_cure(self, error: Exception, ranks: Ranks) -> bool:
+        """Go back to the plan before the latest audit, if that changed it."""
+        regions, cured, self._cured = self._precision.regions, self._cured, None
+        if cured is None or cured[1] == regions.plan:
+            return False
+        unit, before = cured
+        self._schedule.note_audit(unit, self._run.step, before)  # or it would be due again at once
+        self.note_failure(error, ranks)
+        regions.apply(before)
+        self._log.note_promoted(self._run.step, promoted_in(before))
+        return True
+
+    def note_failure(self, why: Exception | str, ranks: Ranks) -> None:
+        self._failsafe.note_failure(Means.AUDIT, why, ranks)
+
     def _examine(
         self, unit: Hashable, seen: Measurement | None, replay: Replay, backward: bool
     ) -> Conclusion:
-        """Search by replay. If nothing has been `seen`, the first replay is the audit."""
+        self._cured = None
+        search = partial(self._search, unit, seen, replay, backward)
+        found = self._failsafe.attempt(Means.AUDIT, search, replay.ranks)
+        if found is not None and (unsettled := found[1]) is not None:
+            self.note_failure(unsettled, ALONE)
+        return Conclusion.REPLAYED if found is None else found[0]
+
+    def _search(
+        self, unit: Hashable, seen: Measurement | None, replay: Replay, backward: bool
+    ) -> tuple[Conclusion, str | None]:
+        """Search by replay. If nothing has been `seen`, the first replay is the audit.
+
+        Also return why some suspect could not be tested, if one could not.
+        """
         ranks, regions, scale = replay.ranks, self._precision.regions, self._run.scale
         if not ranks.all(all(batch.inputs.can_be_restored for batch in replay.batches)):
             self._schedule.retry(unit, self._run.step)  # inputs are copied from now on
-            return Conclusion.NO_SUSPECT
+            return Conclusion.NO_SUSPECT, None
         if ranks.size > 1:
             self._promotions.share()
         with keeping_real_run(replay, backward):
@@ -150,8 +228,6 @@ class Auditor:
             highest = None if scale.growth_interval is None else cures.HIGHEST_SCALE
             verdict = cures.search(seen, partial(rerun, replay), regions, ranks, max_scale=highest)
         alone = ranks.size < self._ranks.size
-        if verdict.unsettled is not None:
-            self._say_once(Exception, audit_messages.not_audited(verdict.unsettled), alone)
         if not self._settings.heal:
             for finding in verdict.findings:
                 self._say_once(
@@ -159,9 +235,10 @@ class Auditor:
                 )
         elif verdict.findings:
             self._schedule.note_promotions(unit, verdict.plan.keys() - regions.plan.keys())
+            self._cured = unit, regions.plan
             self._act(verdict, alone)
-            return Conclusion.CURED
-        return Conclusion.REPLAYED
+            return Conclusion.CURED, verdict.unsettled
+        return Conclusion.REPLAYED, verdict.unsettled
 
     def _act(self, verdict: AuditVerdict, alone: bool) -> None:
         self._precision.regions.apply(verdict.plan)
@@ -185,7 +262,7 @@ class Auditor:
             text = audit_messages.float8_not_audited(measurement.float8_modules)
             self._say_once("float8", text, alone)
         if measurement.failure is not None:
-            self._say_once(Exception, audit_messages.not_audited(measurement.failure), own=True)
+            self.note_failure(measurement.failure, ALONE)
         if not ranks.all(measurement.result_is_finite and measurement.gradients_are_finite):
             self._schedule.retry(unit, self._run.step)
 

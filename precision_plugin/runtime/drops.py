@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NoReturn
 
 import torch
@@ -11,6 +12,7 @@ from precision_plugin.numerics.regions import promoted_in
 from precision_plugin.ranks import Ranks
 from precision_plugin.recovery.budgets import SKIP_WINDOW, Budgets
 from precision_plugin.recovery.dropped_step import DroppedStep
+from precision_plugin.recovery.failsafe import Failsafe, Means
 from precision_plugin.recovery.guard_state import GuardState
 from precision_plugin.recovery.manager import RollbackManager
 from precision_plugin.recovery.training_state import TrainingState
@@ -34,10 +36,14 @@ class DropHandler:
     state: TrainingState
     rollback: RollbackManager
     log: IncidentLog
+    failsafe: Failsafe
     guard_state: Callable[[], GuardState]
 
     def find_nonfinite_state(self, ranks: Ranks) -> DroppedStep | None:
         """Return a rollback if weights, statistics or optimizer state are non-finite on a rank."""
+        return self.failsafe.attempt(Means.STATE_CHECK, partial(self._look, ranks), ranks)
+
+    def _look(self, ranks: Ranks) -> DroppedStep | None:
         found = self.rollback.find_nonfinite()
         if ranks.all(found is None):
             return None
@@ -46,10 +52,17 @@ class DropHandler:
             return whole[0]
         return replace(drops[0], buffers=tuple(sorted({p for d in drops for p in d.buffers})))
 
+    def escalate(self, drop: DroppedStep) -> DroppedStep:
+        """Return a rollback in its place, if steps keep being dropped and the weights are huge."""
+        persistent = self.run.dropped_in_a_row + 1 >= PERSISTENT and not drop.on_weak_evidence
+        if drop.action == "rollback" or not persistent:
+            return drop
+        check = partial(self.rollback.check_outgrown, self.run.step)
+        return self.failsafe.attempt(Means.DIVERGENCE_CHECK, check) or drop
+
     def end_step(self, drop: DroppedStep) -> None:
-        """Act on the verdict of a step whose traces have been erased."""
+        """Skip or roll back a step whose traces have been erased."""
         try:
-            persistent = self.run.dropped_in_a_row + 1 >= PERSISTENT and not drop.on_weak_evidence
             if drop.buffers:
                 self.roll_back(drop)
                 self._skip(drop)
@@ -58,15 +71,11 @@ class DropHandler:
                 self._skip(drop)
             elif drop.action == "rollback":
                 self.roll_back(drop)
-            elif persistent and (outgrown := self.rollback.check_outgrown(self.run.step)):
-                self.roll_back(outgrown)
-            elif drop.action == "skip":
-                self._skip(drop)
             else:
-                self.log.record(self.run.step, drop.action, drop.cause)
+                self._skip(drop)
         finally:
             self.rollback.note_step_ends()
-            self.run.count_dropped()
+            self.run.count_dropped(undone=True)
 
     def roll_back(self, drop: DroppedStep) -> None:
         """Go back to a snapshot, or put back only the `buffers` that the drop names."""

@@ -1,6 +1,7 @@
 """The counters of a run."""
 
 import math
+from collections.abc import Callable
 
 from precision_plugin.numerics.loss_scale import LossScale
 from precision_plugin.recovery.budgets import Budgets
@@ -18,7 +19,9 @@ class RunState:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._step = self._dropped_in_a_row = 0
+        self._last_was_undone = False
         self._scale = LossScale()
+        self._next_scale: Callable[[bool], float] | None = None
         self._lr_factor = 1.0
         self._budgets = Budgets()
 
@@ -45,27 +48,49 @@ class RunState:
     def dropped_in_a_row(self) -> int:
         return self._dropped_in_a_row
 
+    @property
+    def last_was_undone(self) -> bool:
+        """Whether the latest step was a skip or a rollback. What follows a step must pass it by."""
+        return self._last_was_undone
+
     def reset_scale(self, dynamic: bool) -> None:
         """Start at `init_scale`, or at a fixed 1 for a dtype that needs no scaling."""
         given = self._settings
-        scale = LossScale(given.init_scale, given.min_scale, given.growth_interval)
+        scale = LossScale.dynamic(given.init_scale, given.growth_interval, given.min_scale)
         self._scale = scale if dynamic else LossScale()
+
+    def follow_scaler(self, next_scale: Callable[[bool], float]) -> None:
+        """Let a framework's own scaler move the scale. It is told whether the step overflowed."""
+        self._next_scale = next_scale
 
     def set_scale(self, value: float, good_steps: int = 0) -> None:
         self._scale = self._scale.at(value, good_steps)
 
-    def restore_scale(self, earlier: LossScale) -> None:
-        self.set_scale(earlier.value, earlier.good_steps)
+    def replace_scale(self, scale: LossScale) -> None:
+        """Take a state that was derived from this run's own."""
+        self._scale = scale
+
+    def restore_scale(self, saved: LossScale) -> None:
+        """Take the value from a snapshot or a checkpoint, whose settings may have been others."""
+        self.set_scale(saved.value, saved.good_steps)
+
+    def update_scale(self, overflowed: bool) -> None:
+        """Call where stock calls `GradScaler.update`: once for each step of an optimizer."""
+        if (scale := self._scale).is_dynamic:
+            value = self._next_scale(overflowed) if self._next_scale else None
+            self._scale = (
+                scale.after_overflow(value) if overflowed else scale.after_good_step(value)
+            )
 
     def count_applied(self) -> None:
         if self._budgets.note_applied(self._settings.snapshot_every):
             self._undo_back_off()
-        self._scale = self._scale.after_good_step()
-        self._dropped_in_a_row = 0
+        self._dropped_in_a_row, self._last_was_undone = 0, False
         self._step += 1
 
-    def count_dropped(self) -> None:
+    def count_dropped(self, undone: bool) -> None:
         self._dropped_in_a_row += 1
+        self._last_was_undone = undone
         self._step += 1
 
     def spend_skip(self) -> int:
@@ -84,7 +109,7 @@ class RunState:
 
     def jump_to(self, step: int) -> None:
         """Take the step from a framework's checkpoint."""
-        self._step, self._dropped_in_a_row = step, 0
+        self._step, self._dropped_in_a_row, self._last_was_undone = step, 0, False
 
     def load(self, step: int, lr_factor: float, budgets: Budgets) -> None:
         self.jump_to(step)

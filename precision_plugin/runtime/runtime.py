@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -22,6 +23,7 @@ from precision_plugin.patches import Patches
 from precision_plugin.ranks import Ranks, process_rank
 from precision_plugin.recovery.backoff import backed_off
 from precision_plugin.recovery.dropped_step import DroppedStep
+from precision_plugin.recovery.failsafe import Failsafe, Means
 from precision_plugin.recovery.guard_state import GuardState
 from precision_plugin.recovery.manager import RollbackManager
 from precision_plugin.recovery.training_state import Stateful, TrainingState
@@ -29,7 +31,9 @@ from precision_plugin.reporting.incidents import IncidentLog, metrics, speak_for
 from precision_plugin.runtime import claims, master_weights, validation
 from precision_plugin.runtime.auditor import Auditor
 from precision_plugin.runtime.drops import DropHandler
+from precision_plugin.runtime.harmless_losses import HarmlessLosses
 from precision_plugin.runtime.host import Host
+from precision_plugin.runtime.overflows import Overflows
 from precision_plugin.runtime.precision import Precision
 from precision_plugin.runtime.promotions import PromotionLog
 from precision_plugin.runtime.run_state import RunState
@@ -69,7 +73,10 @@ class Runtime:
         self.run = run = RunState(settings)
         self.state = state = make_state(self.tree, self.ranks)
         self.isolation = Isolation(self.tree)
-        self.rollback = RollbackManager(state, settings, self.capture_all, self.guard_state)
+        self.failsafe = failsafe = Failsafe(self.log, self.ranks, lambda: run.step)
+        self.overflows = Overflows(run, state, self.ranks, self.log)
+        self.harmless_losses = HarmlessLosses()
+        self.rollback = RollbackManager(state, settings, self.capture_all, self.guard_state, failsafe)
         self.precision = precision = Precision(
             self.tree,
             settings,
@@ -79,10 +86,10 @@ class Runtime:
         )
         self.promotions = PromotionLog(precision, run, self.ranks, self.log)
         self.drops = DropHandler(
-            settings, run, precision, state, self.rollback, self.log, self.guard_state
+            settings, run, precision, state, self.rollback, self.log, failsafe, self.guard_state
         )
         self.auditor = Auditor(
-            settings, run, precision, self.promotions, self.rollback, self.ranks, self.log
+            settings, run, precision, self.promotions, self.rollback, self.ranks, self.log, failsafe
         )
         self._compensation = master_weights.Compensation(self.tree, settings, self.ranks)
         self.edit_tracker = InplaceEditTracker()
@@ -237,7 +244,7 @@ class Runtime:
 
     @property
     def is_wary(self) -> bool:
-        """After a dropped step no check is put off, so a fault that returns is met where it is."""
+        """After a skip or a rollback no check is put off, so a fault that returns is met where it is."""
         return self.run.step in self._wary_steps
 
     def be_wary(self) -> None:
@@ -268,10 +275,12 @@ class Runtime:
             self.log.open(
                 self.settings, host.log_dir, selection, self.ranks.rank, self.tree, host.has_logger
             )
+        self.overflows.discard_leftovers()
         self.rollback.note_step_begins(self.run.step)
         due = self.rollback.snapshot_is_due(self.run.step)
         if (due or not self.state.checked) and self.check_state() and due:
-            self.rollback.take_snapshot(self.guard_state())
+            take = partial(self.rollback.take_snapshot, self.guard_state())
+            self.failsafe.attempt(Means.SNAPSHOT, take)
 
     def check_state(self) -> bool:
         """Between steps, roll back if anything is non-finite. Returns whether all was well."""
@@ -291,8 +300,10 @@ class Runtime:
         if not gradients.is_one(factor):
             optimizers, device = self.state.optimizers, self.state.only_device
             plain = not self.tree.wrappers.fsdp and self.run.lr_factor == 1
-            if device and plain and fused.can_multiply(optimizers, factor):
-                return fused.multiplying(optimizers[0], factor, device)
+            # The kernel divides, which for a clipping factor would not give stock's bits.
+            is_number = not isinstance(factor, Tensor)
+            if device and plain and is_number and fused.can_multiply(optimizers, float(factor)):
+                return fused.multiplying(optimizers[0], float(factor), device)
             gradients.multiply(self.state.optimized(), factor)
         return nullcontext()
 

@@ -74,6 +74,11 @@ def needs_closure(optimizer: Optimizer) -> bool:
     return closure is not None and closure.default is inspect.Parameter.empty
 
 
+def evaluates_again(optimizer: Optimizer) -> bool:
+    """Whether it may move the weights and then want another backward, all in one update."""
+    return needs_closure(optimizer) or hasattr(optimizer, "second_step")  # SAM, stepped by hand
+
+
 def check_needs_no_closure(optimizer: Optimizer) -> None:
     """For a loop that has no closure to give."""
     if needs_closure(optimizer):

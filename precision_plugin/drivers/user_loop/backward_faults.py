@@ -1,18 +1,22 @@
-"""A bad gradient under a finite loss that cannot be computed again.
+"""Diagnose bad gradients when the loss is the user's own code, and cannot be computed again.
 
-The first time, nothing tells a scale overflow from a backward fault, so the scale backs off as in
-stock AMP. For the next few steps the gradient of each model output is kept, which makes the calls
-replayable. If the fault returns it is then diagnosed, and a needless back-off is undone.
+The gradient of each model output makes the calls replayable. Keeping it has a cost, so it is kept
+only while a diagnosis is likely: while the loss scale is suspect, and for a few steps after a fault
+that came unforeseen. That first step is lost with no diagnosis.
 """
 
+from collections.abc import Sequence
+from functools import partial
 from itertools import compress
 
-from precision_plugin.diagnosis.replay import InputsChanged, Outcome
+from precision_plugin.diagnosis.replay import InputsChanged, Outcome, Replay
 from precision_plugin.drivers.user_loop.surrogate import SurrogateLoss
 from precision_plugin.isolation.undo import Undo, chain_undo
-from precision_plugin.numerics.loss_scale import LossScale
+from precision_plugin.numerics.gradients import HasGradient
 from precision_plugin.recovery.dropped_step import DroppedStep
+from precision_plugin.recovery.failsafe import Means
 from precision_plugin.reporting import messages
+from precision_plugin.runtime.overflows import OVERFLOW
 from precision_plugin.runtime.runtime import Runtime
 from precision_plugin.runtime.triage import triage
 
@@ -20,77 +24,92 @@ _STEPS_TRACKED = 8
 
 
 class BackwardFaultTracker:
-    """Tells a scale overflow from a fault in the backward, over a few steps."""
+    """Says when to keep the gradients of the outputs, and replays the calls from them."""
 
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
         self._tracks_until = 0
-        self._scale_at_start: LossScale | None = None
-        """The scale before the present run of dropped steps."""
-        self._scale_is_not_the_cause = False
 
     @property
     def is_tracking(self) -> bool:
-        return self.runtime.run.step < self._tracks_until
+        """Whether a fault is expected, so that no check should be put off."""
+        scale = self.runtime.run.scale
+        has_fallen = scale.is_dynamic and scale.is_suspect and not scale.good_steps
+        return has_fallen or self.runtime.run.step < self._tracks_until
 
-    def note_applied(self) -> None:
-        self._scale_at_start, self._scale_is_not_the_cause = None, False
+    @property
+    def wants_gradients(self) -> bool:
+        """A scale that has yet to work may also overflow behind a loss that is NaN but harmless."""
+        scale = self.runtime.run.scale
+        return self.is_tracking or (scale.is_dynamic and (scale.is_suspect or not scale.good_steps))
 
     def diagnose(
         self, failed: Outcome, surrogate: SurrogateLoss | None, rewind: Undo
     ) -> DroppedStep:
         """The step is lost in any case. Say why, and repair what can be repaired for the next."""
-        was_tracking, self._tracks_until = (
-            self.is_tracking,
-            self.runtime.run.step + 1 + _STEPS_TRACKED,
-        )
-        try:
-            verdict = None if surrogate is None else self._replay_calls(surrogate, rewind, failed)
-        except InputsChanged:
-            verdict = None
-        if verdict is not None:
+        run = self.runtime.run
+        was_tracking, self._tracks_until = self.is_tracking, run.step + 1 + _STEPS_TRACKED
+        if surrogate is not None and (verdict := self._replay_calls(surrogate, rewind, failed)):
             return verdict
         if failed.error is not None and was_tracking:
             raise failed.error
-        lower = self.runtime.run.scale.lower_values()
-        if lower and failed.error is None and not self._scale_is_not_the_cause:
-            before = self.runtime.run.scale
-            self.runtime.run.set_scale(lower[0])
-            self._scale_at_start = self._scale_at_start or before
-            text = messages.rescaled(before.value, lower[0], ", and the step was dropped")
-            return DroppedStep("rescale", text)
-        self._undo_back_off()
+        if failed.error is None and run.scale.can_fall:
+            return OVERFLOW
+        if surrogate is not None and not self.runtime.ranks.all(surrogate.is_usable()):
+            return DroppedStep("skip", messages.IN_USER_CODE.format("gradient"))
         return DroppedStep("skip", messages.BACKWARD_FAULT)
+
+    def is_only_the_scale(self, surrogates: Sequence[SurrogateLoss | None], rewind: Undo) -> bool:
+        """Whether the gradients of a loss that is not finite would be sound at a lower scale."""
+        runtime, scale = self.runtime, self.runtime.run.scale
+        if scale.value <= scale.floor:
+            return False
+        usable = [x for x in surrogates if x and x.is_usable() and not x.fails_in_users_code]
+        calls = [len(each.calls) for each in usable] if len(usable) == len(surrogates) else None
+        if any(each is None or each != calls for each in runtime.ranks.gather(calls)):
+            return False
+
+        def probe() -> bool:
+            replays = (self._replay(each, [True] * len(each.calls), rewind) for each in usable)
+            try:
+                return all(replay.probe(scale.floor).gradients_ok for replay in replays)
+            except InputsChanged:
+                return False
+
+        return bool(runtime.failsafe.attempt(Means.REPLAY, probe))
 
     def _replay_calls(
         self, surrogate: SurrogateLoss, rewind: Undo, failed: Outcome
     ) -> DroppedStep | None:
-        """Return None if everything is finite at the lowest scale."""
-        runtime = self.runtime
+        """Return None if that shows nothing."""
+        runtime, run, scale = self.runtime, self.runtime.run, self.runtime.run.scale
         # A call's output gradients are unsound if the fault lies further on: in a later call, or
         # else in the user's code.
         usable = runtime.ranks.everywhere(list(map(surrogate.is_usable, surrogate.calls)))
-        sound = list(compress(surrogate.calls, usable))
-        replay = runtime.replay(
-            [surrogate.micro_batch(call) for call in sound],
-            chain_undo(rewind, surrogate.leaves.clear),
-            lambda: [*runtime.state.measured(), *surrogate.leaves],
-        )
-        at_floor = failed if failed.error else replay.attempt(runtime.run.scale.floor)
-        if not at_floor.ok:
-            self._undo_back_off()
-            verdict = triage(runtime, replay, at_floor, sequel=lambda _: "")
-            if isinstance(verdict, DroppedStep):
-                return verdict
-            self.note_applied()
+        verdict: Outcome | DroppedStep | None = None
+        if any(usable) or failed.error is not None:
+            replay = self._replay(surrogate, usable, rewind)
+            verdict = triage(runtime, replay, failed, sequel=lambda _: "")
+        if isinstance(verdict, Outcome):
             return DroppedStep("skip", messages.PROMOTED_TOO_LATE)
+        if verdict is not None and (verdict.origin or verdict.action == "rollback"):
+            return verdict
         if not runtime.ranks.all(not surrogate.fails_in_users_code):
-            self._undo_back_off()
+            run.replace_scale(scale.put_back(runtime.settings.init_scale))
             return DroppedStep("skip", messages.IN_USER_CODE.format("gradient"))
-        self._scale_is_not_the_cause = False
+        if verdict is not None and verdict.is_overflow and all(usable):
+            self._tracks_until = 0
+            return verdict
+        run.replace_scale(scale)  # a replay of some of the calls proves nothing about the scale
         return None
 
-    def _undo_back_off(self) -> None:
-        if self._scale_at_start is not None:
-            self.runtime.run.restore_scale(self._scale_at_start)
-        self._scale_is_not_the_cause = True
+    def _replay(self, surrogate: SurrogateLoss, chosen: list[bool], rewind: Undo) -> Replay:
+        return self.runtime.replay(
+            [surrogate.micro_batch(call) for call in compress(surrogate.calls, chosen)],
+            chain_undo(rewind, surrogate.leaves.clear),
+            partial(_measured, self.runtime, surrogate),
+        )
+
+
+def _measured(runtime: Runtime, surrogate: SurrogateLoss) -> list[HasGradient]:
+    return [*runtime.state.measured(), *surrogate.leaves]

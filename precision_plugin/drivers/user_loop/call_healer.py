@@ -18,18 +18,21 @@ from precision_plugin.diagnosis.replay import (
     Replay,
     run_checked,
 )
+from precision_plugin.diagnosis.search import all_in_fp32
 from precision_plugin.diagnosis.sites import next_node_number
+from precision_plugin.drivers.user_loop.output_check import OutputCheck, gaps_in
 from precision_plugin.isolation.inputs import InplaceEditTracker, Inputs
 from precision_plugin.isolation.undo import Undo, chain_undo, unless_drawn_from
 from precision_plugin.numerics import gradients
-from precision_plugin.numerics.finite import peak
+from precision_plugin.numerics.finite import is_finite
 from precision_plugin.ranks import ALONE, Ranks
 from precision_plugin.recovery.dropped_step import DroppedStep
+from precision_plugin.recovery.failsafe import Means
 from precision_plugin.reporting import messages
 from precision_plugin.reporting.incidents import logger
 from precision_plugin.runtime.auditor import AuditedPass, Conclusion
 from precision_plugin.runtime.runtime import Runtime
-from precision_plugin.runtime.triage import triage
+from precision_plugin.runtime.triage import UNDIAGNOSED, triage
 
 
 @dataclass(eq=False)
@@ -68,6 +71,9 @@ class CallHealer:
         self._edit_trackers: dict[nn.Module, InplaceEditTracker] = defaultdict(InplaceEditTracker)
         self._masking: set[nn.Module] = set()
         """Modules whose output holds -inf on purpose, as masked logits do."""
+        self._excused: set[nn.Module] = set()
+        """Modules whose output has been NaN in fp32 too, and did no harm: the loss masked it, or
+        it was a loss with sound gradients. Their calls are judged by the step."""
         self._checked_once: set[nn.Module] = set()
         """The first call of a module is always checked, to learn whether it masks."""
         self._warned: set[tuple[nn.Module, str]] = set()
@@ -93,7 +99,7 @@ class CallHealer:
         )
         # No step follows a call that needs no gradient, so that cannot be left for the step.
         can_wait = torch.is_grad_enabled() and module in self._checked_once and not is_audited
-        call.is_checked = runtime.checks_each_call or not can_wait
+        call.is_checked = (runtime.checks_each_call or not can_wait) and not self._is_excused(call)
         self._checked_once.add(module)
         with runtime.on_error(point.restore_statistics):
             call.audit = self._begin_audit(call, unit) if is_audited else None
@@ -109,6 +115,19 @@ class CallHealer:
                 call.restore, call.ranks = point.restore_attributes, ranks
         return call, self._as_on_other_ranks(call, output)
 
+    def excuse(self, calls: list[Call]) -> None:
+        """What these calls returned has done no harm."""
+        for call in calls:
+            if call.drop is not None and call.drop.in_fp32_too:
+                self._excused.add(call.module)
+                call.drop = None
+
+    def _is_excused(self, call: Call) -> bool:
+        """No step will judge an evaluation, so there the input must have gaps to hand on."""
+        if call.module not in self._excused:
+            return False
+        return torch.is_grad_enabled() or not all(is_finite(t) for _, t in call.inputs.fields)
+
     def heal_late(self, calls: list[Call]) -> DroppedStep | None:
         """Repeat unchecked calls, and heal the first that fails. Its step is lost in any case."""
         drop = None
@@ -121,14 +140,19 @@ class CallHealer:
         return drop
 
     def _repeat(self, call: Call) -> DroppedStep | None:
-        masking = call.module in self._masking
-        try:
-            outcome = self._replay_for_output(call, call.ranks, masking)[0].attempt(None)
-        except InputsChanged:
-            return DroppedStep("skip", messages.INPUTS_CHANGED)
-        if outcome.ok:
-            return None
-        verdict, _ = self._heal(call, call.ranks, outcome, masking, sequel="")
+        def again() -> Outcome | DroppedStep:
+            try:
+                outcome = self._replay_for_output(call, call.ranks)[0].attempt(None)
+            except InputsChanged:
+                return DroppedStep("skip", messages.INPUTS_CHANGED)
+            if outcome.error is not None:
+                raise outcome.error  # the first run did not
+            return outcome
+
+        found = self.runtime.failsafe.attempt(Means.REPLAY, again, call.ranks) or UNDIAGNOSED
+        if isinstance(found, DroppedStep) or found.ok:
+            return found if isinstance(found, DroppedStep) else None
+        verdict, _ = self._heal(call, call.ranks, found, [], sequel="")
         too_late = DroppedStep("skip", messages.PROMOTED_TOO_LATE)
         return verdict if isinstance(verdict, DroppedStep) else too_late
 
@@ -136,11 +160,12 @@ class CallHealer:
         """Also return who takes part. Only a call that communicates is made by every rank."""
         runtime, output, raised = self.runtime, None, None
         before = parallel.collectives_so_far() if runtime.ranks.size > 1 else None
+        replayable = error_kinds.may_be_the_audits if call.audit else error_kinds.may_be_precision
         try:
             forward = partial(self._forward, call)
             output = call.audit.forward(forward) if call.audit else forward()
         except Exception as error:
-            if not error_kinds.may_be_precision(error):
+            if not replayable(error):
                 raise
             raised = error
         joint = before is not None and (
@@ -154,9 +179,9 @@ class CallHealer:
                 raise raised
             if not call.is_checked:
                 return Outcome(0.0, 0.0)
-            return _measure(ranks, output, call.module in self._masking)
+            return _measure(ranks, output, self._check_of(call))
 
-        return output, run_checked(runtime.tree, ranks, measure), ranks
+        return output, run_checked(runtime.tree, ranks, measure, replayable), ranks
 
     def _forward(self, call: Call) -> Any:
         with self.runtime.autocast():  # the one outside may date from before a promotion
@@ -175,7 +200,9 @@ class CallHealer:
         auditor, call.audit = self.runtime.auditor, None
         if outcome.error is not None:
             auditor.postpone(audit)
-            return output, outcome
+            replay, outputs = self._replay_for_output(call, ranks)
+            outcome = auditor.redo_unwatched(outcome, replay, backward=False)
+            return None if outcome.error else outputs[0], _as_checked(call, outcome)
         replay = self._replay(call, ranks, partial(self._forward, call))
         conclusion = auditor.conclude(audit, replay, backward=False)
         if conclusion is Conclusion.NO_SUSPECT:
@@ -186,17 +213,20 @@ class CallHealer:
             return output, outcome
         if torch.is_grad_enabled():
             auditor.postpone(audit)  # its backward is still to be seen
-        replay, outputs = self._replay_for_output(call, ranks, call.module in self._masking)
-        outcome = replay.attempt(None)
+        replay, outputs = self._replay_for_output(call, ranks)
+        outcome = _as_checked(call, auditor.redo_cured(replay, backward=False))
         self._note_dtypes(call, _dtypes(output), ranks)
         return outputs[0] if outputs else None, outcome
+
+    def _check_of(self, call: Call) -> OutputCheck:
+        return OutputCheck(masking=call.module in self._masking)
 
     def _replay(self, call: Call, ranks: Ranks, forward: Callable[[], Any]) -> Replay:
         batch = MicroBatch(forward, call.inputs, call.restore_rng, restore_state=call.restore)
         return Replay(self.runtime.isolation, ranks, [batch], chain_undo(), list)
 
     def _replay_for_output(
-        self, call: Call, ranks: Ranks, masking: bool
+        self, call: Call, ranks: Ranks, check: OutputCheck | None = None
     ) -> tuple[Replay, list[Any]]:
         """Also return a list that holds the output of the latest run, unless that raised."""
         outputs: list[Any] = []
@@ -204,7 +234,7 @@ class CallHealer:
         def forward() -> Tensor:
             outputs.clear()
             outputs.append(self._forward(call))
-            return peak(nested.tensors(outputs[0]), masking)
+            return (check or self._check_of(call)).peak(outputs[0])
 
         return self._replay(call, ranks, forward), outputs
 
@@ -213,11 +243,10 @@ class CallHealer:
 
         Only `held` has the failed output, so that its graph can make room for that of a redo.
         """
-        dtypes, known_to_mask = _dtypes(held[0]), call.module in self._masking
-        may_mask = failed.error is None and _measure(ranks, held[0], masking=True).ok
+        runtime, dtypes = self.runtime, _dtypes(held[0])
         as_it_failed = [
             call.inputs.capture_containers(),
-            self.runtime.isolation.capture_everything().restore,
+            runtime.isolation.capture_everything().restore,
         ]
 
         def make_room() -> None:
@@ -228,27 +257,27 @@ class CallHealer:
             if held or failed.error is not None:
                 chain_undo(*as_it_failed)()
                 return held[0] if held else None
-            replay, outputs = self._replay_for_output(call, ranks, known_to_mask)
+            replay, outputs = self._replay_for_output(call, ranks)
             if (error := replay.attempt(None).error) is not None:
                 raise error
             return outputs[0]
 
-        verdict, healed = self._heal(call, ranks, failed, known_to_mask, make_room)
-        if isinstance(verdict, DroppedStep) and verdict.in_fp32_too and not known_to_mask:
-            if may_mask:  # its only fault is a -inf that fp32 has too
-                self._masking.add(call.module)
-                return failed_output()
-            verdict, healed = self._heal(call, ranks, failed, True, make_room)
-            if isinstance(verdict, Outcome):
-                self._masking.add(call.module)
+        was_masking = call.module in self._masking
+        verdict, healed = self._heal(call, ranks, failed, held, make_room)
         if isinstance(verdict, Outcome):
             call.healed = True
             self._note_dtypes(call, dtypes, ranks)
             return healed
         output = failed_output()
-        call.restore()
+        if call.module in self._masking and not was_masking and failed.error is None:
+            if _measure(ranks, output, self._check_of(call)).ok:
+                return output  # its only fault is a -inf that fp32 has too
+        # If the step turns out sound, what the call wrote must stand. Else the step undoes it.
+        awaits_step = failed.error is None and torch.is_grad_enabled()
+        if not awaits_step or not all(map(is_finite, call.module.buffers())):
+            call.restore()
         call.drop = verdict
-        call.undo_rng = unless_drawn_from(call.restore_rng, self.runtime.tree.devices)
+        call.undo_rng = unless_drawn_from(call.restore_rng, runtime.tree.devices)
         self._warn(call, failed)
         if failed.error is not None:
             raise failed.error  # there is no output to return
@@ -259,12 +288,51 @@ class CallHealer:
         call: Call,
         ranks: Ranks,
         failed: Outcome,
-        masking: bool,
+        held: list[Any],
         make_room: Callable[[], object] | None = None,
         sequel: str = ", and the call was redone",
     ) -> tuple[Outcome | DroppedStep, Any]:
+        """An output that is not finite in fp32 either may still have a fault besides."""
+        triage_with = partial(self._triage, call, ranks, failed, make_room, sequel)
+        verdict, healed = triage_with(self._check_of(call))
+        if isinstance(verdict, Outcome) or not verdict.in_fp32_too:
+            return verdict, healed
+        masked, has_output = OutputCheck(masking=True), bool(held) and failed.error is None
+        if has_output and _measure(ranks, held[0], masked).ok:
+            self._masking.add(call.module)
+            return verdict, None
+        look = partial(self._check_from_fp32, call, ranks)
+        check = self.runtime.failsafe.attempt(Means.REPLAY, look, ranks)
+        if check is None or (has_output and held and _measure(ranks, held[0], check).ok):
+            return verdict, None
+        second, healed = triage_with(check)
+        if isinstance(second, DroppedStep):
+            return verdict, None
+        if check.masking:
+            self._masking.add(call.module)
+        return second, healed
+
+    def _check_from_fp32(self, call: Call, ranks: Ranks) -> OutputCheck | None:
+        """Return what lets through all that the call returns in fp32, unless it raises there."""
+        masked = OutputCheck(masking=True)
+        replay, outputs = self._replay_for_output(call, ranks, masked)
+        with self.runtime.regions.trying(all_in_fp32(self.runtime.regions)):
+            outcome = replay.probe(None)
+        if outcome.error is not None:
+            return None
+        return masked if outcome.ok else OutputCheck(gaps=gaps_in(outputs[0]))
+
+    def _triage(
+        self,
+        call: Call,
+        ranks: Ranks,
+        failed: Outcome,
+        make_room: Callable[[], object] | None,
+        sequel: str,
+        check: OutputCheck,
+    ) -> tuple[Outcome | DroppedStep, Any]:
         runtime = self.runtime
-        replay, outputs = self._replay_for_output(call, ranks, masking)
+        replay, outputs = self._replay_for_output(call, ranks, check)
         replay.make_room = [make_room] if make_room else []
         good = runtime.rollback.snapshots.good
         weights_have_changed = good is not None and good.step < runtime.run.step
@@ -293,7 +361,7 @@ class CallHealer:
             return output
         remaining = iter(dtypes)
         output = nested.map_tensors(lambda tensor: tensor.to(next(remaining)), output)
-        if call.drop is None and not _measure(ALONE, output, call.module in self._masking).ok:
+        if call.drop is None and not _measure(ALONE, output, self._check_of(call)).ok:
             call.drop = DroppedStep("skip", messages.UNFIT_FOR_OTHER_RANKS)
             self._warn(call, Outcome())
         return output
@@ -309,8 +377,13 @@ class CallHealer:
             )
 
 
-def _measure(ranks: Ranks, output: Any, masking: bool) -> Outcome:
-    return Outcome(*gradients.read(ranks, [peak(nested.tensors(output), masking)]))
+def _measure(ranks: Ranks, output: Any, check: OutputCheck) -> Outcome:
+    return Outcome(*gradients.read(ranks, [check.peak(output)]))
+
+
+def _as_checked(call: Call, redone: Outcome) -> Outcome:
+    """A redo is always measured, though the call's output may be for the step to judge."""
+    return redone if call.is_checked or redone.error else Outcome(0.0, 0.0)
 
 
 def _dtypes(output: Any) -> list[torch.dtype]:

@@ -1,13 +1,14 @@
 """A loop that the user owns: their forward under our autocast, our backward, our step.
 
 By default gradients are checked and unscaled inside each `backward`, so whatever the user does with
-them afterwards, such as clipping, sees true and finite values.
+them afterwards, such as clipping, sees true values.
 """
 
 import math
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -41,6 +42,7 @@ class UserLoop:
         """That of the latest step, until the next backward."""
         self.healed_late = False
         """Whether the losses that the user was given in that step were not the ones trained on."""
+        self._key = f"precision_plugin.{id(self)}"
         self._window: Window | None = None
         self._pending: weakref.WeakSet[Call] = weakref.WeakSet()
         """Calls whose graph is waiting for a backward."""
@@ -65,7 +67,7 @@ class UserLoop:
     ) -> None:
         window = self._window = self._window or self._new_window()
         self.last_result = None
-        graph = LossGraph.of(loss)
+        graph = LossGraph.of(loss, self._key)
         try:
             with (
                 self.runtime.on_error(self._abandon),
@@ -95,12 +97,10 @@ class UserLoop:
         if window is None or not window.backwards:
             if self.last_result is None:
                 raise PrecisionError("There is nothing to step: call backward(loss) first.")
-            if self.last_result.applied:
-                runtime.update(apply)
-            return self.last_result
+            return self._step_another(apply, optimizer, self.last_result)
         is_fresh, self._window = self.check(), None
         with runtime.on_error(runtime.state.discard_gradients):
-            norm, factor = window.measure(max_norm, is_fresh)
+            norm, factor = window.measure(max_norm, is_fresh, optimizer)
             with self.watcher.paused():
                 window.commit(apply, factor, optimizer)
         return self._conclude(window, norm)
@@ -116,6 +116,7 @@ class UserLoop:
         The first loss, from before the call or from the closure, is the one that counts.
         """
         runtime = self.runtime
+        runtime.overflows.steps_take_closures = True
         runtime.begin_step()  # a snapshot or a rollback must not happen inside the update
         update, checked = ClosureUpdate(runtime), []
 
@@ -147,7 +148,7 @@ class UserLoop:
             raise PrecisionError("There is nothing to step: call backward(loss) in the closure.")
         window, norm = checked[0]
         window.drop = update.drop
-        window.end()
+        window.end(optimizer)
         return self._conclude(window, norm)
 
     def clip(self, original: Callable[..., T], *args: Any, **kwargs: Any) -> T:
@@ -164,20 +165,36 @@ class UserLoop:
         """Forget the last step, and any forward that has had no backward."""
         self._window = self.last_result = None
 
+    def _step_another(
+        self, apply: Callable[[], object], optimizer: Hashable, first: StepResult
+    ) -> StepResult:
+        """Step a second optimizer with the gradients of the same backward."""
+        runtime, overflows = self.runtime, self.runtime.overflows
+        if overflows.spoils(optimizer):
+            overflows.drop_step(optimizer)
+            return replace(first, applied=False, grad_norm=math.nan)
+        if not first.applied:
+            if runtime.run.last_was_undone or optimizer is None:
+                return first
+            if not math.isfinite(norm := overflows.norm_of(optimizer)):
+                return first
+            first = replace(first, applied=True, grad_norm=norm)
+        runtime.update(apply)
+        runtime.run.update_scale(overflowed=False)
+        return first
+
     def _new_window(self) -> Window:
         return Window(self.runtime, self.watcher.healer, self._backward_faults)
 
     def _conclude(self, window: Window, norm: float) -> StepResult:
         applied, self.healed_late = window.drop is None, window.healed_late
         self.last_result = StepResult(applied, window.loss, norm if applied else math.nan)
-        if applied:
-            self._backward_faults.note_applied()
         return self.last_result
 
     def _note_call(self, call: Call, output: Any) -> Any:
         if not torch.is_grad_enabled():
             return output
-        if tag(call, output := with_graph(output)):
+        if tag(call, output := with_graph(output), self._key):
             self._pending.add(call)
         return output
 

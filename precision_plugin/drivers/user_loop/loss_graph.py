@@ -10,7 +10,6 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from precision_plugin import nested
 from precision_plugin.drivers.user_loop.call_healer import Call
 
-_TAG = "precision_plugin.outputs"
 _LINEAR = ("Add", "Sub", "Neg", "Sum", "Mean", "ToCopy", "View", "Stack", "Squeeze", "Clone")
 
 
@@ -23,13 +22,24 @@ class Output(NamedTuple):
     is_half: bool
 
 
-def tag(call: Call, output: Any) -> bool:
-    """Note the call on its outputs' autograd nodes, so that it lives as long as its graph."""
+class Gradients(NamedTuple):
+    """Those at the ends of the user's part of a graph, multiplied by `scale`."""
+
+    scale: float
+    outputs: dict[Output, Tensor]
+    weights: list[Tensor]
+
+
+def tag(call: Call, output: Any, key: str) -> bool:
+    """Note the call on its outputs' autograd nodes, so that it lives as long as its graph.
+
+    Each guard has its own `key`. To one guard, another's model is just the user's code.
+    """
     tagged = False
     for position, tensor in enumerate(nested.tensors(output)):
         node: Any = tensor.grad_fn
         if node is not None and node._sequence_nr() >= call.first_node:
-            outputs = node.metadata.setdefault(_TAG, {})
+            outputs = node.metadata.setdefault(key, {})
             outputs[tensor.output_nr] = Output(
                 call, position, tensor.numel() == 1, tensor.element_size() < 4
             )
@@ -41,6 +51,7 @@ def tag(call: Call, output: Any) -> bool:
 class LossGraph:
     """The ends of the user's part of a graph: model outputs, and weights that it uses itself."""
 
+    key: str
     outputs: dict[GradientEdge, Output] = field(default_factory=dict)
     weights: list[Tensor] = field(default_factory=list)
     nodes: set[Any] = field(default_factory=set)
@@ -49,15 +60,15 @@ class LossGraph:
     """Whether a call's input needs a gradient too."""
 
     @classmethod
-    def of(cls, loss: Tensor) -> Self:
-        graph, seen = cls(), set()
+    def of(cls, loss: Tensor, key: str) -> Self:
+        graph, seen = cls(key), set()
         pending: list[tuple[Any, int]] = [(loss.grad_fn, loss.output_nr)]
         while pending:
             node, number = edge = pending.pop()
             if node is None or edge in seen:
                 continue
             seen.add(edge)
-            if (output := node.metadata.get(_TAG, {}).get(number)) is not None:
+            if (output := node.metadata.get(key, {}).get(number)) is not None:
                 graph.outputs[GradientEdge(node, number)] = output
                 inputs = [t for _, t in output.call.inputs.fields if t.requires_grad]
                 pending += [get_gradient_edge(tensor)[:2] for tensor in inputs]
@@ -89,15 +100,15 @@ class LossGraph:
         """Whether the loss is a weighted sum of the outputs, with weights that are constants."""
         return all(map(_is_linear, self.nodes))
 
-    def differentiate(self, loss: Tensor) -> tuple[dict[Output, Tensor], list[Tensor]] | None:
-        """Return the gradients of `loss` for the outputs and the weights, or None if unknown.
+    def differentiate(self, loss: Tensor, scale: float) -> Gradients | None:
+        """Return the gradients of `loss * scale`, or None if they cannot be had.
 
         Only torch's own derivatives are evaluated, directly, so no hook fires and nothing is freed.
         A hand-written backward may edit what it saved, and so must never run twice.
         """
         if self.chained or not all(map(_is_torchs_own, self.nodes)):
             return None
-        flowing = {(loss.grad_fn, loss.output_nr): torch.ones_like(loss)}
+        flowing = {(loss.grad_fn, loss.output_nr): torch.full_like(loss, scale)}
         for node in sorted(self.nodes, key=lambda node: -node._sequence_nr()):
             given = [
                 flowing.pop((node, number), None) for number in range(len(node._input_metadata))
@@ -111,12 +122,13 @@ class LossGraph:
                     gradient = gradient.sum_to_size(like.shape).to(like.dtype)
                     flowing[edge] = flowing[edge] + gradient if edge in flowing else gradient
         ends = {output: flowing.pop(edge[:2], None) for edge, output in self.outputs.items()}
-        return {output: g for output, g in ends.items() if g is not None}, list(flowing.values())
+        outputs = {output: g for output, g in ends.items() if g is not None}
+        return Gradients(scale, outputs, list(flowing.values()))
 
     def release(self) -> None:
         """Let go of the batches, even if the user keeps the loss."""
         for edge in self.outputs:
-            edge.node.metadata.pop(_TAG, None)  # type: ignore[attr-defined]
+            edge.node.metadata.pop(self.key, None)  # type: ignore[attr-defined]
 
 
 def _is_linear(node: Any) -> bool:

@@ -16,11 +16,14 @@ from torch import Tensor
 from precision_plugin import nested
 from precision_plugin.diagnosis.replay import MicroBatch
 from precision_plugin.drivers.user_loop.call_healer import Call
-from precision_plugin.drivers.user_loop.loss_graph import LossGraph, Output
+from precision_plugin.drivers.user_loop.loss_graph import Gradients, LossGraph, Output
 from precision_plugin.numerics.finite import is_finite
 from precision_plugin.parallel import local
 
 Autocast = Callable[[], AbstractContextManager[Any]]
+
+_LOW_SCALES = (2.0**-12, 2.0**-24)
+"""A summed loss overflows half unless it is scaled down."""
 
 
 class SurrogateLoss:
@@ -33,20 +36,25 @@ class SurrogateLoss:
         self._autocast, self._backward = autocast, backward
         self._scale = 1.0
         self._scaled: dict[Output, Tensor] = {}
-        self._unscaled: dict[Output, Tensor] | None = None
-        self._weight_grads: list[Tensor] = []
+        self._unscaled: list[Gradients] = []
+        """The same with no scaling, and perhaps scaled down. Only a diagnosis reads them."""
         self.calls = graph.calls
+        self.covers_the_loss = not (graph.weights or graph.chained)
+        """Whether replays of the calls give every gradient that the loss gives."""
         self.leaves: list[Tensor] = []
         """Inputs that stand for the outputs of earlier calls, in the latest replay."""
 
     @contextmanager
-    def noting(self, loss: Tensor, scale: float) -> Iterator[None]:
-        """Run the backward of `loss * scale` in this."""
+    def noting(self, loss: Tensor, scale: float, may_need_less: bool) -> Iterator[None]:
+        """Run the backward of `loss * scale` in this. `may_need_less` is than a scale of 1."""
         graph, self._graph, self._scale = self._graph, None, scale
         assert graph is not None
-        may_overflow = scale != 1 and any(each.is_half for each in graph.outputs.values())
+        may_overflow = (scale != 1 or may_need_less) and any(
+            each.is_half for each in graph.outputs.values()
+        )
         if may_overflow or not graph.complete:  # the scaled gradients would then tell nothing
-            self._unscaled, self._weight_grads = graph.differentiate(loss) or (None, [])
+            for low in (1.0, *_LOW_SCALES) if may_need_less else (1.0,):
+                self._unscaled += filter(None, [graph.differentiate(loss, low)])
         hooks = [
             edge.node.register_prehook(partial(self._note, output, edge.output_nr))
             for edge, output in graph.outputs.items()
@@ -64,10 +72,8 @@ class SurrogateLoss:
 
     @property
     def fails_in_users_code(self) -> bool:
-        """Whether the user's own part of the graph gives a bad gradient, even with no scaling."""
-        if self._unscaled is not None:
-            return not _all_finite([*self._unscaled.values(), *self._weight_grads])
-        return self._scale <= 1 and not _all_finite(self._scaled.values())
+        """Whether the user's own part of the graph is known to fail, whatever the scale."""
+        return bool(self._unscaled) and not any(map(_is_sound, self._unscaled))
 
     def micro_batch(self, call: Call, for_real: bool = False) -> MicroBatch:
         """The gradients of one that is not `for_real` stay on their rank."""
@@ -99,15 +105,23 @@ class SurrogateLoss:
                 for output, gradient in self._scaled.items()
                 if output.call is call
             }
-            if self._unscaled is None or (noted and _all_finite(noted.values())):
+            if not self._unscaled or (noted and _all_finite(noted.values())):
                 return noted
-            return {o.position: g.float() for o, g in self._unscaled.items() if o.call is call}
+            best = next(filter(_is_sound, self._unscaled), self._unscaled[0])
+            own = {o.position: g for o, g in best.outputs.items() if o.call is call}
+            return {position: gradient.float() / best.scale for position, gradient in own.items()}
 
     def _cut(self, tensor: Tensor) -> Tensor:
         if tensor.grad_fn is None:
             return tensor
         self.leaves.append(tensor.detach().requires_grad_())
         return self.leaves[-1].clone()  # the call may edit its input in place
+
+
+def _is_sound(found: Gradients) -> bool:
+    """Gradients that are finite only because they have all underflowed are not."""
+    tensors = [*found.outputs.values(), *found.weights]
+    return _all_finite(tensors) and (found.scale == 1 or any(local(t).any() for t in tensors))
 
 
 def _all_finite(tensors: Iterable[Tensor]) -> bool:

@@ -17,6 +17,7 @@ from typing import Any
 
 from torch import Tensor
 
+from precision_plugin.diagnosis import error_kinds
 from precision_plugin.diagnosis.replay import MicroBatch, Outcome, Replay, run_checked, scaled
 from precision_plugin.drivers.user_loop.backward_audit import BackwardAudit
 from precision_plugin.drivers.user_loop.backward_faults import BackwardFaultTracker
@@ -30,11 +31,10 @@ from precision_plugin.recovery.dropped_step import DroppedStep
 from precision_plugin.reporting import messages
 from precision_plugin.runtime.attempt import Attempt
 from precision_plugin.runtime.auditor import Conclusion
+from precision_plugin.runtime.overflows import OVERFLOW
+from precision_plugin.runtime.repair import check_weights
 from precision_plugin.runtime.runtime import Runtime
-from precision_plugin.runtime.triage import check_weights, triage
-
-_LARGEST_NORM = 1e18
-"""Past this, the squares in a norm overflow fp32."""
+from precision_plugin.runtime.triage import UNDIAGNOSED, as_stock, triage, without_replay
 
 
 class Position(Enum):
@@ -92,14 +92,14 @@ class Window(Attempt):
         return bool(self._unchecked.losses)
 
     def known_finite(self, weights: Sequence[Tensor]) -> bool:
-        return self.norm < _LARGEST_NORM and gradients.fingerprint(weights) == self.sound
+        return self.norm < gradients.LARGEST_NORM and gradients.fingerprint(weights) == self.sound
 
     def backward(
         self, loss: Tensor, graph: LossGraph, position: Position, args: Any, kwargs: Any
     ) -> None:
         """Add the gradients of `loss`, or set `drop`."""
         runtime, self.backwards = self.runtime, self.backwards + 1
-        if self.drop is not None:
+        if self.is_lost:
             self._total += gradients.read(runtime.ranks, [loss.detach().sum()])[0]
             return
         weights = runtime.unscaled_weights()
@@ -111,38 +111,55 @@ class Window(Attempt):
         raised = self._backpropagate(loss, graph, is_alone, args, kwargs)
         is_lazy = not runtime.checks_each_call and position is not Position.LAST
         can_wait = is_lazy or is_alone or position is Position.HIDDEN
-        if raised is not None or not can_wait or self._faults.is_tracking or runtime.is_wary:
-            self._check(weights, raised)
+        must_check = raised is not None or self._faults.is_tracking or runtime.is_wary
+        if (must_check or not can_wait) and self._check(weights, raised, position):
             return
         if not (position is Position.HIDDEN or (is_lazy and position is Position.EARLY)):
             self._unscale(weights)
         self._left = gradients.fingerprint(weights)
 
     def check(self) -> None:
-        """Make the check that was put off. The gradients are then unscaled, or `drop` is set."""
+        """Make the check that was put off. The gradients are then unscaled."""
         self._note_edits(weights := self.runtime.unscaled_weights())
-        self._check(weights, None)
+        self._check(weights, None, Position.LAST)
 
-    def measure(self, max_norm: float | None, is_fresh: bool) -> tuple[float, float | Tensor]:
+    def measure(
+        self, max_norm: float | None, is_fresh: bool, optimizer: Any = None
+    ) -> tuple[float, float | Tensor]:
         """Call at the step. Return the gradients' norm, and the factor that clips them.
 
         `is_fresh` says that no code of the user's has run since the check.
         """
-        runtime, ranks, weights = self.runtime, self.runtime.ranks, self.runtime.state.visible()
+        runtime, weights = self.runtime, self.runtime.state.visible()
         self.loss, self.batches = self._total, self._redo if self._whole else None
+        if self.has_overflowed and not runtime.overflows.spoils(optimizer):
+            self.drop, self.norm = None, runtime.overflows.norm_of(optimizer)  # they were another's
+            norm, is_stale = self.norm, False
+        elif self.drop is not None:
+            return math.nan, 1.0
+        else:
+            norm, is_stale = self._norm_at_step(weights, max_norm, is_fresh)
+        if not math.isfinite(norm):
+            self.drop = DroppedStep("skip", messages.EDITED_GRADIENTS)
+        if max_norm is None or self.drop is not None:
+            return norm, 1.0
+        weights = runtime.state.in_model_order()
+        return norm, gradients.unscale_and_clip_factor(weights, norm, max_norm, is_stale=is_stale)
+
+    def _norm_at_step(
+        self, weights: list[Tensor], max_norm: float | None, is_fresh: bool
+    ) -> tuple[float, bool]:
+        """Also return whether an edit through `.data` may have changed it unseen."""
+        runtime, ranks = self.runtime, self.runtime.ranks
         is_ours = not (weights and runtime.outside_optimizers())  # those are in our norm too
         if is_fresh and is_ours:
-            return self.norm, gradients.clip_factor(self.norm, max_norm)
+            return self.norm, False
         known = is_ours and self.known_finite(runtime.unscaled_weights())
         if known and ranks.size == 1:
-            # Not from the norm that we have: an edit through `.data` would have gone unseen.
-            return self.norm, gradients.clip_factor_on_device(weights, max_norm)
+            return self.norm, True
         unread = known and (max_norm is None or not weights)
         own = self.norm if unread else gradients.read(ALONE, (), weights)[1]
-        norm = math.sqrt(ranks.all_reduce_sum(own * own)[0] / ranks.size)
-        if self.drop is None and not math.isfinite(norm):
-            self.drop = DroppedStep("skip", messages.EDITED_GRADIENTS)
-        return norm, gradients.clip_factor(norm, max_norm)
+        return math.sqrt(ranks.all_reduce_sum(own * own)[0] / ranks.size), False
 
     def _note_edits(self, weights: list[Tensor]) -> None:
         """A replay could not make edited gradients again, so keep a copy if they are sound."""
@@ -174,33 +191,37 @@ class Window(Attempt):
         unchecked.surrogates.append(surrogate)
         unchecked.is_linear &= graph.is_linear
 
+        may_need_less = runtime.run.scale.lowest < 1 and runtime.run.scale.is_suspect
+
         def work() -> Outcome:
             with (
-                surrogate.noting(loss, scale) if surrogate else nullcontext(),
+                surrogate.noting(loss, scale, may_need_less) if surrogate else nullcontext(),
                 self._audit.watching(calls, surrogate, scale) if is_audited else nullcontext(),
             ):
                 runtime.state.backpropagator(False)(scaled(loss, scale), *args, **kwargs)
             return Outcome()
 
-        outcome = run_checked(runtime.tree, ALONE if is_alone else runtime.ranks, work)
+        replayable = error_kinds.may_be_the_audits if is_audited else error_kinds.may_be_precision
+        outcome = run_checked(runtime.tree, ALONE if is_alone else runtime.ranks, work, replayable)
         if is_alone:
             unchecked.error = unchecked.error or outcome.error
         return None if is_alone or outcome.error is None else outcome
 
     def _surrogate(self, graph: LossGraph, is_audited: bool) -> SurrogateLoss | None:
-        if not (graph.outputs and (graph.complete or is_audited or self._faults.is_tracking)):
+        if not (graph.outputs and (graph.complete or is_audited or self._faults.wants_gradients)):
             return None
         return SurrogateLoss(graph, self.runtime.autocast, self.runtime.state.backpropagator(True))
 
-    def _check(self, weights: list[Tensor], raised: Outcome | None) -> None:
+    def _check(self, weights: list[Tensor], raised: Outcome | None, position: Position) -> bool:
+        """Returns False if the verdict must wait for a later backward."""
         runtime = self.runtime
-        outcome = raised or self.run(lambda: self._read(self._measured()))
+        outcome = raised or self.run(lambda: self._read(self._measured()), is_audited=True)
+        # Only its gradients can judge a loss, and DeepSpeed and FSDP keep the early ones hidden.
+        may_be_hidden = position is not Position.LAST and not runtime.gradients_survive_replays
+        if may_be_hidden and outcome.gradients_ok and not outcome.ok:
+            return False
         if outcome.error is not None:
-            # A checkpoint cannot recompute a forward whose dtypes a later call has changed.
-            same_plan = runtime.ranks.all(runtime.regions.plan == self._plan)
-            if str(outcome.error).startswith("torch.utils.checkpoint: ") and not same_plan:
-                self.drop = DroppedStep("skip", messages.PROMOTED_TOO_LATE)
-            outcome.loss = self._read(()).loss
+            outcome = self._after_error(outcome)
         unchecked, self._unchecked = self._unchecked, _Unchecked()
         if self._all_audited and outcome.ok and not self._any_healed:
             outcome = self._conclude_audit(weights, outcome)
@@ -209,17 +230,71 @@ class Window(Attempt):
         self._audit.watched = None
         self.note(outcome)
         earlier, self._total = self._total, self._total + outcome.loss
-        if self.drop is None and self._any_healed:
-            self.drop = self._check_weights()
-        if self.drop is None and not outcome.ok:
-            self.drop = self._triage(unchecked, outcome)
-            if self.drop is None and self.healed_late:
+        if not self.is_lost and self._any_healed:
+            self.drop = self._check_weights() or self.drop
+        with_gradients = [weight for weight in weights if weight.grad is not None]
+        if not self.is_lost:
+            self.drop = self._judge(unchecked, outcome, with_gradients)
+            if self.drop is None and self.healed_late and not outcome.ok:
                 self._total = self.loss if self._whole else earlier + self.loss
-        if self.drop is None:
-            self._unscale(weights)
-            self._left = self.sound = gradients.fingerprint(weights)
-        else:
+        if self.is_lost:
             runtime.state.discard_gradients()
+            protected = set(runtime.state.visible())
+            gradients.fill_with_nan(weight for weight in with_gradients if weight in protected)
+            return True
+        self._unscale(weights)
+        self._left = gradients.fingerprint(weights)
+        if self.drop is None:
+            self.sound = self._left
+            runtime.overflows.forget()
+        else:
+            runtime.overflows.note()
+        return True
+
+    def _after_error(self, failed: Outcome) -> Outcome:
+        """A backward has raised, which may be our doing."""
+        runtime, error = self.runtime, failed.error
+        assert error is not None
+        failed.loss = self._read(()).loss
+        # A checkpoint cannot recompute a forward whose dtypes a later call has changed.
+        same_plan = runtime.ranks.all(runtime.regions.plan == self._plan)
+        if str(error).startswith("torch.utils.checkpoint: ") and not same_plan:
+            self.drop = DroppedStep("skip", messages.PROMOTED_TOO_LATE)
+            return failed
+        if runtime.ranks.all(self._audit.watched is None):
+            if error_kinds.is_out_of_memory(error):
+                raise error
+            return failed
+        return self._after_audited_error(failed)
+
+    def _after_audited_error(self, failed: Outcome) -> Outcome:
+        """A backward frees its graph as it goes, so only a redo of the calls can make it again."""
+        runtime, error = self.runtime, failed.error
+        assert error is not None
+        surrogate, watched = self._unchecked.surrogates[-1], self._audit.watched
+        if not runtime.ranks.all(bool(watched and surrogate and surrogate.is_usable())):
+            if error_kinds.is_out_of_memory(error):
+                raise error
+            return failed
+        assert watched is not None and surrogate is not None
+        redo = self._redo_on_all_ranks()
+        if redo is None and self.backwards == 1 and surrogate.covers_the_loss:
+            batches = [surrogate.micro_batch(call, for_real=True) for call in surrogate.calls]
+            redo = replace(
+                runtime.replay(batches, self.undo, self._measured), carried=self._carried
+            )
+        now = runtime.isolation.capture_everything()
+        try:
+            if redo is not None:
+                self._is_scaled = True
+                outcome = runtime.auditor.redo_unwatched(failed, redo, backward=True)
+                return outcome if outcome is failed else replace(outcome, loss=failed.loss)
+            if error_kinds.is_out_of_memory(error):
+                runtime.auditor.note_failure(error, runtime.ranks)
+                self.drop = UNDIAGNOSED
+            return failed
+        finally:
+            now.restore()
 
     def _read(self, measured: Sequence[gradients.HasGradient]) -> Outcome:
         """One host read, and one collective."""
@@ -249,7 +324,7 @@ class Window(Attempt):
         if redo is not None and (lost or conclusion is Conclusion.CURED):
             now, self._is_scaled = runtime.isolation.capture_everything(), True
             try:
-                return replace(redo.attempt(runtime.run.scale.value), loss=outcome.loss)
+                return replace(runtime.auditor.redo_cured(redo, backward=True), loss=outcome.loss)
             finally:
                 now.restore()
         rise = runtime.run.scale.value / scale
@@ -277,40 +352,92 @@ class Window(Attempt):
             runtime.promotions.confirm()
         return drop
 
+    def _judge(
+        self, unchecked: _Unchecked, outcome: Outcome, with_gradients: list[Tensor]
+    ) -> DroppedStep | None:
+        """Return why the step is dropped, or None if sound gradients are in place."""
+        runtime = self.runtime
+        # A loss that is finite has masked whatever NaN the calls returned.
+        if outcome.gradients_ok or (outcome.forward_ok and runtime.run.scale.is_dynamic):
+            self._healer.excuse(unchecked.calls)
+        if outcome.gradients_ok:
+            if not outcome.ok:
+                runtime.harmless_losses.add(runtime.run.step, outcome.loss)
+            # After an overflow the user has zeroed them, unless they were out of reach.
+            return None if runtime.state.visible() else self.drop
+        if self.has_overflowed and outcome.forward_ok:
+            return self.drop
+        if isinstance(verdict := without_replay(runtime, outcome), DroppedStep):
+            return verdict
+        drop = self._triage(unchecked, outcome)
+        if drop is not None and drop.is_overflow:
+            runtime.state.discard_gradients()
+            gradients.fill_with_nan(with_gradients)
+        return drop
+
     def _triage(self, unchecked: _Unchecked, outcome: Outcome) -> DroppedStep | None:
-        """Return why the step is lost, or None if a redo has put good gradients in place."""
-        runtime, ranks, calls = self.runtime, self.runtime.ranks, unchecked.calls
+        """Diagnose by replay, and leave the model as the step's verdict needs it."""
+        runtime, calls, drop = self.runtime, unchecked.calls, None
         is_forward = not math.isfinite(outcome.loss) and outcome.error is None
-        is_late = is_forward and not ranks.all(all(call.is_checked for call in calls))
-        # What an unchecked forward left in the model may be NaN, so that is not put back.
-        put_back = (
-            runtime.capture_rng() if is_late else runtime.isolation.capture_everything().restore
-        )
+        is_late = is_forward and not runtime.ranks.all(all(call.is_checked for call in calls))
+        first_run, undo_rng = runtime.isolation.capture_everything(), runtime.capture_rng()
+        unhealed = next((call for call in calls if call.drop is not None), None)
+        if unhealed is not None and self.backwards == len(calls) == 1:
+            self.undo_rng = unhealed.undo_rng
         try:
             self.undo()
-            unhealed = next((call for call in calls if call.drop is not None), None)
-            if unhealed is not None and self.backwards == len(calls) == 1:
-                self.undo_rng = unhealed.undo_rng
-            damage = runtime.drops.find_nonfinite_state(ranks)
-            if drop := damage or ranks.first(unhealed and unhealed.drop):
-                return drop
-            redo = self._redo_on_all_ranks()
-            usable = all(each is not None and each.is_usable() for each in unchecked.surrogates)
-            can_redo = ranks.all(usable and (unchecked.is_linear or not is_forward))
-            if redo is not None and can_redo and (is_late or not is_forward):
-                self.healed_late |= is_late
-                return self._redo_batches(redo, outcome)
-            if is_late and (drop := ranks.first(self._healer.heal_late(calls))):
-                return self._check_weights() or drop
-            if is_forward:
-                unseen = ranks.all(not calls)
-                cause = messages.NO_CALL_SEEN if unseen else messages.IN_USER_CODE.format("loss")
-                return DroppedStep("skip", cause)
-            last = unchecked.surrogates[-1]
-            alike = len(set(ranks.gather(last and len(last.calls)))) == 1
-            return self._faults.diagnose(outcome, last if alike else None, self.undo)
+            drop = self._diagnose(unchecked, outcome, is_late, unhealed and unhealed.drop)
+            if drop == UNDIAGNOSED and outcome.error is None:
+                first_run.restore()
+                verdict = as_stock(runtime, outcome)
+                drop = verdict if isinstance(verdict, DroppedStep) else drop
+            return drop
         finally:
-            put_back()
+            is_overflow = drop is not None and drop.is_overflow
+            # What an unchecked forward left in the model may be NaN, so that is not put back.
+            undo_rng() if is_late and not is_overflow else first_run.restore()
+            if unhealed is not None and drop is not None and not is_overflow:
+                unhealed.restore()
+
+    def _diagnose(
+        self, unchecked: _Unchecked, outcome: Outcome, is_late: bool, unhealed: DroppedStep | None
+    ) -> DroppedStep | None:
+        runtime, ranks, calls = self.runtime, self.runtime.ranks, unchecked.calls
+        is_forward = not math.isfinite(outcome.loss) and outcome.error is None
+        if damage := runtime.drops.find_nonfinite_state(ranks):
+            return damage
+        if drop := ranks.first(unhealed):
+            return (
+                self._unless_only_the_scale(drop, unchecked, outcome) if drop.in_fp32_too else drop
+            )
+        redo = self._redo_on_all_ranks()
+        usable = all(each is not None and each.is_usable() for each in unchecked.surrogates)
+        can_redo = ranks.all(usable and (unchecked.is_linear or not is_forward))
+        if redo is not None and can_redo and (is_late or not is_forward):
+            drop = self._redo_batches(redo, outcome)
+            self.healed_late |= is_late and drop is None
+            return drop
+        if is_late and (drop := ranks.first(self._healer.heal_late(calls))):
+            if drop.in_fp32_too:
+                drop = self._unless_only_the_scale(drop, unchecked, outcome)
+            return drop if drop.is_overflow else self._check_weights() or drop
+        if is_forward:
+            unseen = ranks.all(not calls)
+            cause = messages.NO_CALL_SEEN if unseen else messages.IN_USER_CODE.format("loss")
+            return self._unless_only_the_scale(DroppedStep("skip", cause), unchecked, outcome)
+        last = unchecked.surrogates[-1]
+        alike = len(set(ranks.gather(last and len(last.calls)))) == 1
+        return self._faults.diagnose(outcome, last if alike else None, self.undo)
+
+    def _unless_only_the_scale(
+        self, drop: DroppedStep, unchecked: _Unchecked, outcome: Outcome
+    ) -> DroppedStep:
+        """A loss that is NaN but harmless may have met with an overflow of the scale."""
+        if outcome.error or not self._faults.is_only_the_scale(unchecked.surrogates, self.undo):
+            return drop
+        self.runtime.harmless_losses.add(self.runtime.run.step, outcome.loss)
+        self._healer.excuse(unchecked.calls)
+        return OVERFLOW
 
     def _redo_batches(self, redo: Replay, failed: Outcome) -> DroppedStep | None:
         verdict = triage(self.runtime, redo, failed, sequel=lambda _: ", and the batch was redone")

@@ -17,15 +17,20 @@ from precision_plugin.errors import SettingsError
 from precision_plugin.guard import guard_for
 from precision_plugin.integrations import entry
 from precision_plugin.integrations.deepspeed.engine_state import EngineState
+from precision_plugin.integrations.deepspeed.sections import NEVER
 from precision_plugin.integrations.deepspeed.zero import Layout, layout_of, replaced
 from precision_plugin.integrations.function_call import FunctionCall
 from precision_plugin.integrations.model_registry import ModelRegistry
+from precision_plugin.numerics.loss_scale import FACTOR
 from precision_plugin.patches import Patches
 from precision_plugin.recovery.guard_state import GuardState
 from precision_plugin.runtime.compiled import CALL_SLOT, call_impl
 from precision_plugin.runtime.host import Host
 from precision_plugin.runtime.runtime import Runtime
 from precision_plugin.settings import Settings
+
+_STUCK = 4
+"""Overflows in a row that show a static scale to be too high."""
 
 _PROTECTED_BY = "_protected_by"
 """An attribute of a protected engine: "user", or "runner" for `python -m precision_plugin`."""
@@ -84,7 +89,7 @@ class _EngineAdapter:
         patches, schedulers = runtime.patches, list(filter(None, [engine.lr_scheduler]))
         patches.set(engine, _PROTECTED_BY, "user")
         layout.take_over_scaling(patches)
-        layout.set_scale(runtime.run.scale.value)
+        self._follow_scaler()
         runtime.regions.close()  # the scan puts them back, in front of the entry
         entry.attach(patches, engine.module, loop, widen=False)
         runtime.bind(Host(wrappers=[engine], sharding={engine: layout}, schedulers=schedulers))
@@ -95,6 +100,28 @@ class _EngineAdapter:
         patches.wrap(engine, "save_checkpoint", self._save)
         patches.wrap(engine, "load_checkpoint", self._load)
         patches.share(_checkpoint_under_autocast)
+
+    def _follow_scaler(self) -> None:
+        """Have the scale move as DeepSpeed's would, hysteresis and all."""
+        run, layout = self._runtime.run, self._layout
+        layout.set_scale(run.scale.value)
+        if layout.scale_is_dynamic and (window := run.scale.growth_interval) is not None:
+            layout.configure_scaler(self._runtime.patches, window, run.scale.lowest)
+            run.follow_scaler(self._next_dynamic_scale)
+        elif run.scale.growth_interval == NEVER:
+            run.follow_scaler(self._next_static_scale)
+
+    def _next_dynamic_scale(self, overflowed: bool) -> float:
+        if overflowed:
+            self._layout.set_scale(self._runtime.run.scale.value)
+            self._layout.tell_scaler_of_overflow()
+        return self._layout.get_scale()
+
+    def _next_static_scale(self, overflowed: bool) -> float:
+        """It stays where the user set it, unless stock would go on losing every step."""
+        run = self._runtime.run
+        is_stuck = overflowed and run.dropped_in_a_row + 1 >= _STUCK
+        return run.scale.value / FACTOR if is_stuck else run.scale.value
 
     def _forward(self, *args: Any, **kwargs: Any) -> Any:
         """Return views, whose gradients can be asked for without waking the engine's hooks."""
@@ -119,9 +146,11 @@ class _EngineAdapter:
         def apply() -> None:
             optimizer.overflow = False
             self._layout.unscale_in_step(run.scale.value)
-            original(*args, **kwargs)
+            with self._layout.scaler_on():
+                original(*args, **kwargs)
 
         if not self._loop.step(apply).applied:
+            self._runtime.state.discard_gradients()
             # Let the engine count a skipped step, and hold its scheduler back.
             optimizer.overflow = True
             with (

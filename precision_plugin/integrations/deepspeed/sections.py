@@ -15,7 +15,7 @@ from precision_plugin.reporting.incidents import logger
 from precision_plugin.settings import DTYPE_NAMES, Settings
 
 _HALF = {"fp16": torch.float16, "bf16": torch.bfloat16}
-_NEVER = 2**53
+NEVER = 2**53
 
 
 def settle(
@@ -70,9 +70,7 @@ def _read(
     fp16 = {k: v for k, v in ds_config.get("fp16", {}).items() if v != "auto"}
     defaults = {
         "init_scale": fp16.get("loss_scale") or 2.0 ** fp16.get("initial_scale_power", 16),
-        "growth_interval": _NEVER
-        if fp16.get("loss_scale")
-        else fp16.get("loss_scale_window", 1000),
+        "growth_interval": NEVER if fp16.get("loss_scale") else fp16.get("loss_scale_window", 1000),
     }
     defaults["min_scale"] = min(fp16.get("min_loss_scale") or 1, defaults["init_scale"])
     return config.resolve(

@@ -1,7 +1,8 @@
 """Where each of DeepSpeed's optimizers keeps things. Every private name that we rely on is here."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -40,7 +41,8 @@ class Layout:
         self.inner = self.optimizer.optimizer if self.NEEDS else self.optimizer
 
     def take_over_scaling(self, patches: Patches) -> None:
-        # The policy is ours. DeepSpeed's would lower the scale for bad data, and die at the floor.
+        # DeepSpeed's scaler is told only of applied steps and of overflows, through `scaler_on`.
+        # Left to itself it would lower the scale for bad data too, and die at the floor.
         if "_update_scale" in self.NEEDS:
             patches.set(self.optimizer, "_update_scale", lambda *_, **__: None)
         # With torch_autocast its GradScaler never backs off, and clipping sees scaled gradients.
@@ -48,6 +50,25 @@ class Layout:
         patches.set(self.engine, "torch_autocast_z0_gradscaler", None)
         if self.engine.torch_autocast_enabled():  # it does not expect to divide by a scale there
             patches.on_close(self.set_scale, self.get_scale())
+
+    @property
+    def scale_is_dynamic(self) -> bool:
+        """Whether DeepSpeed has a scaler of its own that moves."""
+        return False
+
+    def configure_scaler(self, patches: Patches, window: int, lowest: float) -> None:
+        """Give a dynamic scaler our settings, which are its own unless the user gave others."""
+
+    def scaler_on(self) -> AbstractContextManager[None]:
+        """Let a dynamic scaler move. ZeRO moves it before it unscales, which shows in the bits."""
+        if not self.scale_is_dynamic:
+            return nullcontext()
+        update = partial(type(self.optimizer)._update_scale, self.optimizer)
+        return replaced(self.optimizer, _update_scale=update)
+
+    def tell_scaler_of_overflow(self) -> None:
+        with self.scaler_on():
+            self.optimizer._update_scale(True)
 
     def masters(self) -> list[Tensor]:
         """Return what the inner optimizer updates."""
@@ -90,6 +111,14 @@ class Unfused(Layout):
     def gradients(self) -> list[list[Tensor]]:
         return [[] if p.grad is None else [p.grad] for p in self.working_weights()]
 
+    @property
+    def scale_is_dynamic(self) -> bool:
+        return bool(self.optimizer.loss_scale_config.dynamic_loss_scale)
+
+    def configure_scaler(self, patches: Patches, window: int, lowest: float) -> None:
+        patches.set(self.optimizer.loss_scale_config, "scale_window", window)
+        patches.set(self.optimizer.loss_scale_config, "min_loss_scale", lowest)
+
     def get_scale(self) -> float:
         return float(self.optimizer.loss_scale_config.cur_scale)
 
@@ -125,6 +154,14 @@ class Partitioned(Layout):
     """What the stages of ZeRO have in common."""
 
     partitioned = True
+
+    @property
+    def scale_is_dynamic(self) -> bool:
+        return bool(self.optimizer.loss_scaler.dynamic)
+
+    def configure_scaler(self, patches: Patches, window: int, lowest: float) -> None:
+        patches.set(self.optimizer.loss_scaler, "scale_window", window)
+        patches.set(self.optimizer.loss_scaler, "min_scale", lowest)
 
     def get_scale(self) -> float:
         return float(self.optimizer.loss_scaler.cur_scale)

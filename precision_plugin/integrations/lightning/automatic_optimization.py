@@ -15,11 +15,9 @@ from precision_plugin.isolation.replaying import is_replaying
 from precision_plugin.isolation.undo import Undo
 from precision_plugin.numerics import gradients
 from precision_plugin.patches import Patches
+from precision_plugin.runtime.attempt import Attempt
 from precision_plugin.runtime.closure_update import ClosureUpdate
 from precision_plugin.runtime.runtime import Runtime
-
-_SAFELY_BELOW = 0.99
-"""Our norm and torch's differ in the last bits. Near the limit, torch's decides on clipping."""
 
 
 class _NothingToLearn(BaseException):
@@ -39,7 +37,9 @@ class AutomaticOptimization:
         """Whether its last micro-batch has run."""
         self._latest: ClosureStep | None = None
         """That window, or a later evaluation of its last batch by SAM or LBFGS."""
-        self._dropped = False
+        self._undone = False
+        """Whether the latest window ended in a skip or a rollback."""
+        self._in_update = False
         self._stays_scaled = False
         """Whether the gradients can stay scaled after the closure, since no hook will see them."""
         loop = trainer.fit_loop.epoch_loop
@@ -58,20 +58,23 @@ class AutomaticOptimization:
         unwatched = unwatched and compat.has_stock_step_hooks(self.trainer)
 
         def evaluate() -> Any:
-            self._stays_scaled = unwatched
+            self._in_update, self._stays_scaled = True, unwatched
             try:
                 loss = closure()
             finally:
-                self._stays_scaled = False
+                self._in_update = self._stays_scaled = False
             step = self._latest
-            if step is not None and step.attempt.drop is not None:
-                update.abandon(step.attempt.drop)
-            if step is not None and unwatched and not self._must_clip(step):
-                update.proceed(step.factor())
+            attempt = None if step is None else step.attempt
+            if attempt is not None and attempt.drop is not None and attempt.is_lost:
+                update.abandon(attempt.drop)
+            if attempt is not None and unwatched and self._needs_no_hooks(attempt):
+                update.proceed(attempt.factor())
             else:
-                if step is not None and unwatched:
-                    gradients.multiply(runtime.state.optimized(), step.factor())
+                if attempt is not None and unwatched:
+                    gradients.multiply(runtime.state.optimized(), attempt.factor())
                 compat.run_step_hooks(self.trainer, optimizer)
+                if attempt is not None and attempt.drop is not None:
+                    update.abandon(attempt.drop)
                 update.proceed()
             if step is not None and not step.has_loss and runtime.precision.dtype == torch.float16:
                 raise _NothingToLearn
@@ -99,10 +102,10 @@ class AutomaticOptimization:
         if self._step is None or not self._complete:
             return
         step, self._step, self._latest = self._step, None, None
-        self._dropped = step.attempt.drop is not None
-        if self._dropped or step.has_loss:
+        if step.attempt.drop is not None or step.has_loss:
             step.attempt.end()
-        if self._dropped:
+        self._undone = step.attempt.is_lost
+        if self._undone:
             compat.forget_step_logs(self.trainer)
 
     def _run_closure(self, closure: compat.Closure) -> Any:
@@ -118,16 +121,18 @@ class AutomaticOptimization:
         if last and step is self._step and step.has_loss:
             step.attempt.check_divergence()
         self._complete = last
-        if step.attempt.drop is not None:
+        if step.attempt.is_lost:
             step.attempt.undo()
             compat.forget_step_logs(self.trainer)
             latest = first or compat.failed_result(self.trainer)
         elif latest is None:  # it raised, and the ranks will deal with that at the step
             latest = compat.failed_result(self.trainer)
+        elif last and step.attempt.has_overflowed and not self._in_update:
+            self.runtime.state.discard_gradients()  # a bare optimizer is about to take them
         elif last:
-            gradients.multiply(self.runtime.outside_optimizers(), step.factor())
+            gradients.multiply(self.runtime.outside_optimizers(), step.attempt.factor())
             if not self._stays_scaled:
-                gradients.multiply(self.runtime.state.optimized(), step.factor())
+                gradients.multiply(self.runtime.state.optimized(), step.attempt.factor())
         latest.closure_loss = latest.loss  # or Lightning would warn that there was none
         return latest
 
@@ -138,19 +143,21 @@ class AutomaticOptimization:
         runtime = self.runtime
         step = self._latest = ClosureStep(runtime)
         if not again:
-            self._step, self._dropped = step, False
+            self._step, self._undone = step, False
         # Gradients that will not be zeroed are added to, so they must be on the same scale.
         kept = runtime.outside_optimizers() if closure.zero_grad else runtime.unscaled_weights()
         step.carried = gradients.copy(kept) if again else []
         gradients.multiply(kept, runtime.run.scale.value)
         return step
 
-    def _must_clip(self, step: ClosureStep) -> bool:
+    def _needs_no_hooks(self, attempt: Attempt) -> bool:
+        """Whether stock's own hooks would leave the gradients as they are."""
         limit = compat.max_norm(self.trainer)
-        return limit is not None and not step.attempt.norm < _SAFELY_BELOW * limit
+        is_clipped = limit is not None and not gradients.is_safely_below(attempt.norm, limit)
+        return attempt.drop is None and not is_clipped
 
     def _schedule(self, original: Callable[..., None], interval: str, **kwargs: Any) -> None:
-        if not (self._dropped and interval == "step"):
+        if not (self._undone and interval == "step"):
             original(interval, **kwargs)
 
 

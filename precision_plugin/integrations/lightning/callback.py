@@ -30,7 +30,7 @@ class SafePrecisionCallback(*compat.in_every_namespace("Callback")):  # type: ig
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
         if (runtime := _runtime(trainer)) is None:
             return
-        if runtime.run.dropped_in_a_row:
+        if runtime.run.last_was_undone:
             compat.hold_averages(trainer)
         if (
             runtime.settings.log_metrics

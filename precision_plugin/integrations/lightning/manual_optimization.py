@@ -48,7 +48,12 @@ class ManualOptimization:
                 hooks()
                 return result
 
-            return self.runtime.update(partial(update, evaluate))
+            if self.runtime.overflows.spoils(optimizer):
+                evaluate()
+                return self.runtime.overflows.drop_step(optimizer)
+            result = self.runtime.update(partial(update, evaluate))
+            self.runtime.run.update_scale(overflowed=False)
+            return result
         try:
             return self._step.step(optimizer, closure, hooks, update)
         except BaseException:

@@ -64,7 +64,7 @@ class SafeMixedPrecision(*compat.in_every_namespace("plugins.Precision")):  # ty
         plan: str | Path | None = Settings.plan,
         init_scale: float = Settings.init_scale,
         growth_interval: int = Settings.growth_interval,
-        min_scale: float = Settings.min_scale,
+        min_scale: float | None = Settings.min_scale,
         snapshot_every: int | None = Settings.snapshot_every,
         checkpoint_dir: str | Path | None = Settings.checkpoint_dir,
         checkpoint_every: int = Settings.checkpoint_every,
