@@ -53,7 +53,7 @@ class Settings:
     growth_interval: int = 2000
     """Steps without overflow after which the scale doubles."""
     min_scale: float | None = None
-    """The least that the scale may be. None is 1, or less where a replay shows that to be finite."""
+    """The least that the scale may be. None is 1, or less where a replay shows the need."""
     snapshot_every: int | None = 100
     """Steps between snapshots in host memory. None keeps none there."""
     checkpoint_dir: Path | None = None

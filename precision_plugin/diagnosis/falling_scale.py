@@ -1,4 +1,4 @@
-"""Tell gradients that need a lower loss scale from a fault in the backward, which no scale cures."""
+"""Tell gradients that need a lower loss scale from a fault in the backward."""
 
 from collections.abc import Callable
 

@@ -37,6 +37,8 @@ class Why(Enum):
     """Why there is no repair."""
 
     NOT_REPRODUCED = auto()
+    OUT_OF_MEMORY = auto()
+    CANNOT_RUN_AGAIN = auto()
     FAILS_IN_FP32 = auto()
     FAILS_AROUND_HALF_ONLY = auto()
     HALF_ONLY = auto()
@@ -49,13 +51,8 @@ class NoRepair:
 
     why: Why
     origin: Origin | None = None
-
-
-class ReplayOutOfMemory(Exception):
-    """A replay did not fit. `origin` is what had been learned by then."""
-
-    def __init__(self, origin: Origin | None) -> None:
-        self.origin = origin
+    error: Exception | None = None
+    """What kept a replay from being made, if anything did."""
 
 
 def find_repair(
@@ -63,10 +60,13 @@ def find_repair(
 ) -> Repair | NoRepair:
     """Search from the plan in force, which is left in force. No `scale` means no backward.
 
-    If the run that `failed` raised, a replay under that plan must raise likewise. If it did not,
-    and every replay does, that exception is raised: the code cannot be run again.
+    If the run that `failed` raised, a replay under that plan must raise likewise.
     """
-    return _Search(replay, regions, scale).run(failed)
+    search = _Search(replay, regions, scale)
+    try:
+        return search.run(failed)
+    except _OutOfMemory as stopped:
+        return NoRepair(Why.OUT_OF_MEMORY, search.first_origin, stopped.args[0])
 
 
 def probe_in_fp32(
@@ -99,6 +99,10 @@ def keeping_out_of_half(plan: Plan, outside: set[str]) -> Plan:
     return {**dict.fromkeys(kept, Scope.KEPT), **plan}
 
 
+class _OutOfMemory(Exception):
+    """Ends a search, since a replay did not fit."""
+
+
 class _Search:
     """The state of one search."""
 
@@ -119,7 +123,7 @@ class _Search:
         is_new = failed is not None and failed.error is None
         if outcome.error and is_new and self.raises_in_fp32_too(outcome):
             outcome.error.add_note(f"A replay raised it here:\n{outcome.stack}")
-            raise outcome.error
+            return NoRepair(Why.CANNOT_RUN_AGAIN, error=outcome.error)
         self.first_origin = _cause(outcome)
         in_a_module = next((each for each in outcome.origins if each.module is not None), None)
         while not outcome.ok:
@@ -232,7 +236,7 @@ class _Search:
         with self.regions.trying(self.completed(plan)):
             outcome = self.replay.probe(self.scale, traced=traced)
         if outcome.error is not None and error_kinds.is_out_of_memory(outcome.error):
-            raise ReplayOutOfMemory(self.first_origin) from outcome.error
+            raise _OutOfMemory(outcome.error)
         self.tried[frozenset(plan.items())] = outcome.loss if outcome.ok else None
         return outcome
 

@@ -150,7 +150,7 @@ def is_safely_below(norm: float, max_norm: float) -> bool:
 
 
 def _torch_can_measure(grads: list[Tensor], scaled_norm: float) -> bool:
-    """It fails on sparse gradients and on several meshes, and its fp16 or fp32 norm may overflow."""
+    """It fails on sparse gradients and on several meshes, and its norm may overflow."""
     meshes = {getattr(grad, "device_mesh", None) for grad in grads}
     awkward = any(grad.is_sparse or grad.dtype == torch.float16 for grad in grads)
     return len(meshes) == 1 and not awkward and scaled_norm < LARGEST_NORM

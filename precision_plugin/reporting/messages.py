@@ -117,21 +117,28 @@ def not_healed(repair: Repair, tree: ModelTree) -> str:
 
 def no_repair(finding: NoRepair, missed: Sequence[str] = ()) -> str:
     """`missed` names what the failed attempt wrote, and a replay could not put back."""
-    if finding.origin is None:
+    if finding.why is Why.CANNOT_RUN_AGAIN:
+        return f"the result is not finite, and a replay raised {headline(finding.error)}"
+    if finding.origin is None and finding.why is not Why.OUT_OF_MEMORY:
         return NOT_REPRODUCED + (not_put_back(missed) if missed else "")
-    cause = describe(finding.origin)
-    if finding.origin.kind is Kind.INPUT:
+    cause = describe(finding.origin) if finding.origin else "the result is not finite"
+    if finding.origin and finding.origin.kind is Kind.INPUT:
         rows = ",".join(map(str, finding.origin.rows))
         return f"{cause}\n  {BAD_INPUT}" + (f"\n  The first such rows: {rows}" if rows else "")
     if missed:
         return f"{cause}\n  No promotion helped.{not_put_back(missed)}"
     reason = {
         Why.FAILS_AROUND_HALF_ONLY: "It also fails with all in fp32 that has an fp32 kernel.",
+        Why.OUT_OF_MEMORY: "A replay ran out of memory, so no repair was proven. Try `exclude`.",
         Why.FAILS_IN_FP32: "It fails in fp32 too, so the cause is the data or the model.",
         Why.HALF_ONLY: "It cannot be promoted: some of it stays in half, or has no fp32 kernel.",
         Why.TF32: 'It is finite only with TF32 off: torch.set_float32_matmul_precision("highest").',
     }
     return f"{cause}\n  {reason[finding.why]}"
+
+
+def headline(error: Exception | None) -> str:
+    return f"{type(error).__name__}: {error}".partition("\n")[0]
 
 
 def _arose_around(name: str, origin: Origin) -> bool:

@@ -1,7 +1,7 @@
 """Gradients that overflow the loss scale. Their step is dropped just as stock drops it.
 
 Nothing is run again and nothing is undone: schedulers, metrics and running statistics move, and
-`grad` holds what the backward put there. Only the optimizers whose gradients overflowed stand still.
+`grad` holds what the backward left. Only an optimizer whose gradients overflowed stands still.
 """
 
 import math

@@ -16,6 +16,7 @@ import traceback
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import NoReturn
 
 from precision_plugin.diagnosis import error_kinds
 from precision_plugin.diagnosis.falling_scale import find_finite_scale, highest_finite
@@ -24,7 +25,6 @@ from precision_plugin.diagnosis.replay import InputsChanged, Outcome, Replay
 from precision_plugin.diagnosis.search import (
     NoRepair,
     Repair,
-    ReplayOutOfMemory,
     Why,
     find_repair,
     is_the_users_own,
@@ -34,6 +34,7 @@ from precision_plugin.model import ROOT
 from precision_plugin.numerics.regions import Scope
 from precision_plugin.recovery.dropped_step import DroppedStep
 from precision_plugin.reporting import messages
+from precision_plugin.reporting.failure_messages import GuardFailure
 from precision_plugin.runtime.overflows import OVERFLOW
 from precision_plugin.runtime.promotions import Promotion
 from precision_plugin.runtime.runtime import Runtime
@@ -163,13 +164,17 @@ class Repairer:
         # A forward fault is searched without the backward, which is quicker and smaller.
         needs_backward = self._backward and (outcome.forward_ok or outcome.error is not None)
         scale = self._scale.floor if needs_backward else None
-        return find_repair(self._replay, self._runtime.regions, scale, outcome)
+        finding = find_repair(self._replay, self._runtime.regions, scale, outcome)
+        if isinstance(finding, NoRepair) and finding.error is not None:
+            _fail(finding)
+        return finding
 
     def _attempt(self, scale: float) -> Outcome:
         scaled_by = scale if self._backward else None
         outcome = self._replay.attempt(scaled_by, same_draws=bool(self._blamed))
         if outcome.error is not None and error_kinds.is_out_of_memory(outcome.error):
-            raise ReplayOutOfMemory(next(iter(self._blamed.values()), None)) from outcome.error
+            origin = next(iter(self._blamed.values()), None)
+            _fail(NoRepair(Why.OUT_OF_MEMORY, origin, outcome.error))
         return outcome
 
     def _make_again(self, otherwise: DroppedStep) -> Verdict:
@@ -214,6 +219,10 @@ def check_weights(runtime: Runtime, replay: Replay | None) -> DroppedStep | None
         replay = replace(replay, batches=[each.from_any_state() for each in replay.batches])
     with runtime.regions.trying({**runtime.regions.plan, ROOT: Scope.TREE}):
         return runtime.rollback.check_overflow(runtime.run.step, replay)
+
+
+def _fail(finding: NoRepair) -> NoReturn:
+    raise GuardFailure(messages.no_repair(finding)) from finding.error
 
 
 def _may_be_weights(finding: Repair | NoRepair) -> bool:

@@ -244,7 +244,7 @@ class Runtime:
 
     @property
     def is_wary(self) -> bool:
-        """After a skip or a rollback no check is put off, so a fault that returns is met where it is."""
+        """After a skip or a rollback no check is put off, in case the fault returns."""
         return self.run.step in self._wary_steps
 
     def be_wary(self) -> None:
