@@ -35,9 +35,9 @@ def stock(then_step: bool = False) -> None:
     scaler.update()
 
 
-def factor() -> float:
+def factor() -> float | torch.Tensor:
     _, norm = gradients.read(ALONE, (), weights)
-    return gradients.clip_factor(norm / SCALE, MAX_NORM) / SCALE
+    return gradients.unscale_and_clip_factor(weights, norm / SCALE, MAX_NORM, SCALE)
 
 
 def folded() -> None:

@@ -48,6 +48,8 @@ class Ranks:
         self.size: int = group.size() if group else 1
         self.news: dict[str, Callable[[], bool]] = {}
         """By topic, whether this rank has something to share. That goes along with every sum."""
+        self.meetings = 0
+        """How many collectives there have been."""
         self.heard_news = False
         """Whether any rank had, at the latest sum."""
 
@@ -64,6 +66,7 @@ class Ranks:
         """Sum up to four floats over the ranks. If a rank came with an error, all raise that."""
         if self.size == 1:
             return list(figures)
+        self.meetings += 1
         has_news = any(each() for each in self.news.values())
         padded = [0, has_news, *figures, *[0] * _WIDTH][:_WIDTH]
         failed, news, *sums = self._sum(

@@ -105,6 +105,11 @@ class ShadowPass:
         found.skipped_ops = dict(self._skipped)
         return found
 
+    def pause(self) -> None:
+        """Call if the user's own code runs before the backward, and so needs the memory."""
+        with self.aside("pause"):
+            self.shadows.park()
+
     def close(self) -> None:
         """Free the shadows. Ops that are still being watched only run as asked."""
         with self._lock:

@@ -86,6 +86,9 @@ class Shadows:
         if resized or shadow.values.untyped_storage().nbytes() < shadow.values.nbytes:
             self._drop(storage._cdata)
             return None
+        if shadow.values.device != tensor.device:  # it was parked
+            shadow.values = shadow.values.to(tensor.device)
+            self._gpus.add(tensor.device)
         return shadow
 
     def current(self, tensor: Tensor) -> Shadow | None:
@@ -183,6 +186,20 @@ class Shadows:
             self._gpus.clear()
             torch.cuda.empty_cache()
 
+    def park(self) -> None:
+        """Wait on the host, since code that is not watched cannot make us give way.
+
+        What does not fit there stays only on a device that is at least half empty.
+        """
+        room, is_tight = _HOST_BUDGET, any(_free_share(gpu) < 0.5 for gpu in self._gpus)
+        for key, shadow in reversed(list(self._by_storage.items())):
+            if not (shadow.cost and shadow.values.is_cuda):
+                continue
+            if shadow.cost <= room:
+                shadow.values, room = shadow.values.cpu(), room - shadow.cost
+            elif is_tight:
+                self._drop(key)
+
     def leave_room_outside_torch(self) -> None:
         """Call before a collective. NCCL allocates on first use, and cannot be tried again."""
         if any(map(_is_nearly_full, self._gpus)):
@@ -236,8 +253,12 @@ def restart_if_overwritten(shadow: Shadow, tensor: Tensor) -> None:
 
 
 def _is_nearly_full(gpu: torch.device) -> bool:
+    return _free_share(gpu) < _LEFT_OUTSIDE_TORCH
+
+
+def _free_share(gpu: torch.device) -> float:
     free, total = torch.cuda.mem_get_info(gpu)
-    return free < _LEFT_OUTSIDE_TORCH * total
+    return free / total
 
 
 def _storage_size(tensor: Tensor) -> int:

@@ -13,6 +13,7 @@ A warm restart looks like that too. It becomes strong in any of three ways:
 - The loss is very high, and passes the tests of `divergence.py`.
 """
 
+import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
@@ -239,7 +240,8 @@ class DivergenceDetector:
         return self._growth(snapshot, self._norms_now()) < _SUSPECT_GROWTH
 
     def _check_rise(self, rise: LossRise, norm: float, replay: Replay | None) -> DroppedStep | None:
-        if not rise.test_is_due or (test := self._test()) is None:
+        # The gradients of a step that overflowed can blame nothing.
+        if not (rise.test_is_due and math.isfinite(norm)) or (test := self._test()) is None:
             return None
         norms = self._norms_now()
         rise.growth = self._growth(test.snapshot, norms)

@@ -25,7 +25,7 @@ class Means(Enum):
 
     AUDIT = "audit", "a fault that stays finite may be missed"
     REPLAY = "replay", "a non-finite step is dropped with no diagnosis"
-    SNAPSHOT = "snapshot", "a rollback has no newer state to go back to"
+    SNAPSHOT = "snapshot", "there is no newer state for a rollback or for checkpoint_dir"
     STATE_CHECK = "check of the weights", "non-finite weights may go unnoticed"
     DIVERGENCE_CHECK = "check for divergence", "a run that diverges is not rolled back"
 
@@ -42,15 +42,23 @@ class Failsafe:
     def has_given_up(self, means: Means) -> bool:
         return means in self._given_up
 
-    def attempt(self, means: Means, work: Callable[[], T], ranks: Ranks | None = None) -> T | None:
-        """Return the result of `work`, or None on all `ranks` if it failed on any."""
+    def attempt(
+        self, means: Means, work: Callable[[], T], ranks: Ranks | None = None, routine: bool = False
+    ) -> T | None:
+        """Return the result of `work`, or None on all `ranks` if it failed on any.
+
+        `routine` work is in every step, and costs no collective of ours. Unless it makes one
+        itself, it must compute the same on every rank.
+        """
         if means in self._given_up:
             return None
         ranks = ranks or self._ranks
+        meetings = ranks.meetings
         try:
             with ranks.raising_together(error_kinds.is_survivable):
                 result = work()
-                ranks.sync()
+                if not routine or ranks.meetings != meetings:
+                    ranks.sync()
         except Exception as error:
             if not error_kinds.is_survivable(error):
                 raise

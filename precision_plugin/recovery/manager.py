@@ -3,14 +3,17 @@
 import math
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from typing import NoReturn
+from functools import partial
+from typing import NoReturn, TypeVar
 
 from precision_plugin.diagnosis.replay import Replay
 from precision_plugin.errors import RecoveryError
 from precision_plugin.isolation.undo import Undo
+from precision_plugin.ranks import ALONE
 from precision_plugin.recovery.checkpointer import Checkpointer
 from precision_plugin.recovery.detector import DivergenceDetector
 from precision_plugin.recovery.dropped_step import DroppedStep
+from precision_plugin.recovery.failsafe import Failsafe, Means
 from precision_plugin.recovery.guard_state import GuardState
 from precision_plugin.recovery.hold import Hold
 from precision_plugin.recovery.loss_rise import Baseline
@@ -20,6 +23,8 @@ from precision_plugin.recovery.weight_edits import WeightEdits
 from precision_plugin.reporting import rollback_messages as messages
 from precision_plugin.reporting.incidents import logger
 from precision_plugin.settings import Settings
+
+T = TypeVar("T")
 
 
 class RollbackManager:
@@ -31,10 +36,11 @@ class RollbackManager:
         settings: Settings,
         capture: Callable[[], Undo],
         guard_state: Callable[[], GuardState],
+        failsafe: Failsafe,
     ) -> None:
         """`capture` saves all that a forward can change, for the replays that look for evidence."""
         self._state, self._mode = state, settings.divergence
-        self._guard_state = guard_state
+        self._guard_state, self._failsafe = guard_state, failsafe
         self.snapshots = Snapshots(state, settings)
         self._edits = WeightEdits(lambda: [] if self.snapshots.off else state.optimized())
         state.ranks.news["edit"] = self._edits.is_deliberate
@@ -75,16 +81,21 @@ class RollbackManager:
         """One for a checkpoint is never put off, so that it is of the step that was asked for."""
         asked = self._checkpointer.is_asked_for(step) and self.snapshots.last_step != step
         due = asked or (self.snapshots.due(step) and self.loss_is_normal(step))
-        return due and not self.is_suspended()
+        return due and not (self.is_suspended() or self._failsafe.has_given_up(Means.SNAPSHOT))
 
     def take_snapshot(self, guard: GuardState) -> None:
         """Copy the state, which the caller has checked."""
+        if not self._failsafe.attempt(Means.SNAPSHOT, partial(self._take_snapshot, guard)):
+            self.snapshots.forget_failed(guard.step)
+
+    def _take_snapshot(self, guard: GuardState) -> bool:
         normal = self.loss_is_normal(guard.step)
         if normal and (waiting := self.snapshots.on_trial) is not None:
             self._checkpointer.write_if_owed(waiting)
         self._state.buffer_writes.watch(self._state.tree.modules.items())
         if snapshot := self.snapshots.take(guard, self._checkpointer.generators_after_step):
             snapshot.in_doubt = not normal
+        return True
 
     def note_applied(self, step: int, reference: ReferenceBatch | None) -> None:
         """Count a step towards trusting the newest snapshot, and write that out if it is due."""
@@ -92,7 +103,7 @@ class RollbackManager:
             self._edits.note_update()
         self.note_step_ends()
         if self.loss_is_normal(step) and (newest := self.snapshots.note_healthy(step, reference)):
-            self._end_trial(newest, step)
+            self._failsafe.attempt(Means.SNAPSHOT, partial(self._end_trial, newest, step))
 
     # Verdicts.
 
@@ -113,6 +124,12 @@ class RollbackManager:
         """Look at a finite loss before its update is applied. `key` tells one loss from another."""
         if self.is_suspended():
             return None
+        check = partial(self._check_divergence, step, loss, norm, replay, key)
+        return self._failsafe.attempt(Means.DIVERGENCE_CHECK, check, routine=True)
+
+    def _check_divergence(
+        self, step: int, loss: float, norm: float, replay: Replay | None, key: Hashable
+    ) -> DroppedStep | None:
         ranks = self._state.ranks
         if self._detector.is_high(loss, key):
             edited = self._is_edited()
@@ -127,13 +144,13 @@ class RollbackManager:
         """After an overflow, ask whether the weights have blown up. A promotion would hide that."""
         if self.is_suspended() or self._awaits_acceptance():
             return None
-        return self._detector.check_overflow(step, replay)
+        return self._look(partial(self._detector.check_overflow, step, replay))
 
     def check_outgrown(self, step: int) -> DroppedStep | None:
         """After several dropped steps in a row, ask whether the weights are far too large."""
         if self.is_suspended() or self._awaits_acceptance():
             return None
-        return self._detector.check_outgrown(step)
+        return self._look(partial(self._detector.check_outgrown, step))
 
     def check_before_save(self, step: int, latest: Replay | None) -> DroppedStep | bool:
         """Return why the weights must be rolled back, or else whether they are beyond doubt.
@@ -144,9 +161,9 @@ class RollbackManager:
             return True
         if self._awaits_acceptance():  # or they are an average, swapped in only to be saved
             return self.loss_is_normal(step)
-        verdict = self._detector.check_before_save(step, latest)
+        verdict = self._look(partial(self._detector.check_before_save, step, latest))
         self._edits.note_own_writes()
-        return verdict
+        return True if verdict is None else verdict  # with no check, rotation is stock's
 
     def stop_being_eager(self, step: int) -> None:
         self._detector.stop_being_eager(step)
@@ -224,7 +241,7 @@ class RollbackManager:
         alone = self._state.ranks.size == 1 and not self._rescued
         if not (alone and self.snapshots.good and self._checkpointer.is_asked_for(step)):
             return None
-        drop = self.find_nonfinite()
+        drop = self._failsafe.attempt(Means.STATE_CHECK, self.find_nonfinite)
         return drop if drop is not None and drop.buffers else None
 
     def finish(self, guard: GuardState) -> None:
@@ -233,9 +250,13 @@ class RollbackManager:
         self.forget_snapshots(guard.step)
         due = began != guard.step and self._checkpointer.is_asked_for(guard.step)
         if due and self._is_sound(guard.step):
-            self._checkpointer.write_last(guard, allocate)
+            write = partial(self._checkpointer.write_last, guard, allocate)
+            self._failsafe.attempt(Means.SNAPSHOT, write, ALONE)
         if self.store is not None:
             self.store.wait()
+
+    def _look(self, check: Callable[[], T]) -> T | None:
+        return self._failsafe.attempt(Means.DIVERGENCE_CHECK, check)
 
     def _clear_snapshots(self, step: int) -> None:
         waiting = self.snapshots.on_trial
@@ -265,7 +286,9 @@ class RollbackManager:
 
     def _is_sound(self, step: int) -> bool:
         usable = not (self._rescued or self.is_suspended())
-        return usable and self.loss_is_normal(step) and self.find_nonfinite() is None
+        if not (usable and self.loss_is_normal(step)):
+            return False
+        return self._failsafe.attempt(Means.STATE_CHECK, self.find_nonfinite, ALONE) is None
 
     def _end_trial(self, snapshot: Snapshot, step: int) -> None:
         damaged = self._detector.is_damaged(snapshot, step)

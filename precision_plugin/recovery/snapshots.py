@@ -167,6 +167,10 @@ class Snapshots:
         newest.steps_until_trusted -= 1
         return None
 
+    def forget_failed(self, step: int) -> None:
+        """Ranks may have got different lengths into `take`. Keep the one that they all have."""
+        self._kept = [each for each in self._kept if each.step != step][-1:]
+
     def discard_newest(self) -> None:
         """Keep its memory for the next. The only one is never discarded."""
         if len(self._kept) > 1:

@@ -57,8 +57,7 @@ class DropHandler:
         persistent = self.run.dropped_in_a_row + 1 >= PERSISTENT and not drop.on_weak_evidence
         if drop.action == "rollback" or not persistent:
             return drop
-        check = partial(self.rollback.check_outgrown, self.run.step)
-        return self.failsafe.attempt(Means.DIVERGENCE_CHECK, check) or drop
+        return self.rollback.check_outgrown(self.run.step) or drop
 
     def end_step(self, drop: DroppedStep) -> None:
         """Skip or roll back a step whose traces have been erased."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
 from typing import TypeVar
 
 import torch
@@ -23,7 +22,7 @@ from precision_plugin.patches import Patches
 from precision_plugin.ranks import Ranks, process_rank
 from precision_plugin.recovery.backoff import backed_off
 from precision_plugin.recovery.dropped_step import DroppedStep
-from precision_plugin.recovery.failsafe import Failsafe, Means
+from precision_plugin.recovery.failsafe import Failsafe
 from precision_plugin.recovery.guard_state import GuardState
 from precision_plugin.recovery.manager import RollbackManager
 from precision_plugin.recovery.training_state import Stateful, TrainingState
@@ -76,7 +75,9 @@ class Runtime:
         self.failsafe = failsafe = Failsafe(self.log, self.ranks, lambda: run.step)
         self.overflows = Overflows(run, state, self.ranks, self.log)
         self.harmless_losses = HarmlessLosses()
-        self.rollback = RollbackManager(state, settings, self.capture_all, self.guard_state, failsafe)
+        self.rollback = RollbackManager(
+            state, settings, self.capture_all, self.guard_state, failsafe
+        )
         self.precision = precision = Precision(
             self.tree,
             settings,
@@ -279,8 +280,7 @@ class Runtime:
         self.rollback.note_step_begins(self.run.step)
         due = self.rollback.snapshot_is_due(self.run.step)
         if (due or not self.state.checked) and self.check_state() and due:
-            take = partial(self.rollback.take_snapshot, self.guard_state())
-            self.failsafe.attempt(Means.SNAPSHOT, take)
+            self.rollback.take_snapshot(self.guard_state())
 
     def check_state(self) -> bool:
         """Between steps, roll back if anything is non-finite. Returns whether all was well."""

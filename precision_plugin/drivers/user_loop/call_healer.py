@@ -208,6 +208,7 @@ class CallHealer:
         if conclusion is Conclusion.NO_SUSPECT:
             if torch.is_grad_enabled():
                 call.audit = audit
+                audit.pause()
             else:
                 audit.close()
             return output, outcome
