@@ -240,14 +240,18 @@ class DivergenceDetector:
         return self._growth(snapshot, self._norms_now()) < _SUSPECT_GROWTH
 
     def _check_rise(self, rise: LossRise, norm: float, replay: Replay | None) -> DroppedStep | None:
-        # The gradients of a step that overflowed can blame nothing.
-        if not (rise.test_is_due and math.isfinite(norm)) or (test := self._test()) is None:
+        # Gradients that overflowed cannot be tested. Where the updates are under suspicion already,
+        # that they have outgrown the scale counts against them.
+        has_overflowed = not math.isfinite(norm)
+        if has_overflowed and not (rise.blames_updates or rise.step < self._relapse_until):
+            return None
+        if not rise.test_is_due or (test := self._test()) is None:
             return None
         norms = self._norms_now()
         rise.growth = self._growth(test.snapshot, norms)
         if rise.baseline.noise is None and rise.growth < _SUSPECT_GROWTH:
             return None  # in the first steps of a run, the rise may be nothing but noise
-        rise.tests.append(test.updates_explain(rise.excess, norm))
+        rise.tests.append(has_overflowed or test.updates_explain(rise.excess, norm))
         rise.learning_rate = max(rise.learning_rate, test.learning_rates()[1])
         if not any(rise.tests):
             self._innocent_norms = norms

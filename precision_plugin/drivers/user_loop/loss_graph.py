@@ -20,6 +20,7 @@ class Output(NamedTuple):
     position: int
     is_scalar: bool
     is_half: bool
+    device: torch.device
 
 
 class Gradients(NamedTuple):
@@ -41,7 +42,7 @@ def tag(call: Call, output: Any, key: str) -> bool:
         if node is not None and node._sequence_nr() >= call.first_node:
             outputs = node.metadata.setdefault(key, {})
             outputs[tensor.output_nr] = Output(
-                call, position, tensor.numel() == 1, tensor.element_size() < 4
+                call, position, tensor.numel() == 1, tensor.element_size() < 4, tensor.device
             )
             tagged = True
     return tagged

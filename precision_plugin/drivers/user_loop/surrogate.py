@@ -14,11 +14,12 @@ import torch
 from torch import Tensor
 
 from precision_plugin import nested
+from precision_plugin.diagnosis import error_kinds
 from precision_plugin.diagnosis.replay import MicroBatch
 from precision_plugin.drivers.user_loop.call_healer import Call
 from precision_plugin.drivers.user_loop.loss_graph import Gradients, LossGraph, Output
 from precision_plugin.numerics.finite import is_finite
-from precision_plugin.parallel import local
+from precision_plugin.parallel import is_sharded, local
 
 Autocast = Callable[[], AbstractContextManager[Any]]
 
@@ -54,7 +55,7 @@ class SurrogateLoss:
         )
         if may_overflow or not graph.complete:  # the scaled gradients would then tell nothing
             for low in (1.0, *_LOW_SCALES) if may_need_less else (1.0,):
-                self._unscaled += filter(None, [graph.differentiate(loss, low)])
+                self._unscaled += filter(None, [_differentiate(graph, loss, low)])
         hooks = [
             edge.node.register_prehook(partial(self._note, output, edge.output_nr))
             for edge, output in graph.outputs.items()
@@ -68,7 +69,7 @@ class SurrogateLoss:
     def is_usable(self, call: Call | None = None) -> bool:
         """Whether the gradients for the outputs of this call, or of all, are finite."""
         calls = self.calls if call is None else [call]
-        return all(_all_finite(self._gradients(each).values()) for each in calls)
+        return all(_all_finite(self._best(each).outputs.values()) for each in calls)
 
     @property
     def fails_in_users_code(self) -> bool:
@@ -95,27 +96,49 @@ class SurrogateLoss:
 
     def _note(self, output: Output, number: int, gradients: tuple[Tensor | None, ...]) -> None:
         if (gradient := gradients[number]) is not None:
-            self._scaled[output] = gradient.detach().clone()  # the backward may edit it in place
+            self._scaled[output] = _kept(gradient)
 
     def _gradients(self, call: Call) -> dict[int, Tensor]:
         """Return the unscaled gradients for a call's outputs, by position."""
         with torch._C._DisableTorchDispatch():  # a trace must not take this for the user's work
-            noted = {
-                output.position: gradient.float() / self._scale
-                for output, gradient in self._scaled.items()
-                if output.call is call
+            best = self._best(call)
+            return {
+                output.position: gradient.to(output.device).float() / best.scale
+                for output, gradient in best.outputs.items()
             }
-            if not self._unscaled or (noted and _all_finite(noted.values())):
-                return noted
-            best = next(filter(_is_sound, self._unscaled), self._unscaled[0])
-            own = {o.position: g for o, g in best.outputs.items() if o.call is call}
-            return {position: gradient.float() / best.scale for position, gradient in own.items()}
+
+    def _best(self, call: Call) -> Gradients:
+        """Return those of the real backward if they are finite, or else those at a lower scale."""
+        real = Gradients(self._scale, self._scaled, [])
+        own = [gradient for output, gradient in self._scaled.items() if output.call is call]
+        if self._unscaled and not (own and _all_finite(own)):
+            real = next(filter(_is_sound, self._unscaled), self._unscaled[0])
+        return Gradients(real.scale, {o: g for o, g in real.outputs.items() if o.call is call}, [])
 
     def _cut(self, tensor: Tensor) -> Tensor:
         if tensor.grad_fn is None:
             return tensor
         self.leaves.append(tensor.detach().requires_grad_())
         return self.leaves[-1].clone()  # the call may edit its input in place
+
+
+def _differentiate(graph: LossGraph, loss: Tensor, scale: float) -> Gradients | None:
+    try:
+        found = graph.differentiate(loss, scale)
+    except Exception as error:  # the real backward will say so, if it is not just our doing
+        if not error_kinds.is_survivable(error):
+            raise
+        return None
+    if found is None:
+        return None
+    outputs = {output: _kept(gradient) for output, gradient in found.outputs.items()}
+    return Gradients(scale, outputs, list(map(_kept, found.weights)))
+
+
+def _kept(gradient: Tensor) -> Tensor:
+    """Copy it, since the backward may edit it. One the size of the logits waits on the host."""
+    stays = gradient.numel() == 1 or is_sharded(gradient)
+    return gradient.detach().to(gradient.device if stays else "cpu", copy=True)
 
 
 def _is_sound(found: Gradients) -> bool:
