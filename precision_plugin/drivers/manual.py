@@ -12,9 +12,16 @@ from typing import Any
 
 from torch import Tensor
 
-from precision_plugin.auditing.measurement import Measurement
 from precision_plugin.diagnosis import error_kinds
 from precision_plugin.diagnosis.replay import MicroBatch, Outcome, Replay, scaled
+from precision_plugin.drivers.later_evaluation import evaluate_again
+from precision_plugin.drivers.unwinding import (
+    Dropped,
+    Failed,
+    Reached,
+    Suspected,
+    capture_requires_grad,
+)
 from precision_plugin.isolation.inputs import Inputs
 from precision_plugin.isolation.replaying import replaying
 from precision_plugin.isolation.undo import Undo, chain_undo
@@ -28,35 +35,6 @@ from precision_plugin.runtime.closure_update import ClosureUpdate
 from precision_plugin.runtime.overflows import OVERFLOW
 from precision_plugin.runtime.runtime import Runtime
 from precision_plugin.runtime.triage import UNDIAGNOSED, as_stock, triage, without_replay
-
-
-class Unwind(BaseException):
-    """Leaves the user's function. It is no Exception, so that their handlers let it pass."""
-
-
-class _Failed(Unwind):
-    """A backward was not finite."""
-
-    def __init__(self, outcome: Outcome) -> None:
-        self.outcome = outcome
-
-
-class _Suspected(Unwind):
-    """The audit has a suspect, which only replays can test."""
-
-    def __init__(self, audit: AuditedPass, measurement: Measurement) -> None:
-        self.audit, self.measurement = audit, measurement
-
-
-class _Dropped(Unwind):
-    """The step has been dropped, in or just before an update."""
-
-
-class _Reached(Unwind):
-    """A replay has come to the backward that failed."""
-
-    def __init__(self, loss: Tensor) -> None:
-        self.loss = loss
 
 
 class ManualStep:
@@ -76,7 +54,7 @@ class ManualStep:
         self._capture_progress = capture_progress
         self._undo_progress = capture_progress()
         self._point = self._attempt.begin(stepped=runtime.state.optimized())
-        self._undo_flags = _capture_requires_grad(runtime)
+        self._undo_flags = capture_requires_grad(runtime)
         self._undo_effects = chain_undo(self._point.restore, self._undo_flags)
         self._done = 0
         """How many backwards and optimizer steps have taken effect."""
@@ -112,10 +90,10 @@ class ManualStep:
                 try:
                     with replaying() if earlier_runs else nullcontext():
                         outcome = self._attempt.run(self._run_function, self._audit is not None)
-                except _Suspected as suspected:
+                except Suspected as suspected:
                     self._settle(suspected)
                     continue
-                except _Dropped:
+                except Dropped:
                     self._attempt.count(self._undo_effects)
                     return None, False
                 finally:
@@ -133,7 +111,7 @@ class ManualStep:
     def backward(self, loss: Tensor, backpropagate: Callable[[Tensor], object]) -> None:
         """Add the unscaled gradients of `loss`, unless they need a diagnosis."""
         if self._probing and self._seen >= self._done:
-            raise _Reached(loss)
+            raise Reached(loss)
         runtime = self.runtime
         weights, scale = runtime.unscaled_weights(), runtime.run.scale.value
         runtime.ranks.sync()
@@ -178,10 +156,10 @@ class ManualStep:
         def evaluate() -> Any:
             try:
                 if self._evaluating_again:
-                    result = self._evaluate_again(closure)
+                    result = evaluate_again(runtime, closure)
                 else:
                     result = first.pop() if first else closure()
-            except _Failed:
+            except Failed:
                 if not (self._evaluating_again or under_way.has_begun):
                     raise
                 # No replay can get back to the middle of an update.
@@ -205,7 +183,7 @@ class ManualStep:
             runtime.overflows.drop_step(optimizer)
         else:
             self._attempt.drop = under_way.drop
-            raise _Dropped
+            raise Dropped
         self._stepped = True
         self._advance()
         return result
@@ -225,35 +203,11 @@ class ManualStep:
             return
         verdict = (as_stock if takes_its_course else without_replay)(runtime, outcome)
         if not isinstance(verdict, DroppedStep):
-            raise _Failed(outcome)
+            raise Failed(outcome)
         if not verdict.is_overflow:
             self._attempt.drop = verdict
-            raise _Dropped
+            raise Dropped
         runtime.overflows.note()
-
-    def _evaluate_again(self, closure: Callable[[], Any]) -> Any:
-        """SAM and LBFGS have moved the weights by now, so only the closure can be redone."""
-        runtime, scale = self.runtime, self.runtime.run.scale
-        if not (lower := scale.lower_values()):
-            return closure()
-        carried, point = gradients.copy(runtime.unscaled_weights()), runtime.isolation.capture()
-        undo = chain_undo(point.restore, runtime.capture_rng(), runtime.state.discard_gradients)
-        for value in (scale.value, *lower):
-            try:
-                with nullcontext() if value == scale.value else replaying():
-                    result = closure()
-                break
-            except _Failed as failure:
-                if not failure.outcome.forward_ok or value == lower[-1]:
-                    runtime.run.replace_scale(scale)
-                    raise
-            undo()
-            gradients.put_back(carried)
-            runtime.run.set_scale(runtime.run.scale.lower_values()[0])
-        if value != scale.value:
-            text = messages.rescaled(scale.value, value, ", and the closure was redone")
-            runtime.log.record(runtime.run.step, "rescale", text)
-        return result
 
     def _judge(self, optimizer: Hashable, under_way: ClosureUpdate) -> None:
         if self._unjudged:
@@ -268,7 +222,7 @@ class ManualStep:
         try:
             with self._audit.watching() if self._audit else nullcontext():
                 self._result = self._function()
-        except _Failed as failure:
+        except Failed as failure:
             return failure.outcome
         except Exception as error:
             self._raised_under_audit = error if self._audit is not None else None
@@ -291,9 +245,9 @@ class ManualStep:
         self._audit, measurement = None, audit.measurement()
         audit.close()
         if self.runtime.auditor.needs_replays(audit, measurement, self.runtime.ranks):
-            raise _Suspected(audit, measurement)
+            raise Suspected(audit, measurement)
 
-    def _settle(self, suspected: _Suspected) -> None:
+    def _settle(self, suspected: Suspected) -> None:
         """Test the suspects, and get ready to run the function again."""
         self._hold_gradients()
         replay = self._replay()
@@ -380,19 +334,8 @@ class ManualStep:
         self._seen, self._probing = 0, True
         try:
             self._function()
-        except _Reached as reached:
+        except Reached as reached:
             return reached.loss.sum()
         finally:
             self._probing = False
         return None
-
-
-def _capture_requires_grad(runtime: Runtime) -> Undo:
-    """A function unwound between toggling an optimizer and untoggling it leaves weights frozen."""
-    flags = [(weight, weight.requires_grad) for weight in runtime.state.trained.values()]
-
-    def undo() -> None:
-        for weight, flag in flags:
-            weight.requires_grad = flag
-
-    return undo

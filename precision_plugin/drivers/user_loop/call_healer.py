@@ -1,66 +1,34 @@
 """Make one model call, and heal it before its output is returned."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Hashable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from precision_plugin import nested, parallel
 from precision_plugin.diagnosis import error_kinds
 from precision_plugin.diagnosis.replay import (
     InputsChanged,
-    MicroBatch,
     Outcome,
-    Replay,
     run_checked,
 )
-from precision_plugin.diagnosis.search import all_in_fp32
 from precision_plugin.diagnosis.sites import next_node_number
-from precision_plugin.drivers.user_loop.output_check import OutputCheck, gaps_in
+from precision_plugin.drivers.user_loop.call import Call
+from precision_plugin.drivers.user_loop.call_triage import CallTriage
+from precision_plugin.drivers.user_loop.output_check import OutputCheck
 from precision_plugin.isolation.inputs import InplaceEditTracker, Inputs
-from precision_plugin.isolation.undo import Undo, chain_undo, unless_drawn_from
-from precision_plugin.numerics import gradients
+from precision_plugin.isolation.undo import chain_undo, unless_drawn_from
 from precision_plugin.numerics.finite import is_finite
-from precision_plugin.ranks import ALONE, Ranks
+from precision_plugin.ranks import ALONE
 from precision_plugin.recovery.dropped_step import DroppedStep
 from precision_plugin.recovery.failsafe import Means
 from precision_plugin.reporting import messages
 from precision_plugin.reporting.incidents import logger
 from precision_plugin.runtime.auditor import AuditedPass, Conclusion
 from precision_plugin.runtime.runtime import Runtime
-from precision_plugin.runtime.triage import UNDIAGNOSED, triage
-
-
-@dataclass(eq=False)
-class Call:
-    """One outermost call of a module, with what it takes to make it again."""
-
-    module: nn.Module
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    inputs: Inputs
-    restore_rng: Undo
-    restore: Undo
-    """Puts the model as it was before the call."""
-    first_node: int
-    """Autograd nodes with this sequence number or a later one were made by the call."""
-    ddp: nn.Module | None
-    """The wrapper that made the call. Gradients are averaged only if a replay goes through it."""
-    drop: DroppedStep | None = None
-    """Why the output is not finite, if it could not be healed."""
-    healed: bool = False
-    is_checked: bool = True
-    """False if nobody has looked at the output yet."""
-    ranks: Ranks = ALONE
-    """Those that made the call together."""
-    undo_rng: Undo = field(default_factory=chain_undo)
-    """After a `drop`, gives back the random numbers that the call drew."""
-    audit: AuditedPass | None = None
-    """The pass that watched the call, and is waiting for its backward."""
+from precision_plugin.runtime.triage import UNDIAGNOSED
 
 
 class CallHealer:
@@ -88,6 +56,7 @@ class CallHealer:
         point = runtime.isolation.capture(module, study=is_audited)
         inputs, ddp = Inputs(values, self._edit_trackers[module]), parallel.ddp_around(module)
         call = Call(
+            runtime,
             module,
             args,
             kwargs,
@@ -103,16 +72,16 @@ class CallHealer:
         self._checked_once.add(module)
         with runtime.on_error(point.restore_statistics):
             call.audit = self._begin_audit(call, unit) if is_audited else None
-            output, outcome, ranks = self._attempt(call)
+            output, outcome = self._attempt(call)
             point.seal()
             inputs.note_edits()
             if call.audit is not None:
-                output, outcome = self._conclude_audit(call, call.audit, output, outcome, ranks)
+                output, outcome = self._conclude_audit(call, call.audit, output, outcome)
             if not outcome.ok:
                 failed_output, output = [output], None
-                output = self._recover(call, failed_output, outcome, ranks)
+                output = self._recover(call, failed_output, outcome)
             elif not call.is_checked:
-                call.restore, call.ranks = point.restore_attributes, ranks
+                call.restore = point.restore_attributes
         return call, self._as_on_other_ranks(call, output)
 
     def excuse(self, calls: list[Call]) -> None:
@@ -142,7 +111,7 @@ class CallHealer:
     def _repeat(self, call: Call) -> DroppedStep | None:
         def again() -> Outcome | DroppedStep:
             try:
-                outcome = self._replay_for_output(call, call.ranks)[0].attempt(None)
+                outcome = call.replay_for_output(self._check_of(call))[0].attempt(None)
             except InputsChanged:
                 return DroppedStep("skip", messages.INPUTS_CHANGED)
             if outcome.error is not None:
@@ -150,20 +119,20 @@ class CallHealer:
             return outcome
 
         found = self.runtime.failsafe.attempt(Means.REPLAY, again, call.ranks) or UNDIAGNOSED
-        if isinstance(found, DroppedStep) or found.ok:
-            return found if isinstance(found, DroppedStep) else None
-        verdict, _ = self._heal(call, call.ranks, found, [], sequel="")
-        too_late = DroppedStep("skip", messages.PROMOTED_TOO_LATE)
-        return verdict if isinstance(verdict, DroppedStep) else too_late
+        if isinstance(found, DroppedStep):
+            return found
+        if found.ok:
+            return None
+        verdict = CallTriage(call, found, held=[], sequel="").run(self._check_of(call))
+        return verdict.drop or DroppedStep("skip", messages.PROMOTED_TOO_LATE)
 
-    def _attempt(self, call: Call) -> tuple[Any, Outcome, Ranks]:
-        """Also return who takes part. Only a call that communicates is made by every rank."""
+    def _attempt(self, call: Call) -> tuple[Any, Outcome]:
+        """This sets `call.ranks`. Only a call that communicates is made by every rank."""
         runtime, output, raised = self.runtime, None, None
         before = parallel.collectives_so_far() if runtime.ranks.size > 1 else None
         replayable = error_kinds.may_be_the_audits if call.audit else error_kinds.may_be_precision
         try:
-            forward = partial(self._forward, call)
-            output = call.audit.forward(forward) if call.audit else forward()
+            output = call.audit.forward(call.forward) if call.audit else call.forward()
         except Exception as error:
             if not replayable(error):
                 raise
@@ -172,39 +141,37 @@ class CallHealer:
             parallel.collectives_so_far() != before
             or runtime.tree.wrappers_in(call.module).forward_may_communicate
         )
-        ranks = runtime.ranks if joint else ALONE
+        call.ranks = runtime.ranks if joint else ALONE
 
         def measure() -> Outcome:
             if raised is not None:
                 raise raised
             if not call.is_checked:
                 return Outcome(0.0, 0.0)
-            return _measure(ranks, output, self._check_of(call))
+            return self._check_of(call).measure(call.ranks, output)
 
-        return output, run_checked(runtime.tree, ranks, measure, replayable), ranks
+        return output, run_checked(runtime.tree, call.ranks, measure, replayable)
 
-    def _forward(self, call: Call) -> Any:
-        with self.runtime.autocast():  # the one outside may date from before a promotion
-            return call.module(*call.args, **call.kwargs)
+    def _check_of(self, call: Call) -> OutputCheck:
+        return OutputCheck(masking=call.module in self._masking)
 
     def _begin_audit(self, call: Call, unit: Hashable) -> AuditedPass | None:
         runtime, tree = self.runtime, self.runtime.tree
         joint = tree.wrappers_in(call.module).forward_may_communicate
-        replay = self._replay(call, runtime.ranks if joint else ALONE, partial(self._forward, call))
+        replay = call.replay(runtime.ranks if joint else ALONE)
         return runtime.auditor.begin(unit, tree.subtree(call.module), replay, backward=False)
 
     def _conclude_audit(
-        self, call: Call, audit: AuditedPass, output: Any, outcome: Outcome, ranks: Ranks
+        self, call: Call, audit: AuditedPass, output: Any, outcome: Outcome
     ) -> tuple[Any, Outcome]:
         """A call that was replayed is redone: a replay may edit what the first graph has saved."""
         auditor, call.audit = self.runtime.auditor, None
+        redo, outputs = call.replay_for_output(self._check_of(call))
         if outcome.error is not None:
             auditor.postpone(audit)
-            replay, outputs = self._replay_for_output(call, ranks)
-            outcome = auditor.redo_unwatched(outcome, replay, backward=False)
+            outcome = auditor.redo_unwatched(outcome, redo, backward=False)
             return None if outcome.error else outputs[0], _as_checked(call, outcome)
-        replay = self._replay(call, ranks, partial(self._forward, call))
-        conclusion = auditor.conclude(audit, replay, backward=False)
+        conclusion = auditor.conclude(audit, call.replay(call.ranks), backward=False)
         if conclusion is Conclusion.NO_SUSPECT:
             if torch.is_grad_enabled():
                 call.audit = audit
@@ -214,32 +181,11 @@ class CallHealer:
             return output, outcome
         if torch.is_grad_enabled():
             auditor.postpone(audit)  # its backward is still to be seen
-        replay, outputs = self._replay_for_output(call, ranks)
-        outcome = _as_checked(call, auditor.redo_cured(replay, backward=False))
-        self._note_dtypes(call, _dtypes(output), ranks)
+        outcome = _as_checked(call, auditor.redo_cured(redo, backward=False))
+        self._note_dtypes(call, _dtypes(output))
         return outputs[0] if outputs else None, outcome
 
-    def _check_of(self, call: Call) -> OutputCheck:
-        return OutputCheck(masking=call.module in self._masking)
-
-    def _replay(self, call: Call, ranks: Ranks, forward: Callable[[], Any]) -> Replay:
-        batch = MicroBatch(forward, call.inputs, call.restore_rng, restore_state=call.restore)
-        return Replay(self.runtime.isolation, ranks, [batch], chain_undo(), list)
-
-    def _replay_for_output(
-        self, call: Call, ranks: Ranks, check: OutputCheck | None = None
-    ) -> tuple[Replay, list[Any]]:
-        """Also return a list that holds the output of the latest run, unless that raised."""
-        outputs: list[Any] = []
-
-        def forward() -> Tensor:
-            outputs.clear()
-            outputs.append(self._forward(call))
-            return (check or self._check_of(call)).peak(outputs[0])
-
-        return self._replay(call, ranks, forward), outputs
-
-    def _recover(self, call: Call, held: list[Any], failed: Outcome, ranks: Ranks) -> Any:
+    def _recover(self, call: Call, held: list[Any], failed: Outcome) -> Any:
         """Return the healed output, or else the one that failed, with `call.drop` set.
 
         Only `held` has the failed output, so that its graph can make room for that of a redo.
@@ -258,97 +204,34 @@ class CallHealer:
             if held or failed.error is not None:
                 chain_undo(*as_it_failed)()
                 return held[0] if held else None
-            replay, outputs = self._replay_for_output(call, ranks)
+            replay, outputs = call.replay_for_output(self._check_of(call))
             if (error := replay.attempt(None).error) is not None:
                 raise error
             return outputs[0]
 
-        was_masking = call.module in self._masking
-        verdict, healed = self._heal(call, ranks, failed, held, make_room)
-        if isinstance(verdict, Outcome):
+        verdict = CallTriage(call, failed, held, make_room).run(self._check_of(call))
+        if verdict.masks:
+            self._masking.add(call.module)
+        if verdict.drop is None:
             call.healed = True
-            self._note_dtypes(call, dtypes, ranks)
-            return healed
+            self._note_dtypes(call, dtypes)
+            return verdict.output
         output = failed_output()
-        if call.module in self._masking and not was_masking and failed.error is None:
-            if _measure(ranks, output, self._check_of(call)).ok:
-                return output  # its only fault is a -inf that fp32 has too
-        # If the step turns out sound, what the call wrote must stand. Else the step undoes it.
+        if verdict.masks:  # its only fault is a -inf that fp32 has too
+            return output
+        # If the step turns out sound, what the call wrote must stand. If not, the step undoes it.
         awaits_step = failed.error is None and torch.is_grad_enabled()
         if not awaits_step or not all(map(is_finite, call.module.buffers())):
             call.restore()
-        call.drop = verdict
+        call.drop = verdict.drop
         call.undo_rng = unless_drawn_from(call.restore_rng, runtime.tree.devices)
         self._warn(call, failed)
         if failed.error is not None:
             raise failed.error  # there is no output to return
         return output
 
-    def _heal(
-        self,
-        call: Call,
-        ranks: Ranks,
-        failed: Outcome,
-        held: list[Any],
-        make_room: Callable[[], object] | None = None,
-        sequel: str = ", and the call was redone",
-    ) -> tuple[Outcome | DroppedStep, Any]:
-        """An output that is not finite in fp32 either may still have a fault besides."""
-        triage_with = partial(self._triage, call, ranks, failed, make_room, sequel)
-        verdict, healed = triage_with(self._check_of(call))
-        if isinstance(verdict, Outcome) or not verdict.in_fp32_too:
-            return verdict, healed
-        masked, has_output = OutputCheck(masking=True), bool(held) and failed.error is None
-        if has_output and _measure(ranks, held[0], masked).ok:
-            self._masking.add(call.module)
-            return verdict, None
-        look = partial(self._check_from_fp32, call, ranks)
-        check = self.runtime.failsafe.attempt(Means.REPLAY, look, ranks)
-        if check is None or (has_output and held and _measure(ranks, held[0], check).ok):
-            return verdict, None
-        second, healed = triage_with(check)
-        if isinstance(second, DroppedStep):
-            return verdict, None
-        if check.masking:
-            self._masking.add(call.module)
-        return second, healed
-
-    def _check_from_fp32(self, call: Call, ranks: Ranks) -> OutputCheck | None:
-        """Return what lets through all that the call returns in fp32, unless it raises there."""
-        masked = OutputCheck(masking=True)
-        replay, outputs = self._replay_for_output(call, ranks, masked)
-        with self.runtime.regions.trying(all_in_fp32(self.runtime.regions)):
-            outcome = replay.probe(None)
-        if outcome.error is not None:
-            return None
-        return masked if outcome.ok else OutputCheck(gaps=gaps_in(outputs[0]))
-
-    def _triage(
-        self,
-        call: Call,
-        ranks: Ranks,
-        failed: Outcome,
-        make_room: Callable[[], object] | None,
-        sequel: str,
-        check: OutputCheck,
-    ) -> tuple[Outcome | DroppedStep, Any]:
-        runtime = self.runtime
-        replay, outputs = self._replay_for_output(call, ranks, check)
-        replay.make_room = [make_room] if make_room else []
-        good = runtime.rollback.snapshots.good
-        weights_have_changed = good is not None and good.step < runtime.run.step
-        verdict = triage(
-            runtime,
-            replay,
-            failed,
-            backward=False,
-            provisional=weights_have_changed and torch.is_grad_enabled(),
-            sequel=lambda _: sequel,
-        )
-        return verdict, outputs[0] if isinstance(verdict, Outcome) else None
-
-    def _note_dtypes(self, call: Call, unhealed: list[torch.dtype], ranks: Ranks) -> None:
-        if ranks.size < self.runtime.ranks.size and unhealed:
+    def _note_dtypes(self, call: Call, unhealed: list[torch.dtype]) -> None:
+        if call.ranks.size < self.runtime.ranks.size and unhealed:
             self._dtypes_elsewhere.setdefault(call.module, unhealed)
 
     def _as_on_other_ranks(self, call: Call, output: Any) -> Any:
@@ -362,7 +245,7 @@ class CallHealer:
             return output
         remaining = iter(dtypes)
         output = nested.map_tensors(lambda tensor: tensor.to(next(remaining)), output)
-        if call.drop is None and not _measure(ALONE, output, self._check_of(call)).ok:
+        if call.drop is None and not self._check_of(call).measure(ALONE, output).ok:
             call.drop = DroppedStep("skip", messages.UNFIT_FOR_OTHER_RANKS)
             self._warn(call, Outcome())
         return output
@@ -376,10 +259,6 @@ class CallHealer:
             logger.warning(
                 "A model call could not be healed: %s", call.drop.cause, extra={"own": True}
             )
-
-
-def _measure(ranks: Ranks, output: Any, check: OutputCheck) -> Outcome:
-    return Outcome(*gradients.read(ranks, [check.peak(output)]))
 
 
 def _as_checked(call: Call, redone: Outcome) -> Outcome:

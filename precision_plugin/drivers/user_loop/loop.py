@@ -16,7 +16,7 @@ from torch import Tensor
 
 from precision_plugin.drivers.step_result import StepResult
 from precision_plugin.drivers.user_loop.backward_faults import BackwardFaultTracker
-from precision_plugin.drivers.user_loop.call_healer import Call
+from precision_plugin.drivers.user_loop.call import Call
 from precision_plugin.drivers.user_loop.calls import CallWatcher
 from precision_plugin.drivers.user_loop.loss_graph import LossGraph, tag, with_graph
 from precision_plugin.drivers.user_loop.window import Position, Window

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from precision_plugin import nested
-from precision_plugin.drivers.user_loop.call_healer import Call
+from precision_plugin.drivers.user_loop.call import Call
 
 _LINEAR = ("Add", "Sub", "Neg", "Sum", "Mean", "ToCopy", "View", "Stack", "Squeeze", "Clone")
 

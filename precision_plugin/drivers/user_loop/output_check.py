@@ -7,7 +7,10 @@ import torch
 from torch import Tensor
 
 from precision_plugin import nested
+from precision_plugin.diagnosis.replay import Outcome
+from precision_plugin.numerics import gradients
 from precision_plugin.numerics.finite import can_overflow, peak
+from precision_plugin.ranks import Ranks
 
 
 class OutputCheck(NamedTuple):
@@ -25,6 +28,12 @@ class OutputCheck(NamedTuple):
             pairs = zip(self.gaps, tensors, strict=True)
             tensors = [torch.where(gap, 0, tensor) for gap, tensor in pairs]
         return peak(tensors, self.masking)
+
+    def measure(self, ranks: Ranks, output: Any) -> Outcome:
+        return Outcome(*gradients.read(ranks, [self.peak(output)]))
+
+
+MASKED = OutputCheck(masking=True)
 
 
 def gaps_in(output: Any) -> list[Tensor]:

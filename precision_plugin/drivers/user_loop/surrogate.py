@@ -16,7 +16,7 @@ from torch import Tensor
 from precision_plugin import nested
 from precision_plugin.diagnosis import error_kinds
 from precision_plugin.diagnosis.replay import MicroBatch
-from precision_plugin.drivers.user_loop.call_healer import Call
+from precision_plugin.drivers.user_loop.call import Call
 from precision_plugin.drivers.user_loop.loss_graph import Gradients, LossGraph, Output
 from precision_plugin.numerics.finite import is_finite
 from precision_plugin.parallel import is_sharded, local

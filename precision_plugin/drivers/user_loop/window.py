@@ -11,30 +11,29 @@ backward has one. These backwards leave it to a later one, or to the step:
 import math
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from enum import Enum, auto
 from typing import Any
 
 from torch import Tensor
 
 from precision_plugin.diagnosis import error_kinds
-from precision_plugin.diagnosis.replay import MicroBatch, Outcome, Replay, run_checked, scaled
+from precision_plugin.diagnosis.replay import Outcome, run_checked, scaled
 from precision_plugin.drivers.user_loop.backward_audit import BackwardAudit
 from precision_plugin.drivers.user_loop.backward_faults import BackwardFaultTracker
-from precision_plugin.drivers.user_loop.call_healer import Call, CallHealer
+from precision_plugin.drivers.user_loop.backwards import Redo, Unchecked
+from precision_plugin.drivers.user_loop.call_healer import CallHealer
 from precision_plugin.drivers.user_loop.loss_graph import LossGraph
 from precision_plugin.drivers.user_loop.surrogate import SurrogateLoss
-from precision_plugin.isolation.undo import chain_undo
+from precision_plugin.drivers.user_loop.window_triage import WindowTriage, confirm_promotions
 from precision_plugin.numerics import gradients
 from precision_plugin.ranks import ALONE
 from precision_plugin.recovery.dropped_step import DroppedStep
 from precision_plugin.reporting import messages
 from precision_plugin.runtime.attempt import Attempt
 from precision_plugin.runtime.auditor import Conclusion
-from precision_plugin.runtime.overflows import OVERFLOW
-from precision_plugin.runtime.repair import check_weights
 from precision_plugin.runtime.runtime import Runtime
-from precision_plugin.runtime.triage import UNDIAGNOSED, as_stock, triage, without_replay
+from precision_plugin.runtime.triage import without_replay
 
 
 class Position(Enum):
@@ -45,19 +44,6 @@ class Position(Enum):
     HIDDEN = auto()
     """Early, and no code of the user's will look at the gradients."""
     LAST = auto()
-
-
-@dataclass
-class _Unchecked:
-    """What has been backpropagated since the last check."""
-
-    losses: list[Tensor] = field(default_factory=list)
-    calls: list[Call] = field(default_factory=list)
-    surrogates: list[SurrogateLoss | None] = field(default_factory=list)
-    is_linear: bool = True
-    """Whether the gradients for the calls' outputs hold whatever those outputs are."""
-    error: Exception | None = None
-    """Raised on this rank while the others were out of reach."""
 
 
 class Window(Attempt):
@@ -73,15 +59,10 @@ class Window(Attempt):
         """Whether the user has been given a loss that is not the one which was trained on."""
         self._total = 0.0
         """The sum of the losses that have been checked."""
-        self._unchecked = _Unchecked()
+        self._unchecked = Unchecked()
         self._is_scaled = self._any_healed = self._all_audited = False
         self._plan = runtime.regions.plan
-        self._redo: list[MicroBatch] | None = []
-        """What would make the present gradients again, or None if nothing can."""
-        self._whole = True
-        """Whether that goes back to the first backward."""
-        self._carried: gradients.Stash = []
-        """The gradients that were there before it."""
+        self._redo = Redo(runtime, self.undo_effects)
         self._left: gradients.Fingerprint = []
         """The fingerprint of the gradients as the last backward left them."""
         self.sound = self._left
@@ -131,7 +112,7 @@ class Window(Attempt):
         `is_fresh` says that no code of the user's has run since the check.
         """
         runtime, weights = self.runtime, self.runtime.state.visible()
-        self.loss, self.batches = self._total, self._redo if self._whole else None
+        self.loss, self.batches = self._total, self._redo.batches if self._redo.is_whole else None
         if self.has_overflowed and not runtime.overflows.spoils(optimizer):
             self.drop, self.norm = None, runtime.overflows.norm_of(optimizer)  # they were another's
             norm, is_stale = self.norm, False
@@ -164,9 +145,9 @@ class Window(Attempt):
     def _note_edits(self, weights: list[Tensor]) -> None:
         """A replay could not make edited gradients again, so keep a copy if they are sound."""
         if gradients.fingerprint(weights) != self._left:
-            self._whole = self.backwards == 1 and not self.awaits_check
-            self._carried = [] if self.awaits_check else gradients.copy(weights)
-            self._redo = None if self.awaits_check else []
+            self._redo.is_whole = self.backwards == 1 and not self.awaits_check
+            self._redo.carried = [] if self.awaits_check else gradients.copy(weights)
+            self._redo.batches = None if self.awaits_check else []
 
     def _unscale(self, weights: list[Tensor]) -> None:
         if weights and self._is_scaled:
@@ -182,10 +163,10 @@ class Window(Attempt):
         surrogate = self._surrogate(graph, is_audited) if _is_plain(loss, args, kwargs) else None
         # DDP averages once for each backward, so calls that share one cannot be redone apart.
         complete = graph.complete and (runtime.ranks.size == 1 or len(calls) == 1)
-        if surrogate is not None and complete and self._redo is not None:
-            self._redo += [surrogate.micro_batch(call, for_real=True) for call in calls]
+        if surrogate is not None and complete and self._redo.batches is not None:
+            self._redo.batches += [surrogate.micro_batch(call, for_real=True) for call in calls]
         else:
-            self._redo = None
+            self._redo.batches = None
         unchecked.losses.append(loss.detach().sum() if loss.ndim else loss.detach().clone())
         unchecked.calls += calls
         unchecked.surrogates.append(surrogate)
@@ -215,14 +196,14 @@ class Window(Attempt):
     def _check(self, weights: list[Tensor], raised: Outcome | None, position: Position) -> bool:
         """Returns False if the verdict must wait for a later backward."""
         runtime = self.runtime
-        outcome = raised or self.run(lambda: self._read(self._measured()), is_audited=True)
+        outcome = raised or self.run(lambda: self._read(self._redo.measured()), is_audited=True)
         # Only its gradients can judge a loss, and DeepSpeed and FSDP keep the early ones hidden.
         may_be_hidden = position is not Position.LAST and not runtime.gradients_survive_replays
         if may_be_hidden and outcome.gradients_ok and not outcome.ok:
             return False
         if outcome.error is not None:
             outcome = self._after_error(outcome)
-        unchecked, self._unchecked = self._unchecked, _Unchecked()
+        unchecked, self._unchecked = self._unchecked, Unchecked()
         if self._all_audited and outcome.ok and not self._any_healed:
             outcome = self._conclude_audit(weights, outcome)
         else:
@@ -231,12 +212,12 @@ class Window(Attempt):
         self.note(outcome)
         earlier, self._total = self._total, self._total + outcome.loss
         if not self.is_lost and self._any_healed:
-            self.drop = self._check_weights() or self.drop
+            self.drop = confirm_promotions(self._redo) or self.drop
         with_gradients = [weight for weight in weights if weight.grad is not None]
         if not self.is_lost:
             self.drop = self._judge(unchecked, outcome, with_gradients)
             if self.drop is None and self.healed_late and not outcome.ok:
-                self._total = self.loss if self._whole else earlier + self.loss
+                self._total = self.loss if self._redo.is_whole else earlier + self.loss
         if self.is_lost:
             runtime.state.discard_gradients()
             protected = set(runtime.state.visible())
@@ -261,40 +242,10 @@ class Window(Attempt):
         if str(error).startswith("torch.utils.checkpoint: ") and not same_plan:
             self.drop = DroppedStep("skip", messages.PROMOTED_TOO_LATE)
             return failed
-        if runtime.ranks.all(self._audit.watched is None):
-            if error_kinds.is_out_of_memory(error):
-                raise error
-            return failed
-        return self._after_audited_error(failed)
-
-    def _after_audited_error(self, failed: Outcome) -> Outcome:
-        """A backward frees its graph as it goes, so only a redo of the calls can make it again."""
-        runtime, error = self.runtime, failed.error
-        assert error is not None
-        surrogate, watched = self._unchecked.surrogates[-1], self._audit.watched
-        if not runtime.ranks.all(bool(watched and surrogate and surrogate.is_usable())):
-            if error_kinds.is_out_of_memory(error):
-                raise error
-            return failed
-        assert watched is not None and surrogate is not None
-        redo = self._redo_on_all_ranks()
-        if redo is None and self.backwards == 1 and surrogate.covers_the_loss:
-            batches = [surrogate.micro_batch(call, for_real=True) for call in surrogate.calls]
-            redo = replace(
-                runtime.replay(batches, self.undo, self._measured), carried=self._carried
-            )
-        now = runtime.isolation.capture_everything()
-        try:
-            if redo is not None:
-                self._is_scaled = True
-                outcome = runtime.auditor.redo_unwatched(failed, redo, backward=True)
-                return outcome if outcome is failed else replace(outcome, loss=failed.loss)
-            if error_kinds.is_out_of_memory(error):
-                runtime.auditor.note_failure(error, runtime.ranks)
-                self.drop = UNDIAGNOSED
-            return failed
-        finally:
-            now.restore()
+        found = self._audit.after_error(failed, self._redo, self._unchecked, self.backwards == 1)
+        if isinstance(found, DroppedStep):
+            self.drop = found
+        return found if isinstance(found, Outcome) else failed
 
     def _read(self, measured: Sequence[gradients.HasGradient]) -> Outcome:
         """One host read, and one collective."""
@@ -315,11 +266,11 @@ class Window(Attempt):
         runtime, watched, scale = self.runtime, self._audit.watched, self.runtime.run.scale.value
         if watched is None or not self._audit.has_suspect(runtime.ranks):
             return outcome
-        redo, survive = self._redo_on_all_ranks(), runtime.gradients_survive_replays
+        redo, survive = self._redo.on_all_ranks(), runtime.gradients_survive_replays
         if redo is None and not survive:
             self._audit.postpone()
             return outcome
-        conclusion = self._audit.settle(runtime.replay([watched.batch], self.undo, self._measured))
+        conclusion = self._audit.settle(self._redo.of([watched.batch]))
         lost = conclusion is Conclusion.REPLAYED and not survive
         if redo is not None and (lost or conclusion is Conclusion.CURED):
             now, self._is_scaled = runtime.isolation.capture_everything(), True
@@ -331,29 +282,8 @@ class Window(Attempt):
         gradients.multiply(weights, rise if self._is_scaled else 1)
         return Outcome(outcome.loss, outcome.norm * rise)
 
-    def _redo_on_all_ranks(self) -> Replay | None:
-        counts = set(self.runtime.ranks.gather(len(self._redo or ())))
-        if not self._redo or len(counts) > 1:
-            self._redo = None
-            return None
-        replay = self.runtime.replay(self._redo, self.undo, self._measured)
-        return replace(replay, carried=self._carried)
-
-    def _measured(self) -> list[gradients.HasGradient]:
-        state, outside = self.runtime.state, self.runtime.outside_optimizers()
-        return [*state.measured(), *(outside if outside and state.visible() else ())]
-
-    def _check_weights(self) -> DroppedStep | None:
-        """A call has been healed. Announce that, unless it was the weights that had blown up."""
-        runtime, redo = self.runtime, self._redo_on_all_ranks()
-        batches = [each.from_any_state() for each in redo.batches] if redo else []
-        drop = check_weights(runtime, runtime.replay(batches, chain_undo()) if batches else None)
-        if drop is None:
-            runtime.promotions.confirm()
-        return drop
-
     def _judge(
-        self, unchecked: _Unchecked, outcome: Outcome, with_gradients: list[Tensor]
+        self, unchecked: Unchecked, outcome: Outcome, with_gradients: list[Tensor]
     ) -> DroppedStep | None:
         """Return why the step is dropped, or None if sound gradients are in place."""
         runtime = self.runtime
@@ -369,83 +299,17 @@ class Window(Attempt):
             return self.drop
         if isinstance(verdict := without_replay(runtime, outcome), DroppedStep):
             return verdict
-        drop = self._triage(unchecked, outcome)
-        if drop is not None and drop.is_overflow:
+        diagnosis = WindowTriage(self._healer, self._faults, self._redo, unchecked, outcome)
+        if diagnosis.unhealed is not None and self.backwards == len(unchecked.calls) == 1:
+            self.undo_rng = diagnosis.unhealed.undo_rng
+        if isinstance(found := diagnosis.run(), Outcome):
+            self._is_scaled, self.healed_late = True, self.healed_late or diagnosis.is_late
+            self.note(found)
+            return None
+        if found.is_overflow:
             runtime.state.discard_gradients()
             gradients.fill_with_nan(with_gradients)
-        return drop
-
-    def _triage(self, unchecked: _Unchecked, outcome: Outcome) -> DroppedStep | None:
-        """Diagnose by replay, and leave the model as the step's verdict needs it."""
-        runtime, calls, drop = self.runtime, unchecked.calls, None
-        is_forward = not math.isfinite(outcome.loss) and outcome.error is None
-        is_late = is_forward and not runtime.ranks.all(all(call.is_checked for call in calls))
-        first_run, undo_rng = runtime.isolation.capture_everything(), runtime.capture_rng()
-        unhealed = next((call for call in calls if call.drop is not None), None)
-        if unhealed is not None and self.backwards == len(calls) == 1:
-            self.undo_rng = unhealed.undo_rng
-        try:
-            self.undo()
-            drop = self._diagnose(unchecked, outcome, is_late, unhealed and unhealed.drop)
-            if drop == UNDIAGNOSED and outcome.error is None:
-                first_run.restore()
-                verdict = as_stock(runtime, outcome)
-                drop = verdict if isinstance(verdict, DroppedStep) else drop
-            return drop
-        finally:
-            is_overflow = drop is not None and drop.is_overflow
-            # What an unchecked forward left in the model may be NaN, so that is not put back.
-            undo_rng() if is_late and not is_overflow else first_run.restore()
-            if unhealed is not None and drop is not None and not is_overflow:
-                unhealed.restore()
-
-    def _diagnose(
-        self, unchecked: _Unchecked, outcome: Outcome, is_late: bool, unhealed: DroppedStep | None
-    ) -> DroppedStep | None:
-        runtime, ranks, calls = self.runtime, self.runtime.ranks, unchecked.calls
-        is_forward = not math.isfinite(outcome.loss) and outcome.error is None
-        if damage := runtime.drops.find_nonfinite_state(ranks):
-            return damage
-        if drop := ranks.first(unhealed):
-            return (
-                self._unless_only_the_scale(drop, unchecked, outcome) if drop.in_fp32_too else drop
-            )
-        redo = self._redo_on_all_ranks()
-        usable = all(each is not None and each.is_usable() for each in unchecked.surrogates)
-        can_redo = ranks.all(usable and (unchecked.is_linear or not is_forward))
-        if redo is not None and can_redo and (is_late or not is_forward):
-            drop = self._redo_batches(redo, outcome)
-            self.healed_late |= is_late and drop is None
-            return drop
-        if is_late and (drop := ranks.first(self._healer.heal_late(calls))):
-            if drop.in_fp32_too:
-                drop = self._unless_only_the_scale(drop, unchecked, outcome)
-            return drop if drop.is_overflow else self._check_weights() or drop
-        if is_forward:
-            unseen = ranks.all(not calls)
-            cause = messages.NO_CALL_SEEN if unseen else messages.IN_USER_CODE.format("loss")
-            return self._unless_only_the_scale(DroppedStep("skip", cause), unchecked, outcome)
-        last = unchecked.surrogates[-1]
-        alike = len(set(ranks.gather(last and len(last.calls)))) == 1
-        return self._faults.diagnose(outcome, last if alike else None, self.undo)
-
-    def _unless_only_the_scale(
-        self, drop: DroppedStep, unchecked: _Unchecked, outcome: Outcome
-    ) -> DroppedStep:
-        """A loss that is NaN but harmless may have met with an overflow of the scale."""
-        if outcome.error or not self._faults.is_only_the_scale(unchecked.surrogates, self.undo):
-            return drop
-        self.runtime.harmless_losses.add(self.runtime.run.step, outcome.loss)
-        self._healer.excuse(unchecked.calls)
-        return OVERFLOW
-
-    def _redo_batches(self, redo: Replay, failed: Outcome) -> DroppedStep | None:
-        verdict = triage(self.runtime, redo, failed, sequel=lambda _: ", and the batch was redone")
-        if isinstance(verdict, DroppedStep):
-            return verdict
-        self._is_scaled = True
-        self.note(verdict)
-        return None
+        return found
 
 
 def _is_plain(loss: Tensor, args: Any, kwargs: Any) -> bool:
