@@ -1,7 +1,7 @@
 """Time the check, unscale and clip of GPT-2's gradients, scaled as for fp16.
 
-No public call does that alone, so this calls what a step does. With fused AdamW the multiplication
-is the optimizer's, so the second table has its step too.
+No public call does that alone, so this calls what a step does. The second table has a fused AdamW
+step too.
 """
 
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from models import gpt2
 from timing import DEVICE, machine, seconds, show
 from torch import nn
 
-from precision_plugin.numerics import fused, gradients
+from precision_plugin.numerics import gradients
 from precision_plugin.ranks import ALONE
 
 SCALE, ROUNDS = 65536.0, 20
@@ -40,8 +40,9 @@ def factor() -> float | torch.Tensor:
     return gradients.unscale_and_clip_factor(weights, norm / SCALE, MAX_NORM, SCALE)
 
 
-def folded() -> None:
-    with fused.multiplying(optimizer, factor(), torch.device(DEVICE)):
+def ours(then_step: bool = False) -> None:
+    gradients.multiply(weights, factor())
+    if then_step:
         optimizer.step()
 
 
@@ -55,12 +56,8 @@ def compare(title: str, ways: dict[str, Callable[[], object]]) -> None:
 
 
 print(f"{machine()}; {sum(map(torch.numel, weights)):,} gradients, median of {ROUNDS}")
+compare("Check, unscale and clip", {"stock": stock, "ours": ours})
 compare(
-    "Check, unscale and clip",
-    {
-        "stock": stock,
-        "read, then multiply": lambda: gradients.multiply(weights, factor()),
-        "read, for a fused optimizer": factor,
-    },
+    "And a fused AdamW step",
+    {"stock": lambda: stock(then_step=True), "ours": lambda: ours(then_step=True)},
 )
-compare("And a fused AdamW step", {"stock": lambda: stock(then_step=True), "ours": folded})

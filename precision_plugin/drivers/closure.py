@@ -12,6 +12,7 @@ from torch import Tensor
 
 from precision_plugin import parallel
 from precision_plugin.auditing.replays import shadowed
+from precision_plugin.diagnosis import error_kinds
 from precision_plugin.diagnosis.replay import MicroBatch, Outcome, Replay, run_checked, scaled
 from precision_plugin.isolation.inputs import Inputs
 from precision_plugin.isolation.save_point import SavePoint
@@ -170,7 +171,7 @@ class ClosureStep:
         runtime, scale = self.runtime, self.runtime.run.scale.value
         with closing(audit):
             work = partial(self._run, shadowed(batch, audit, scale), check)
-            outcome = self.attempt.run(work, is_audited=True)
+            outcome = self.attempt.run(work, error_kinds.may_be_the_audits)
             if outcome.error is not None or not self._losses:
                 runtime.auditor.postpone(audit)
                 return self._redo_unwatched(outcome) if outcome.error else outcome

@@ -89,7 +89,7 @@ class ManualStep:
             for earlier_runs in itertools.count():
                 try:
                     with replaying() if earlier_runs else nullcontext():
-                        outcome = self._attempt.run(self._run_function, self._audit is not None)
+                        outcome = self._attempt.run(self._run_function, self._may_be_ours)
                 except Suspected as suspected:
                     self._settle(suspected)
                     continue
@@ -216,6 +216,13 @@ class ManualStep:
         if self._attempt.drop is not None:
             under_way.abandon(self._attempt.drop)
 
+    def _may_be_ours(self, error: Exception) -> bool:
+        """Whether an exception may come from half precision, an audit or running it again."""
+        if self._owed is not None:
+            return error_kinds.is_survivable(error)
+        is_audits = self._raised_under_audit is not None and error_kinds.is_out_of_memory(error)
+        return is_audits or error_kinds.may_be_precision(error)
+
     def _run_function(self) -> Outcome:
         self._seen = 0
         self._resume_if_caught_up()
@@ -297,8 +304,6 @@ class ManualStep:
             return Outcome()
         self._raised_under_audit = None
         if (owed := self._owed) is None:
-            if error_kinds.is_out_of_memory(error):
-                raise error
             return None
         # The first run got further than this, so it is running it again that has failed.
         if owed.ok and runtime.auditor.withdraw_cure(error, runtime.ranks):

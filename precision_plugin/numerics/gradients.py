@@ -4,6 +4,7 @@ import math
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -202,8 +203,13 @@ def on_host(parameters: Iterable[Tensor]) -> Iterator[None]:
 
 def _to_host(grad: Tensor) -> Callable[[], Tensor]:
     """A copy in any case, since DDP may have made `grad` a view of a bucket that it will reuse."""
-    device, copied = grad.device, grad.clone() if is_sharded(grad) else grad.to("cpu", copy=True)
-    return lambda: copied.to(device)
+    return partial(host_copy(grad).to, grad.device)
+
+
+def host_copy(tensor: Tensor) -> Tensor:
+    """A sharded tensor cannot leave its device, and so is copied there."""
+    tensor = tensor.detach()
+    return tensor.clone() if is_sharded(tensor) else tensor.to("cpu", copy=True)
 
 
 @torch.no_grad()

@@ -54,9 +54,12 @@ class Attempt:
         runtime = self.runtime
         return runtime.auditor.begin(None, runtime.tree.with_wrappers(), replay(), backward=True)
 
-    def run(self, work: Callable[[], Outcome], is_audited: bool = False) -> Outcome:
+    def run(
+        self,
+        work: Callable[[], Outcome],
+        replayable: Callable[[Exception], bool] = error_kinds.may_be_precision,
+    ) -> Outcome:
         """Do `work` on all ranks. An exception that is worth a replay becomes the outcome."""
-        replayable = error_kinds.may_be_the_audits if is_audited else error_kinds.may_be_precision
         return run_checked(self.runtime.tree, self.runtime.ranks, work, replayable)
 
     def note(self, outcome: Outcome) -> None:

@@ -34,6 +34,8 @@ class Call:
     """The wrapper that made the call. Gradients are averaged only if a replay goes through it."""
     drop: DroppedStep | None = None
     """Why the output is not finite, if it could not be healed."""
+    has_lost_graph: bool = False
+    """Whether the output that failed stands in for one whose graph could not be made again."""
     healed: bool = False
     is_checked: bool = True
     """False if nobody has looked at the output yet."""

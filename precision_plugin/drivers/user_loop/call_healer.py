@@ -196,7 +196,10 @@ class CallHealer:
             runtime.isolation.capture_everything().restore,
         ]
 
+        stand_in: list[Callable[[], Any]] = []
+
         def make_room() -> None:
+            stand_in.extend(map(_kept_on_host, held))
             held.clear()
             as_it_failed.clear()
 
@@ -205,9 +208,13 @@ class CallHealer:
                 chain_undo(*as_it_failed)()
                 return held[0] if held else None
             replay, outputs = call.replay_for_output(self._check_of(call))
-            if (error := replay.attempt(None).error) is not None:
-                raise error
-            return outputs[0]
+            try:
+                replay.attempt(None)
+            except Exception as error:
+                if not error_kinds.is_survivable(error):
+                    raise
+            call.has_lost_graph = not outputs
+            return outputs[0] if outputs else stand_in[0]()
 
         verdict = CallTriage(call, failed, held, make_room).run(self._check_of(call))
         if verdict.masks:
@@ -264,6 +271,18 @@ class CallHealer:
 def _as_checked(call: Call, redone: Outcome) -> Outcome:
     """A redo is always measured, though the call's output may be for the step to judge."""
     return redone if call.is_checked or redone.error else Outcome(0.0, 0.0)
+
+
+def _kept_on_host(output: Any) -> Callable[[], Any]:
+    """Return what makes an output with the same values, whose graph leads nowhere."""
+    places = iter([(each.device, each.requires_grad) for each in nested.tensors(output)])
+    values = nested.map_tensors(gradients.host_copy, output)
+
+    def put_back(value: torch.Tensor) -> torch.Tensor:
+        device, requires_grad = next(places)
+        return value.to(device).requires_grad_(requires_grad).clone()
+
+    return lambda: nested.map_tensors(put_back, values)
 
 
 def _dtypes(output: Any) -> list[torch.dtype]:

@@ -52,6 +52,11 @@ class UserLoop:
     def in_progress(self) -> bool:
         return self._window is not None and self._window.backwards > 0
 
+    @property
+    def is_dropping(self) -> bool:
+        """Whether the checks so far have found that the coming step will not be applied."""
+        return self._window is not None and self._window.drop is not None
+
     @contextmanager
     def autocast(self) -> Iterator[None]:
         if torch.is_grad_enabled():

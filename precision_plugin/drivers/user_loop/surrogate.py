@@ -19,7 +19,8 @@ from precision_plugin.diagnosis.replay import MicroBatch
 from precision_plugin.drivers.user_loop.call import Call
 from precision_plugin.drivers.user_loop.loss_graph import Gradients, LossGraph, Output
 from precision_plugin.numerics.finite import is_finite
-from precision_plugin.parallel import is_sharded, local
+from precision_plugin.numerics.gradients import host_copy
+from precision_plugin.parallel import local
 
 Autocast = Callable[[], AbstractContextManager[Any]]
 
@@ -137,8 +138,7 @@ def _differentiate(graph: LossGraph, loss: Tensor, scale: float) -> Gradients | 
 
 def _kept(gradient: Tensor) -> Tensor:
     """Copy it, since the backward may edit it. One the size of the logits waits on the host."""
-    stays = gradient.numel() == 1 or is_sharded(gradient)
-    return gradient.detach().to(gradient.device if stays else "cpu", copy=True)
+    return gradient.detach().clone() if gradient.numel() == 1 else host_copy(gradient)
 
 
 def _is_sound(found: Gradients) -> bool:

@@ -196,7 +196,9 @@ class Window(Attempt):
     def _check(self, weights: list[Tensor], raised: Outcome | None, position: Position) -> bool:
         """Returns False if the verdict must wait for a later backward."""
         runtime = self.runtime
-        outcome = raised or self.run(lambda: self._read(self._redo.measured()), is_audited=True)
+        outcome = raised or self.run(
+            lambda: self._read(self._redo.measured()), error_kinds.may_be_the_audits
+        )
         # Only its gradients can judge a loss, and DeepSpeed and FSDP keep the early ones hidden.
         may_be_hidden = position is not Position.LAST and not runtime.gradients_survive_replays
         if may_be_hidden and outcome.gradients_ok and not outcome.ok:
@@ -254,6 +256,7 @@ class Window(Attempt):
             unchecked.error = None
             raise error
         loss, norm = gradients.read(ALONE, unchecked.losses, measured)
+        norm = math.nan if any(call.has_lost_graph for call in unchecked.calls) else norm
         norm *= 1 if self._is_scaled else runtime.run.scale.value
         loss, squares, healed, audited = runtime.ranks.all_reduce_sum(
             loss, norm * norm, bool(runtime.promotions.provisional), bool(self._audit.watched)

@@ -22,6 +22,8 @@ from precision_plugin.ranks import ALONE
 from precision_plugin.runtime.dtype_selection import DtypeSelection
 
 _LOG_EVERY = 50
+_BEFORE_ERROR_IF_NONFINITE = 5
+"""How many parameters of `Fabric.clip_gradients` come before that one."""
 
 
 def attach_to_fabric(namespace: compat.Namespace, fabric: Any, adapter: LightningAdapter) -> None:
@@ -132,7 +134,11 @@ class FabricPrecision:
         return ready
 
     def _clip(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return self._registry.loop.clip(original, *args, **kwargs)
+        loop = self._registry.loop
+        loop.check()
+        if loop.is_dropping:  # by default Fabric would end the run at gradients that nobody uses
+            args, kwargs = args[:_BEFORE_ERROR_IF_NONFINITE], kwargs | {"error_if_nonfinite": False}
+        return loop.clip(original, *args, **kwargs)
 
     def _save(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """Fabric requires every rank to call this."""
