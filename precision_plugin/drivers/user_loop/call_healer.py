@@ -1,7 +1,7 @@
 """Make one model call, and heal it before its output is returned."""
 
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from precision_plugin.drivers.user_loop.call_triage import CallTriage
 from precision_plugin.drivers.user_loop.output_check import OutputCheck
 from precision_plugin.isolation.inputs import InplaceEditTracker, Inputs
 from precision_plugin.isolation.undo import chain_undo, unless_drawn_from
+from precision_plugin.numerics import gradients
 from precision_plugin.numerics.finite import is_finite
 from precision_plugin.ranks import ALONE
 from precision_plugin.recovery.dropped_step import DroppedStep
