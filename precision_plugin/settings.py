@@ -79,6 +79,8 @@ class Settings:
     """Not a setting: the framework's dtype, which "auto" takes unless it is known to break here."""
     alone: bool = False
     """Not a setting: the framework runs this in one process, whatever process group there is."""
+    scale_factors: tuple[float, float] = (2.0, 0.5)
+    """Not a setting: the growth and back-off that the framework's scaler was given."""
     source: str = ""
     """Not a setting: where the settings came from."""
 

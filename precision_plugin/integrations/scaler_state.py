@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from precision_plugin.numerics.loss_scale import FACTOR
 from precision_plugin.runtime.runtime import Runtime
 
 
@@ -13,8 +12,8 @@ def to_stock(runtime: Runtime) -> dict[str, Any]:
     scaled = runtime.regions.dtype == torch.float16
     return {
         "scale": runtime.run.scale.value if scaled else runtime.settings.init_scale,
-        "growth_factor": FACTOR,
-        "backoff_factor": 1 / FACTOR,
+        "growth_factor": runtime.settings.scale_factors[0],
+        "backoff_factor": runtime.settings.scale_factors[1],
         "growth_interval": runtime.settings.growth_interval,
         "_growth_tracker": runtime.run.scale.good_steps,
     }

@@ -4,6 +4,7 @@ The scale moves as GradScaler's does. A fault in the backward looks like an over
 first, so the state also tells when the scale has fallen too far for that to be believed.
 """
 
+import math
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -16,7 +17,6 @@ LARGE_FALL = 16.0
 """A healthy run's gradients seldom grow this much between two doublings of the scale."""
 
 _HOPELESS_FALL = LARGE_FALL**2
-_CEILING = torch.finfo(torch.float32).max
 _LOWEST = 2.0**-24
 """The least number that fp16 can hold."""
 
@@ -63,7 +63,7 @@ class LossScale:
             return False
         return self.value > self.lowest
 
-    def after_good_step(self, value: float | None = None) -> Self:
+    def after_good_step(self, factor: float = FACTOR, value: float | None = None) -> Self:
         """`value` is the next one, if a framework's own scaler chooses it."""
         if self.growth_interval is None:
             return self
@@ -71,13 +71,14 @@ class LossScale:
         if value is None:
             value = self.value
             if good_steps >= self.growth_interval:
-                value, good_steps = value * FACTOR if value * FACTOR <= _CEILING else value, 0
+                grown, good_steps = _in_fp32(value * factor), 0
+                value = grown if grown < math.inf else value
         worked = self.value if value > self.value else max(self.value, self.worked or 0)
         # `replace` is too slow for every step.
         return type(self)(value, self.growth_interval, good_steps, self.floor, self.lowest, worked)
 
-    def after_overflow(self, value: float | None = None) -> Self:
-        value = self.value / FACTOR if value is None else value
+    def after_overflow(self, factor: float = 1 / FACTOR, value: float | None = None) -> Self:
+        value = _in_fp32(self.value * factor) if value is None else value
         return replace(self, value=max(value, self.lowest), good_steps=0)
 
     def at(self, value: float, good_steps: int = 0) -> Self:
@@ -114,3 +115,8 @@ class LossScale:
         while value > last:
             values.append(value := max(value / LARGE_FALL, last))
         return values
+
+
+def _in_fp32(value: float) -> float:
+    """GradScaler keeps its scale in an fp32 tensor."""
+    return torch.tensor(value, dtype=torch.float32, device="cpu").item()

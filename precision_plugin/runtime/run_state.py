@@ -78,9 +78,11 @@ class RunState:
         """Call where stock calls `GradScaler.update`: once for each step of an optimizer."""
         if (scale := self._scale).is_dynamic:
             value = self._next_scale(overflowed) if self._next_scale else None
-            self._scale = (
-                scale.after_overflow(value) if overflowed else scale.after_good_step(value)
-            )
+            growth, backoff = self._settings.scale_factors
+            if overflowed:
+                self._scale = scale.after_overflow(backoff, value)
+            else:
+                self._scale = scale.after_good_step(growth, value)
 
     def count_applied(self) -> None:
         if self._budgets.note_applied(self._settings.snapshot_every):

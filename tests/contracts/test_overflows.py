@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from accelerate import GradScalerKwargs
 from torch import nn
 
 from precision_plugin import Guard, RecoveryError, protect
@@ -172,6 +173,23 @@ def test_only_the_optimizer_that_overflowed_stands_still(order):
     assert not torch.equal(models[0].head.weight, build().head.weight)
     assert_same(models[1], build())
     assert guard.loss_scale == 128
+
+
+def test_accelerates_own_factors_move_the_scale():
+    options = {"init_scale": 2**20, "growth_factor": 3, "backoff_factor": 0.3, "growth_interval": 2}
+    accelerator = ways.make_accelerator(kwargs_handlers=[GradScalerKwargs(**options)])
+    guard, scaler = protect(accelerator, dtype="fp16"), torch.amp.GradScaler(DEVICE, **options)
+    stock, model = build(), accelerator.prepare(build())
+    theirs, ours = sgd(stock), accelerator.prepare(sgd(model))
+    for batch in batches(12):
+        with torch.autocast(DEVICE, torch.float16):
+            loss = stock(batch)
+        scaler.scale(loss).backward()
+        scaler.step(theirs), scaler.update(), theirs.zero_grad()
+        accelerator.backward(model(batch))
+        ours.step(), ours.zero_grad()
+        assert guard.loss_scale == scaler.get_scale()
+    assert_same(model, stock)
 
 
 def test_a_bare_optimizer_is_not_given_an_overflow():

@@ -51,6 +51,9 @@ def protect_accelerator(
         handler = accelerator.scaler_handler
         defaults = {name: getattr(handler, name) for name in _SCALER_OPTIONS} if handler else {}
         settings = config.resolve(keywords, launch_block, compat.given_dtype(accelerator), defaults)
+        if handler:
+            factors = handler.growth_factor, handler.backoff_factor
+            settings = replace(settings, scale_factors=factors)
         alone = accelerator.num_processes == 1 and process_rank() is not None
         registry = ModelRegistry(replace(settings, alone=alone), accelerator.device)
         with registry.patches.undone_on_error():
