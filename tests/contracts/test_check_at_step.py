@@ -76,11 +76,11 @@ def test_an_overflow_is_healed_at_the_step_and_loses_no_batch(train, index):
 
 
 @every_entry_point
-def test_a_scale_that_is_too_high_loses_no_batch(train):
-    model, reference = build(), build()
-    guard = train(model, sgd(model), batches(6), accumulate=2, **STEP | {"init_scale": 2**24})
+def test_a_scale_that_is_too_high_costs_the_steps_that_it_costs_stock(train):
+    model, stock, options = build(), build(), {"accumulate": 2, "init_scale": 2**19}
+    guard = train(model, sgd(model), batches(16), **STEP | options)
     assert set(actions(guard)) == {"rescale"}
-    assert_same(model, train_stock(reference, sgd(reference), batches(6), accumulate=2), 2e-3)
+    assert_same(model, train_stock(stock, sgd(stock), batches(16), torch.float16, **options))
 
 
 @every_entry_point

@@ -117,7 +117,7 @@ def test_a_backward_fault_is_traced_to_its_line(train):
         return x + ((x * 1e-5) ** 2).sqrt().to(x.dtype)
 
     model = build(middle=Apply(faint))
-    guard = train(Compiler()(model), sgd(model), batches(3), audit=False, **FP16)
+    guard = train(Compiler()(model), sgd(model), batches(10), audit=False, **FP16)
     assert promoted(guard) == ["middle"]
     assert "sqrt" in line_of(only(guard, "promote"), __file__)
 

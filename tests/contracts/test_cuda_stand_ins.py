@@ -142,7 +142,9 @@ class NumpyGain(torch.autograd.Function):
 
 @pytest.mark.parametrize("gains", [(1e6, 1), (1, 1e12)], ids=["forward", "backward"])
 def test_a_kernel_that_bypasses_the_trace_is_found_at_its_boundary(gains):
-    guard, result = one_step(build(middle=Apply(lambda x: NumpyGain.apply(x, *gains))))
+    guard, result = one_step(
+        build(middle=Apply(lambda x: NumpyGain.apply(x, *gains))), min_scale=16
+    )
     assert (result.applied, guard.promoted) == (True, ["middle"])
 
 

@@ -36,7 +36,7 @@ from tests.helpers.kit import (
 
 def first_step_of(case):
     model = case.build().to(DEVICE)
-    return one_step(model, to_device(case.batches()[0]), dtype=case.DTYPE)[0]
+    return one_step(model, to_device(case.batches()[0]), dtype=case.DTYPE, min_scale=16)[0]
 
 
 def test_the_message_names_module_op_line_size_and_entry():
@@ -129,7 +129,9 @@ def test_activation_checkpointing_changes_nothing(case, reentrant):
         if checkpointed:
             inner = model.get_submodule(case.CULPRIT)
             model.add_module(case.CULPRIT, Checkpointed(inner, reentrant))
-        guard = Guard(model, sgd(model, 1e-6), dtype="fp16", init_scale=16, audit=False)
+        guard = Guard(
+            model, sgd(model, 1e-6), dtype="fp16", init_scale=16, min_scale=16, audit=False
+        )
         assert all(guard.step(model, b).applied for b in to_device(case.batches()[:3]))
         return list(model.parameters()), guard.promoted
 
@@ -193,10 +195,11 @@ def test_a_fault_that_does_not_come_back_proves_nothing():
     assert "did not come back" in only(guard, "skip").message
 
 
-def test_a_replay_that_runs_out_of_memory_ends_in_a_skip():
+def test_a_replay_that_runs_out_of_memory_ends_as_in_stock():
     def hungry(x):
         return x + torch.empty(2**50 if x.dtype == torch.float else 0, device=x.device)[:0].sum()
 
     guard, result = one_step(build(gain=LOUD, middle=Apply(hungry)))
     assert (result.applied, guard.promoted) == (False, [])
-    assert "out of memory" in only(guard, "skip").message
+    assert "out of memory" in only(guard, "failure").message
+    assert guard.loss_scale == 8

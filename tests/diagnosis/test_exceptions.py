@@ -109,7 +109,7 @@ def test_the_users_own_takes_as_few_replays_as_show_that(train, error, runs):
     model = build(middle=Raises())
     calls = counted(model)
     with pytest.raises(type(error)) as caught:
-        train(model, sgd(model), batches(1), **FP16)
+        train(model, sgd(model), batches(1), audit=False, **FP16)
     assert (caught.value, next(calls), model.middle.reached) == (error, runs, True)
 
 

@@ -75,7 +75,7 @@ def test_a_run_of_bad_batches_leaves_the_scale_alone():
 def test_the_scale_stops_at_its_floor():
     model = build()
     guard = Guard(model, sgd(model), dtype="fp16", init_scale=2.0**24, min_scale=2.0**22)
-    assert guard.step(model, batches(1)[0]).applied
+    assert [guard.step(model, batch).applied for batch in batches(3)] == [False, False, True]
     assert guard.loss_scale >= 2.0**22
     assert "head" in guard.promoted
 
@@ -106,12 +106,14 @@ def test_tied_half_weights_stay_tied():
     assert_same(model, stock)
 
 
-@pytest.mark.parametrize("init_scale", [256, 2.0**30])
-def test_sparse_gradients_are_checked_unscaled_and_clipped(init_scale):
+@pytest.mark.parametrize("overflows", [False, True])
+def test_sparse_gradients_are_checked_unscaled_and_clipped(overflows):
     dense, model = build(Tied, sparse=True), build(Tied, sparse=True)
     dense.embed.sparse = False
     train_stock(dense, sgd(dense, 1), tokens(4), accumulate=2, clip=0.1)
-    guard = Guard(model, sgd(model, 1), max_grad_norm=0.1, dtype="fp16", init_scale=init_scale)
+    guard = Guard(model, sgd(model, 1), max_grad_norm=0.1, dtype="fp16", init_scale=256)
+    if overflows:
+        assert not guard.step(lambda batch: model(batch) * 1e6, tokens(1)[0]).applied
     guard.step(model, *tokens(4)[:2])
     guard.step(model, *tokens(4)[2:])
     assert_same(model, dense, tolerance=1e-3)

@@ -113,16 +113,16 @@ def test_a_scale_overflow_halves_and_drops_as_stock_does():
     assert_same(model, stock)
 
 
-def test_a_backward_fault_is_traced_on_the_next_step_and_the_scale_is_put_back():
+def test_a_backward_fault_is_traced_at_the_floor_and_the_scale_is_put_back():
     model = atan2_backward.build().to(DEVICE)
     phase = nn.Sequential()
     phase.filter, phase.phase = model.filter, model.phase
     guard = Guard(phase, sgd(phase, 1e-4), dtype="fp16", init_scale=16, audit=False)
     applied = [
         step(guard, phase, {"x": x, "y": y}, lambda a, b: 1 - (a - b).cos().mean()).applied
-        for x, y in to_device(atan2_backward.batches()[:6])
+        for x, y in to_device(atan2_backward.batches()[:8])
     ]
-    assert applied == [False, False, True, True, True, True]
+    assert applied == [False] * 5 + [True] * 3
     assert (guard.promoted, guard.loss_scale) == (["phase"], 16)
 
 
@@ -161,7 +161,7 @@ def test_gradients_that_the_user_edits_survive_a_redo():
     data = batches(2)
     data[1]["y"] *= 1e3
     reference, model = build(), build()
-    guard = Guard(model, sgd(model, 1e-4), **FP16)
+    guard = Guard(model, sgd(model, 1e-4), dtype="fp16", init_scale=256, min_scale=256)
     for batch in data:
         reference(batch).backward()
         with guard.autocast():
@@ -171,7 +171,7 @@ def test_gradients_that_the_user_edits_survive_a_redo():
             each.head.bias.grad *= 100
     sgd(reference, 1e-4).step()
     assert guard.step().applied
-    assert actions(guard) == ["rescale"]
+    assert set(actions(guard)) == {"promote"}
     assert_same(model, reference, tolerance=5e-3)
 
 

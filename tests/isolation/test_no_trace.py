@@ -214,7 +214,7 @@ def test_is_replaying_tells_every_later_run_from_the_first(train):
         return x
 
     model = build(middle=Apply(look))
-    train(model, sgd(model), batches(3), dtype="fp16", init_scale=2.0**20)
+    train(model, sgd(model), batches(3), dtype="fp16", init_scale=2.0**20, min_scale=2.0**20)
     assert (forward.count(False), any(forward), any(elsewhere)) == (3, True, False)
     assert all(was == now for was, now in backward)
     assert not is_replaying()

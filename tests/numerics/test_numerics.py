@@ -7,20 +7,20 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from precision_plugin.diagnosis.falling_scale import highest_finite
 from precision_plugin.diagnosis.replay import Outcome
 from precision_plugin.numerics import gradients
 from precision_plugin.numerics.finite import non_finite
 from precision_plugin.numerics.loss_scale import LossScale
 from precision_plugin.ranks import ALONE
-from precision_plugin.runtime.triage import _highest_finite
 from tests.helpers.kit import DEVICE
 
 rows = st.lists(st.lists(st.floats(width=32), max_size=40), min_size=1, max_size=3)
 
 
 @given(st.lists(st.booleans(), max_size=30), st.integers(1, 4))
-def test_above_its_floor_the_scale_moves_as_gradscalers_does(overflows, interval):
-    ours = LossScale(2.0**40, 1, interval)
+def test_the_scale_moves_as_gradscalers_does(overflows, interval):
+    ours = LossScale.dynamic(2.0**40, interval, None)
     stock = torch.amp.GradScaler("cpu", 2.0**40, growth_interval=interval)
     weight = torch.zeros((), requires_grad=True)
     optimizer = torch.optim.SGD([weight])
@@ -29,12 +29,12 @@ def test_above_its_floor_the_scale_moves_as_gradscalers_does(overflows, interval
         stock.scale(weight * (math.inf if overflow else 0)).backward()
         stock.step(optimizer)
         stock.update()
-        ours = ours.at(ours.lower_values()[0]) if overflow else ours.after_good_step()
+        ours = ours.after_overflow() if overflow else ours.after_good_step()
         assert ours.value == stock.get_scale()
 
 
 def test_the_scale_never_grows_to_infinity():
-    assert LossScale(2.0**127, 1, 1).after_good_step().value == 2.0**127
+    assert LossScale(2.0**127, 1).after_good_step().value == 2.0**127
 
 
 @given(st.integers(0, 40), st.integers(-1, 40))
@@ -45,7 +45,7 @@ def test_the_search_ends_on_the_highest_finite_scale(start, limit):
         tried.append(scale)
         return Outcome(0, 0 if scale <= 2.0**limit else math.inf)
 
-    found = _highest_finite(LossScale(2.0**start, 1, 1).lower_values(), attempt)
+    found = highest_finite(LossScale(2.0**start, 1).lower_values(), attempt)
     if start == 0 or limit < 0:
         assert found is None
     else:

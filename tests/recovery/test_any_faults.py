@@ -56,12 +56,12 @@ class Faults(RuleBasedStateMachine):
 
     def meet(self, batch):
         """A step is applied only to finite weights, and one that is dropped leaves them finite."""
-        was_finite = finite(list(self.model.parameters()))
+        was_finite, earlier = finite(list(self.model.parameters())), len(self.guard.incidents)
         try:
             applied = self.step(self.guard, self.model, batch).applied
         except RecoveryError:
             applied = False
-        rolled_back = "rollback" in [each.action for each in self.guard.incidents[-2:]]
+        rolled_back = "rollback" in [each.action for each in self.guard.incidents[earlier:]]
         assert was_finite or rolled_back
         assert applied or finite(self.model.state_dict())
 

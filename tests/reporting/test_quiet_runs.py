@@ -25,8 +25,8 @@ def files(folder):
 def test_a_healthy_run_with_no_logger_writes_no_file(train, tmp_path, caplog):
     caplog.set_level(logging.INFO, "precision_plugin")
     model = build()
-    guard = train(model, sgd(model), batches(3), dtype="fp16", init_scale=2**24)
-    assert (actions(guard), files(tmp_path)) == (["rescale"], [])
+    guard = train(model, sgd(model), batches(3), dtype="fp16", init_scale=2**17)
+    assert (set(actions(guard)), files(tmp_path)) == ({"rescale"}, [])
     assert "After 3 steps" in caplog.text
     assert "precision-plugin report" not in caplog.text
 

@@ -80,7 +80,7 @@ def test_the_pasted_settings_start_a_run_that_needs_no_promotion():
     plugin = eval(Page(STORED).snippet, {"SafeMixedPrecision": SafeMixedPrecision})
     model = build(gain=LOUD)
     make_trainer(precision=plugin).fit(Task(model, sgd(model)), loader(batches(2)))
-    assert actions(plugin.guard) == ["rescale"]
+    assert set(actions(plugin.guard)) == {"rescale"}
     assert plugin._settings.exclude == ("LayerNorm", "model.hot")
 
 

@@ -46,9 +46,9 @@ def test_fields_that_differ_by_a_digit_are_different_causes(caplog):
 
 def test_a_healthy_run_says_nothing_above_info(caplog, tmp_path):
     caplog.set_level(logging.INFO, "precision_plugin")
-    trained(batches(5), init_scale=2**24, log_dir=tmp_path).close()
+    trained(batches(5), init_scale=2**17, log_dir=tmp_path).close()
     assert {record.levelno for record in caplog.records} == {logging.INFO}
-    assert summaries(caplog)[0].startswith("After 5 steps: 1 rescale.")
+    assert summaries(caplog)[0].startswith("After 5 steps: 2 rescales.")
 
 
 def test_the_summary_comes_once_and_its_exclude_list_works(caplog):

@@ -47,6 +47,8 @@ class WindowTriage:
         runtime, verdict = self._runtime, None
         first_run, undo_rng = runtime.isolation.capture_everything(), runtime.capture_rng()
         try:
+            if self.unhealed is not None:
+                self.unhealed.restore()
             self._redo.rewind()
             verdict = self._diagnose()
             if verdict == UNDIAGNOSED and self._failed.error is None:
