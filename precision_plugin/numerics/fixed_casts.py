@@ -1,5 +1,7 @@
 """Override a module's own `.half()` and inner autocast."""
 
+import sys
+import traceback
 from typing import Any
 
 import torch
@@ -18,6 +20,8 @@ class NoHalfCasts(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func is Tensor.to and _is_loading_a_weight():
+            return func(*args, **kwargs)
         if func in (Tensor.half, Tensor.bfloat16):
             func = Tensor.float
         elif isinstance(next(iter(args), None), Tensor) and func is not Tensor.view:
@@ -28,6 +32,14 @@ class NoHalfCasts(TorchFunctionMode):
             return func(*args, **kwargs)
         with torch.autocast(self._device_type, enabled=False):
             return func(*args, **kwargs)
+
+
+def _is_loading_a_weight() -> bool:
+    """Accelerate's offloading casts a weight to the dtype that it is stored in, which must stay."""
+    if torch.compiler.is_compiling():
+        return False
+    frames = traceback.walk_stack(sys._getframe())
+    return any(frame.f_code.co_name == "set_module_tensor_to_device" for frame, _ in frames)
 
 
 def _widened(value: Any) -> Any:
