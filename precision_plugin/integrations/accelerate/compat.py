@@ -64,9 +64,20 @@ def set_scaler(optimizer: Any, scaler: Any) -> None:
 
 def note_skipped(accelerator: Any, optimizer: Any) -> None:
     """Accelerate takes a step for applied once `optimizer.step` has been entered."""
+    _set_step_called(accelerator, optimizer, False)
+
+
+def note_overflow(accelerator: Any, optimizer: Any) -> None:
+    """GradScaler has a fused optimizer drop the step itself, so stock's scheduler moves on."""
+    if getattr(optimizer, "_step_supports_amp_scaling", False):
+        optimizer._opt_called = True  # or the scheduler would warn that it came first
+        _set_step_called(accelerator, optimizer, True)
+
+
+def _set_step_called(accelerator: Any, optimizer: Any, called: bool) -> None:
     for prepared in accelerator._optimizers:
         if prepared.optimizer is optimizer:
-            prepared._accelerate_step_called = False
+            prepared._accelerate_step_called = called
 
 
 def has_stock_autocast(model: Any) -> bool:

@@ -22,7 +22,9 @@ class Scaler:
 
     def step(self, optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> None:
         if closure is None:
-            self._loop.step(optimizer.step, optimizer=optimizer)
+            applied = self._loop.step(optimizer.step, optimizer=optimizer).applied
+            if not (applied or self._loop.runtime.run.last_was_undone):
+                compat.note_overflow(self._accelerator, optimizer)
         elif not self._loop.step_with_closure(optimizer.step, closure, optimizer).applied:
             compat.note_skipped(self._accelerator, optimizer)
 

@@ -118,6 +118,24 @@ def test_a_skip_shows_and_holds_the_scheduler_back_with_fused_adam(dtype):
     assert (skipped, scheduler.get_last_lr()) == ([False, True, False], [0.0025])
 
 
+@pytest.mark.parametrize("fused", [False, True])
+def test_an_overflow_holds_the_scheduler_back_where_it_does_in_stock(fused):
+    def run(protected):
+        accelerator, model = make_accelerator(mixed_precision="fp16"), build()
+        accelerator.native_amp, accelerator.scaler = True, torch.amp.GradScaler(DEVICE, 2.0**19)
+        if protected:
+            protect(accelerator, init_scale=2.0**19)
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer := adam(model, fused=fused), 1, 0.5)
+        model, optimizer, scheduler = accelerator.prepare(model, optimizer, scheduler)
+        for batch in batches(8):
+            train(accelerator, model, optimizer, [batch])
+            scheduler.step()
+        assert accelerator.scaler.get_scale() < 2.0**19
+        return model
+
+    assert_same(run(True), run(False))
+
+
 def test_two_optimizers_share_one_backward_and_one_clip():
     accelerator, model, stock = make_accelerator(), build(), build()
     protect(accelerator, **FP16)
