@@ -23,7 +23,7 @@ from precision_plugin.drivers.unwinding import (
     capture_requires_grad,
 )
 from precision_plugin.isolation.inputs import Inputs
-from precision_plugin.isolation.replaying import replaying
+from precision_plugin.isolation.replaying import catch_up, replaying
 from precision_plugin.isolation.undo import Undo, chain_undo
 from precision_plugin.numerics import gradients
 from precision_plugin.recovery.dropped_step import DroppedStep
@@ -124,6 +124,7 @@ class ManualStep:
             outcome = Outcome(*gradients.read(runtime.ranks, [loss.detach().sum()], weights))
             if self.live:
                 self._check(outcome)
+                catch_up()
             gradients.multiply(weights, 1 / scale)
         except BaseException:
             runtime.state.discard_gradients()

@@ -42,6 +42,11 @@ def replaying() -> Iterator[None]:
         _set(before)
 
 
+def catch_up() -> None:
+    """The rest of any `replaying()` block is code that the first run never reached."""
+    _set(False)
+
+
 def _set(value: bool) -> None:
     _thread.replaying = value
     if value or not hasattr(torch._C, "_remove_obj_from_tls"):

@@ -8,7 +8,7 @@ import lightning as L
 import pytest
 import torch
 
-from precision_plugin import Guard, SafeMixedPrecision, SettingsError, protect
+from precision_plugin import Guard, SafeMixedPrecision, SettingsError, is_replaying, protect
 from tests.helpers import entry_points
 from tests.helpers.entry_points import (
     ManualTask,
@@ -22,6 +22,7 @@ from tests.helpers.entry_points import (
 from tests.helpers.kit import (
     DEVICE,
     LOUD,
+    Predictor,
     actions,
     adam,
     assert_same,
@@ -229,3 +230,22 @@ for guard in guards:
     patched()
 """
     assert run_python("-c", script).stdout.split() == ["False", "True", "False"]
+
+
+def test_fabric_takes_the_fp64_inputs_that_stock_takes():
+    def output(precision):
+        fabric = L.Fabric(accelerator=DEVICE, devices=1, precision=precision)
+        return fabric.setup(build(Predictor))(batches(1)[0]["x"].double())
+
+    assert output(SafeMixedPrecision("bf16")).equal(output("bf16-mixed"))
+
+
+def test_a_manual_step_that_is_run_again_is_a_first_run_from_where_it_failed():
+    class Counting(ManualTask):
+        def training_step(self, batch, index):
+            super().training_step(batch, index)
+            reached.extend([] if is_replaying() else [index])
+
+    reached, model, plugin = [], build(gain=LOUD), fp16()
+    make_trainer(precision=plugin).fit(Counting(model, sgd(model)), loader(batches(3)))
+    assert (actions(plugin.guard), reached) == (["promote"], [0, 1, 2])

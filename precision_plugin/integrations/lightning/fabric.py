@@ -84,7 +84,10 @@ class FabricPrecision:
         return self._stock.module_init_context()
 
     def convert_input(self, data: Any) -> Any:
-        return self._stock.convert_input(data)
+        """Stock's cast to half is left out: nothing could bring back what it rounds away."""
+        if self._adapter.settings.as_found:
+            return self._stock.convert_input(data)
+        return cast(data, (torch.float64,), torch.float32)  # which autocast would leave as it is
 
     def forward_context(self) -> AbstractContextManager[Any]:
         if self._started is not None:
@@ -96,10 +99,9 @@ class FabricPrecision:
         return autocast(device.type, DtypeSelection(self._adapter.settings, [device], ALONE).dtype)
 
     def convert_output(self, data: Any) -> Any:
-        """As stock Fabric does. Its cast of the inputs to half is left out: it only loses range."""
         if self._adapter.settings.as_found:
             return self._stock.convert_output(data)
-        return cast(data, HALF, torch.get_default_dtype())
+        return cast(data, (*HALF, torch.float64), torch.get_default_dtype())
 
     def backward(self, tensor: Tensor, model: Any, *args: Any, **kwargs: Any) -> None:
         self.guard.backward(tensor, *args, **kwargs)
