@@ -11,6 +11,7 @@ asks for the buffer and has nowhere to use it.
 """
 
 import functools
+import logging
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -47,7 +48,15 @@ def _put_back(device: torch.device, state: Tensor, saved: Tensor) -> None:
 
 
 def _live_buffer(device: torch.device) -> Tensor | None:
-    """Return the buffer, which is seeded first if it is stale. None if cuDNN is not in use."""
+    """Return the buffer, which is seeded first if it is stale. None if it cannot be had."""
+    try:
+        return _find_buffer(device)
+    except Exception:  # this runs in healthy steps, which need no buffer
+        logging.getLogger("precision_plugin").debug("No cuDNN dropout state", exc_info=True)
+        return None
+
+
+def _find_buffer(device: torch.device) -> Tensor | None:
     with (
         _disable_current_modes(),
         torch.inference_mode(False),

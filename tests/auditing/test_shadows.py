@@ -10,6 +10,7 @@ from torch import nn
 from precision_plugin import audit
 from precision_plugin.auditing import attention, op_kinds
 from precision_plugin.auditing.distance import Readings
+from precision_plugin.auditing.fused_rnn import shadow_rnn_backward
 from precision_plugin.auditing.quick_products import QuickHalfProducts
 from precision_plugin.auditing.shadow_pass import ShadowPass
 from precision_plugin.auditing.shadows import restart_if_overwritten
@@ -102,6 +103,20 @@ def test_attention_with_its_own_dropout_is_compared_without():
     rounded = F.scaled_dot_product_attention(*(each.float() for each in real.values()))
     expected = F.scaled_dot_product_attention(*exact.values()) - rounded
     torch.testing.assert_close(shadow - dropped, expected, atol=1e-3, rtol=0)
+
+
+def test_gradients_that_vanish_in_a_fused_rnn_are_in_its_shadow():
+    def backward(grad_output, reserve, **_):
+        """As cuDNN's: linear, in fp16, with the weights' gradients in one buffer."""
+        reserve.zero_()
+        return grad_output / 4, None, None, list((grad_output.repeat(2) * 3).chunk(2))
+
+    exact, reserve = torch.linspace(1, 2, 8) * 1e-9, torch.ones(1)
+    named = {"grad_output": exact.half(), "grad_hy": None, "grad_cy": None, "reserve": reserve}
+    shadows = shadow_rnn_backward(backward, named | {"output": exact.half()}, lambda _: exact)
+    expected = [exact / 4, None, None, exact.repeat(2) * 3]
+    torch.testing.assert_close(shadows, expected, atol=0, rtol=2e-3)
+    assert (named["grad_output"].any(), reserve.item()) == (False, 1)
 
 
 def overwrite_unseen(tensor):

@@ -100,6 +100,8 @@ def test_the_shadows_of_each_back_end_equal_a_run_in_fp32(back_end, queries, opt
 def test_the_padding_of_a_logsumexp_is_not_blamed_for_a_fault_in_an_unseen_kernel():
     model = build(Attention, "EFFICIENT_ATTENTION")
     model.out = nn.Sequential(model.out, Apply(lambda x: NumpyGain.apply(x, 1, 1e12)))
-    guard, result = one_step(model, torch.randn(4, LENGTH, 128, device="cuda"), audit=False)
+    guard, result = one_step(
+        model, torch.randn(4, LENGTH, 128, device="cuda"), audit=False, min_scale=16
+    )
     assert (result.applied, guard.promoted) == (True, ["out.1"])
     assert "attention" not in only(guard, "promote").message

@@ -5,9 +5,10 @@ import torch
 from torch import nn
 
 from precision_plugin import Guard
+from precision_plugin.isolation import rnn_dropout
 from tests.helpers.kit import actions, assert_same, build, by_closure, by_own_loop, sgd, train_stock
 
-pytestmark = pytest.mark.not_simulated("cuDNN")
+needs_cudnn = pytest.mark.not_simulated("cuDNN")
 
 
 class Recurrent(nn.Module):
@@ -29,7 +30,9 @@ def sequences(count):
 
 
 @pytest.mark.parametrize("step", [by_closure, by_own_loop])
-@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+@pytest.mark.parametrize(
+    "kind", [nn.RNN, *(pytest.param(each, marks=needs_cudnn) for each in (nn.LSTM, nn.GRU))]
+)
 def test_a_healthy_rnn_with_dropout_has_the_bits_of_stock(kind, step):
     stock = build(Recurrent, kind, dropout=0.3)
     train_stock(stock, sgd(stock), sequences(5), torch.bfloat16)
@@ -41,6 +44,15 @@ def test_a_healthy_rnn_with_dropout_has_the_bits_of_stock(kind, step):
     assert_same(model, stock)
 
 
+def test_a_failed_search_for_the_dropout_state_leaves_the_run_as_stock(monkeypatch):
+    def no_room(device):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr(rnn_dropout, "_one_layer", no_room)
+    test_a_healthy_rnn_with_dropout_has_the_bits_of_stock(nn.RNN, by_closure)
+
+
+@needs_cudnn
 @pytest.mark.parametrize("step", [by_closure, by_own_loop])
 @pytest.mark.parametrize("faulty", [0, 2])
 def test_a_replay_draws_the_masks_of_its_attempt_and_later_steps_those_of_stock(faulty, step):
@@ -62,6 +74,7 @@ def test_a_replay_draws_the_masks_of_its_attempt_and_later_steps_those_of_stock(
         torch.testing.assert_close(seen[-1], stock.seen[index], atol=2e-3, rtol=0)
 
 
+@needs_cudnn
 def test_gradients_that_vanish_in_an_lstm_under_bf16_are_restored():
     def gradient(model):
         return torch.cat([weight.grad.flatten() for weight in model.rnn.parameters()])
