@@ -20,7 +20,12 @@ from typing import NamedTuple
 
 from precision_plugin.diagnosis.replay import Replay
 from precision_plugin.isolation.undo import Undo
-from precision_plugin.recovery.divergence import DivergenceTest, learning_rate_of, margins_needed
+from precision_plugin.recovery.divergence import (
+    DivergenceTest,
+    Verdict,
+    learning_rate_of,
+    margins_needed,
+)
 from precision_plugin.recovery.dropped_step import DroppedStep
 from precision_plugin.recovery.loss_monitor import LossMonitor
 from precision_plugin.recovery.loss_rise import Baseline, LossRise
@@ -67,6 +72,7 @@ class _Loss:
         self.first: float | None = None
         """That of the untrained model, or of the weights that were loaded or accepted."""
         self.rise: LossRise | None = None
+        self.verdict: Verdict | None = None
 
     def see(self, step: int, loss: float, baseline: Baseline | None) -> LossRise | None:
         """Return the rise that this step adds to, if its loss is raised."""
@@ -205,7 +211,7 @@ class DivergenceDetector:
     def note_rollback(self) -> None:
         self._innocent_norms = None
         for each in self._losses.values():
-            each.monitor.lasted, each.rise = 0, None
+            each.monitor.lasted, each.rise, each.verdict = 0, None, None
             each.recent.clear()
 
     def stop_being_eager(self, step: int) -> None:
@@ -224,7 +230,10 @@ class DivergenceDetector:
             return None
         if (test := self._test()) is None or self._may_have_forgotten(test.snapshot):
             return None
-        found = None if replay is None else test.by_replay(replay, margins)
+        found, tracked = None, self._latest
+        if replay is not None:
+            tracked.verdict = test.judge(replay, margins, tracked.verdict)
+            found = tracked.verdict.found
         if not (test.by_gradient(norm) if found is None else found):
             return None
         cause = messages.diverged(monitor.level, loss, by_replay=found is not None)

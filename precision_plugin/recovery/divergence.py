@@ -33,6 +33,18 @@ def margins_needed(lasted: int, table: dict[int, int] = _WITH_REPLAY) -> float:
     return min((count for steps, count in table.items() if lasted >= steps), default=math.inf)
 
 
+class Verdict(NamedTuple):
+    """What replays made of a high loss. They run the user's code, so it is kept for that cause."""
+
+    found: bool | None
+    is_close: bool
+    """The snapshot did better on both batches, though not by enough. The next batch may decide."""
+    snapshot_step: int
+    margins: float
+    excess: float
+    step: int
+
+
 class _Losses(NamedTuple):
     """Each pair is the loss of the weights in use, and then that of the snapshot."""
 
@@ -73,6 +85,25 @@ class DivergenceTest:
             margin = max(margin, abs(losses.untrained - losses.kept[1]) / 2)
         pairs = losses.kept, losses.latest
         return all(_far_worse(new, old, margins * max(margin, old)) for new, old in pairs)
+
+    def judge(self, replay: Replay, margins: float, earlier: Verdict | None) -> Verdict:
+        """As `by_replay`. An `earlier` verdict stands until the loss falls back or doubles.
+
+        One from the first high step does not, since that step's own update may do the damage.
+        """
+        monitor = self.monitor
+        if (
+            earlier is not None
+            and (earlier.snapshot_step, earlier.margins) == (self.snapshot.step, margins)
+            and monitor.step - earlier.step < monitor.lasted - 1
+            and monitor.excess < 2 * earlier.excess
+        ):
+            if not earlier.is_close:
+                return earlier
+            return earlier._replace(found=self.by_replay(replay, margins))
+        found = self.by_replay(replay, margins)
+        is_close = found is False and self.is_not_refuted(replay, monitor.margin)
+        return Verdict(found, is_close, self.snapshot.step, margins, monitor.excess, monitor.step)
 
     def is_not_refuted(self, replay: Replay | None, gap: float) -> bool:
         """False if a replay shows that the snapshot is not better by `gap` on both batches."""

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.optim import lr_scheduler
 
-from precision_plugin import Guard, RecoveryError
+from precision_plugin import Guard, RecoveryError, is_replaying
 from tests.cases import finite_loss_spike
 from tests.helpers.kit import (
     DEVICE,
@@ -334,3 +334,13 @@ def test_a_spent_budget_leaves_and_saves_the_good_state_and_names_the_likely_cau
     model.head.weight.data += 1
     assert guard.resume() is not None
     assert_same(model, start)
+
+
+def test_harder_data_is_judged_by_replay_a_few_times_and_not_in_every_step():
+    model, replayed = mlp(4, 32, 2), set()
+    guard = Guard(model, torch.optim.SGD(model.parameters(), 1e-5), **BF16)
+    model.register_forward_hook(lambda *_: replayed.add(index) if is_replaying() else None)
+    for index, x in enumerate(normal(90, 256, 4)):
+        guard.step(regression(model), (x, x[:, :2] * (30 if index >= 40 else 1)))
+    assert actions(guard) == []
+    assert replayed == {40, 41, 44}
