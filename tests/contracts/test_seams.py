@@ -249,3 +249,17 @@ def test_a_manual_step_that_is_run_again_is_a_first_run_from_where_it_failed():
     reached, model, plugin = [], build(gain=LOUD), fp16()
     make_trainer(precision=plugin).fit(Counting(model, sgd(model)), loader(batches(3)))
     assert (actions(plugin.guard), reached) == (["promote"], [0, 1, 2])
+
+
+def test_an_evaluation_whose_loss_is_nan_in_fp32_too_keeps_what_it_wrote():
+    class Unlabelled(Predictor):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            return self.predict(x)[:0].mean()
+
+    guard = Guard(model := build(Unlabelled), sgd(model), **FP16)
+    with torch.no_grad(), guard.autocast():
+        assert model(batches(1)[0]["x"]).isnan()
+    assert model.calls == 1

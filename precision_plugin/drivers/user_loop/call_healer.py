@@ -228,8 +228,10 @@ class CallHealer:
         if verdict.masks:  # its only fault is a -inf that fp32 has too
             return output
         # If the step turns out sound, what the call wrote must stand. If not, the step undoes it.
-        awaits_step = failed.error is None and torch.is_grad_enabled()
-        if not awaits_step or not all(map(is_finite, call.module.buffers())):
+        # In an evaluation it stands if nothing was wrong with the input or with half precision.
+        is_own_doing = verdict.drop.in_fp32_too and all(is_finite(t) for _, t in call.inputs.fields)
+        stands = failed.error is None and (torch.is_grad_enabled() or is_own_doing)
+        if not stands or not all(map(is_finite, call.module.buffers())):
             call.restore()
         call.drop = verdict.drop
         call.undo_rng = unless_drawn_from(call.restore_rng, runtime.tree.devices)
