@@ -289,9 +289,8 @@ def test_a_suspect_that_cannot_be_tested_is_reported_once(caplog):
 
     model = build(gain=3000, middle=Apply(once_only))
     guard = entry_points.closure(model, sgd(model, 0), batches(1) * 102, **FP16)
-    (warning,) = warnings_in(caplog)
-    assert "KeyError: 'spent'" in warning
-    assert guard.incidents == []
+    assert caplog.text.count("KeyError: 'spent'") == 1
+    assert actions(guard) == ["failure"]
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

@@ -111,4 +111,4 @@ def test_nothing_is_promoted_in_a_healthy_model(name, caplog):
         assert guard.incidents == []
         guard.close()
         model.zero_grad()
-    assert "could not run" not in caplog.text
+    assert "audit failed" not in caplog.text

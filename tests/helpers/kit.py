@@ -81,11 +81,13 @@ def sgd(model, lr=0.05):
     return torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr)
 
 
-def train_stock(model, optimizer, data, dtype=torch.float32, init_scale=256, accumulate=1, clip=0):
+def train_stock(
+    model, optimizer, data, dtype=torch.float32, init_scale=256, accumulate=1, clip=0, cache=True
+):
     """The reference: fp32, or torch's own autocast and GradScaler."""
     scaler = torch.amp.GradScaler(DEVICE, init_scale, enabled=dtype == torch.float16)
     for index, batch in enumerate(data, start=1):
-        with torch.autocast(DEVICE, dtype, enabled=dtype != torch.float32):
+        with torch.autocast(DEVICE, dtype, enabled=dtype != torch.float32, cache_enabled=cache):
             loss = model(batch)
         scaler.scale(loss / accumulate).backward()
         if index % accumulate == 0:

@@ -24,7 +24,8 @@ def state_of(model):
 def compare(train, recipe, make_data, dtype, stock_dtype, tolerance, lr=0.01):
     """Return what the guard did."""
     stock = build(recipe)
-    expected = state_of(train_stock(stock, sgd(stock, lr), make_data(), stock_dtype))
+    cache = train is not entry_points.automatic  # Lightning's Trainer has autocast's cache off
+    expected = state_of(train_stock(stock, sgd(stock, lr), make_data(), stock_dtype, cache=cache))
     model = build(recipe)
     guard = train(model, sgd(model, lr), make_data(), dtype=dtype, init_scale=256)
     torch.testing.assert_close(state_of(model), expected, atol=tolerance, rtol=tolerance)

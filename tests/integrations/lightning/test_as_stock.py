@@ -160,11 +160,11 @@ def test_the_gradients_of_a_backward_inside_training_step_are_dropped(init_scale
     if init_scale is None:
         both(Adversarial)
         return
-    plugin, tasks = SafeMixedPrecision("fp16", init_scale=init_scale), []
+    plugin, tasks = SafeMixedPrecision("fp16", init_scale=init_scale, min_scale=init_scale), []
     for precision in (plugin, 32):
         tasks.append(Adversarial())
         make_trainer(precision=precision).fit(tasks[-1], loader(batches(1)))
-    assert actions(plugin.guard) == ["rescale"]
+    assert set(actions(plugin.guard)) == {"promote"}
     assert_same(*tasks, tolerance=5e-3)
 
 

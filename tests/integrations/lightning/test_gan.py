@@ -43,8 +43,8 @@ class Gan(L.LightningModule):
         return optimizers, [torch.optim.lr_scheduler.ExponentialLR(o, 0.9) for o in optimizers]
 
 
-def fit(gan, precision, data):
-    trainer = make_trainer(precision=precision)
+def fit(gan, precision, data, **options):
+    trainer = make_trainer(precision=precision, **options)
     trainer.fit(gan, loader(data))
     return trainer
 
@@ -55,7 +55,6 @@ def fit(gan, precision, data):
         ({}, []),
         ({"generator_gain": LOUD}, ["promote"]),
         ({"critic_gain": LOUD}, ["promote"]),
-        ({"second_loss_gain": 2.0**14}, ["rescale"]),  # after the critic has stepped
     ],
 )
 def test_manual_optimisation_trains_as_fp32_does(fault, expected):
@@ -66,6 +65,22 @@ def test_manual_optimisation_trains_as_fp32_does(fault, expected):
     assert_same(gan, reference, tolerance=2e-3)
     assert (trainer.global_step, trainer.callback_metrics["count"]) == (6, 3)
     assert [scheduler.last_epoch for scheduler in gan.lr_schedulers()] == [3, 3]
+
+
+def test_an_overflow_costs_only_its_own_optimizers_step_as_in_stock():
+    scaler = torch.amp.GradScaler(DEVICE, init_scale=256)
+    stock, gan = build(Gan, second_loss_gain=2.0**14), build(Gan, second_loss_gain=2.0**14)
+    fit(
+        stock,
+        None,
+        batches(5),
+        plugins=L.pytorch.plugins.MixedPrecision("16-mixed", DEVICE, scaler),
+    )
+    trainer = fit(gan, plugin := fp16(), batches(5))
+    assert actions(plugin.guard) == ["rescale"] * 2
+    assert plugin.guard.loss_scale == scaler.get_scale()
+    assert_same(gan, stock)
+    assert (trainer.global_step, trainer.callback_metrics["count"]) == (10, 5)
 
 
 def test_a_skip_advances_nothing_and_leaves_nothing_frozen():

@@ -127,15 +127,15 @@ class Logging(Task):
 
 
 @pytest.mark.parametrize("accumulate", [1, 2, 4])
-@pytest.mark.parametrize("fault", ["overflow", "scale"])
+@pytest.mark.parametrize("fault", ["forward", "backward"])
 def test_a_replay_counts_nothing_twice(fault, accumulate):
-    data = batches(4)
-    data[1]["x"] *= 100 if fault == "overflow" else 1
+    data, scale = batches(4), 256 if fault == "forward" else 2.0**30
+    data[1]["x"] *= 100 if fault == "forward" else 1
     stock, task = task_of(Logging, gain=5e3), task_of(Logging, gain=5e3)
     expected = fit(stock, data, precision=32, accumulate_grad_batches=accumulate).callback_metrics
-    plugin = fp16(init_scale=256 if fault == "overflow" else 2.0**30)
+    plugin = fp16(init_scale=scale, min_scale=scale)
     trainer = fit(task, data, precision=plugin, accumulate_grad_batches=accumulate)
-    assert actions(plugin.guard)[0] == ("promote" if fault == "overflow" else "rescale")
+    assert actions(plugin.guard)[0] == "promote"
     assert (task.seen.compute(), trainer.callback_metrics["count"]) == (4, 4)
     assert torch.isclose(trainer.callback_metrics["loss_epoch"], expected["loss_epoch"], rtol=5e-3)
 
