@@ -39,7 +39,7 @@ from tests.helpers.entry_points import (
     reset_accelerate,
     training_arguments,
 )
-from tests.helpers.jobs import agreed, data_of, error_of, loss_of, new_model
+from tests.helpers.jobs import agreed, data_of, diagnosed_at_once, error_of, loss_of, new_model
 
 FP32_ACCUMULATION = BF16 | {"data_types": {"grad_accum_dtype": "fp32"}}
 SET_UPS = {
@@ -72,7 +72,7 @@ def test_both_ranks_end_alike_and_as_fp32_does(pair, name, fault, action, culpri
     ending = agreed(pair(train, SET_UPS[name] | {"gradient_clipping": 1e4}, fault))
     assert set(ending.actions) == {action}
     assert culprit in ending.promoted if culprit else ending.promoted == []
-    assert (ending.scale < 4096) == (fault == "rescale")
+    assert (ending.scale < 4096) == (fault == "rescale" and "autocast" in name)  # or hysteresis
     assert_like_fp32(ending, fault)
 
 
@@ -91,6 +91,32 @@ def test_a_healthy_run_is_bit_identical_to_stock(pair, name):
     ending, stock = agreed(pair(train, config)), pair(train, config, protected=False)[0]
     assert ending.actions == []
     torch.testing.assert_close(ending.weights, stock, atol=0, rtol=0)
+
+
+def _through_overflows(config, protected):
+    engine, scales, calls = make_engine(config), [], []
+    engine.module.embed.register_forward_hook(lambda *_: calls.append(1))
+    if protected:
+        protect(engine)
+    for batch in data_of(dist.get_rank()) * 2:
+        feed(engine, [batch])
+        scales.append(engine.optimizer.cur_scale)
+    return weights_of(engine), scales, engine.skipped_steps, len(calls)
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+@pytest.mark.parametrize(
+    "scaler",
+    [
+        {"initial_scale_power": 18, "loss_scale_window": 2},
+        {"initial_scale_power": 17, "loss_scale_window": 3, "consecutive_hysteresis": True},
+    ],
+)
+def test_overflows_move_the_scale_and_the_weights_as_in_stock(pair, stage, scaler):
+    config = config_of(stage, {"fp16": {"enabled": True, **scaler}})
+    ours, stock = (pair(_through_overflows, config, each)[0] for each in (True, False))
+    assert 2 < stock[2] < 20
+    torch.testing.assert_close(ours, stock, atol=0, rtol=0)
 
 
 def _roll_back(config):
@@ -115,7 +141,7 @@ def test_a_rollback_is_bit_exact(pair, name):
 
 def _loss_outside(config, fault):
     engine = make_engine(config)
-    guard = protect(engine)
+    guard = protect(engine, **diagnosed_at_once(fault))
     everywhere = {"outside": True, "steep": fault == "backward"}
     for batch in data_of(dist.get_rank(), fault, **everywhere) + data_of(0, **everywhere):
         engine.backward(loss_of(engine(batch | {"x": batch["x"].to(guard.dtype)}), batch))

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from precision_plugin import protect
-from tests.helpers.jobs import FAULTY, Ending, data_of, new_model, train_alone
+from tests.helpers.jobs import FAULTY, Ending, data_of, diagnosed_at_once, new_model, train_alone
 from tests.helpers.kit import actions
 
 
@@ -84,7 +84,7 @@ def ending_of(engine, guard):
 
 def train(config, fault=None, protected=True, **settings):
     engine, data = make_engine(config), data_of(dist.get_rank(), fault)
-    guard = protect(engine, **settings) if protected else None
+    guard = protect(engine, **diagnosed_at_once(fault) | settings) if protected else None
     feed(engine, data[:FAULTY])
     if fault == "rollback":
         poison(engine)

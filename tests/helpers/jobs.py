@@ -204,6 +204,11 @@ def manual(model, wrap, make_optimizer, data, accumulate, settings):
     return _lightning(task, wrap, make_optimizer, data, settings)
 
 
+def diagnosed_at_once(fault):
+    """Above its floor, one bad backward passes for an overflow of the scale."""
+    return {"min_scale": 4096} if fault == "backward" else {}
+
+
 def train(loop, wrap, fault=None, accumulate=1, model=None, batch=None, **settings):
     model = new_model(**(model or {}))
     data = data_of(dist.get_rank(), fault, **(batch or {}))
@@ -213,7 +218,7 @@ def train(loop, wrap, fault=None, accumulate=1, model=None, batch=None, **settin
         lambda model: poisoning(momentum(model), fault, after=FAULTY // accumulate),
         data,
         accumulate,
-        {"dtype": "fp16", "init_scale": 4096, "clip": None} | settings,
+        {"dtype": "fp16", "init_scale": 4096, "clip": None} | diagnosed_at_once(fault) | settings,
     )
     return Ending.of(guard, model)
 
@@ -226,7 +231,8 @@ def train_alone(fault=None, accumulate=1, clip=None):
     for start in range(0, STEPS, accumulate):
         window = [batch for share in shares for batch in share[start : start + accumulate]]
         loss = sum(model(batch | {k: batch[k].cpu() for k in "xy"}) for batch in window)
-        if loss.isfinite():
+        overflows = fault == "rescale" and start <= FAULTY < start + accumulate
+        if loss.isfinite() and not overflows:
             (loss / len(window)).backward()
             nn.utils.clip_grad_norm_(model.parameters(), clip or math.inf)
             optimizer.step()
