@@ -103,7 +103,8 @@ class RollbackManager:
             self._edits.note_update()
         self.note_step_ends()
         if self.loss_is_normal(step) and (newest := self.snapshots.note_healthy(step, reference)):
-            self._failsafe.attempt(Means.SNAPSHOT, partial(self._end_trial, newest, step))
+            end_trial = partial(self._end_trial, newest, step)
+            self._failsafe.attempt(Means.SNAPSHOT, end_trial, routine=True)
 
     # Verdicts.
 

@@ -170,6 +170,7 @@ class Snapshots:
     def forget_failed(self, step: int) -> None:
         """Ranks may have got different lengths into `take`. Keep the one that they all have."""
         self._kept = [each for each in self._kept if each.step != step][-1:]
+        self._first, self._last = self._first if self._kept else None, step
 
     def discard_newest(self) -> None:
         """Keep its memory for the next. The only one is never discarded."""

@@ -20,6 +20,7 @@ COLOURS = {
     "rollback": "#dc2626",
     "restore": "#db2777",
     "skip": "#d97706",
+    "warning": "#a16207",
     "failure": "#2563eb",
     "rescale": "#0d9488",
     "upcast": "#64748b",

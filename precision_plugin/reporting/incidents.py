@@ -20,7 +20,9 @@ from precision_plugin.settings import Settings
 
 logger = logging.getLogger("precision_plugin")
 
-Action = Literal["upcast", "rescale", "promote", "skip", "rollback", "restore", "failure"]
+Action = Literal[
+    "upcast", "rescale", "promote", "skip", "rollback", "restore", "warning", "failure"
+]
 
 _KEPT = 10_000
 

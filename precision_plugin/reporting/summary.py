@@ -11,11 +11,12 @@ NOUNS = {
     "rollback": "rollback",
     "restore": "restore",
     "skip": "skip",
+    "warning": "warning",
     "failure": "guard failure",
     "rescale": "rescale",
     "upcast": "upcast",
 }
-REPAIRS = ("promote", "rollback", "restore", "skip", "failure")
+REPAIRS = ("promote", "rollback", "restore", "skip", "warning", "failure")
 """The actions that a healthy run never needs."""
 NOTHING_APPLIED = "No step was applied, so the model has learned nothing."
 ROOT_NOTE = "The top-level code was promoted. It has no rule, so each run finds that again."

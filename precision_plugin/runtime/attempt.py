@@ -113,7 +113,8 @@ class Attempt:
         with runtime.on_error(self.undo):
             step, evidence = runtime.run.step, self._evidence()
             found = runtime.rollback.check_divergence(step, self.loss, self.norm, evidence, key)
-        self.drop = found or self.drop
+        if found is not None and (self.drop is None or found.action == "rollback"):
+            self.drop = found  # a skip would gain nothing on an overflow, and the scale must fall
 
     def end(self, optimizer: Hashable = None) -> None:
         """Move the scale for the step of one `optimizer`, or of all together, and count it."""

@@ -202,7 +202,7 @@ class Auditor:
         search = partial(self._search, unit, seen, replay, backward)
         found = self._failsafe.attempt(Means.AUDIT, search, replay.ranks)
         if found is not None and (unsettled := found[1]) is not None:
-            self.note_failure(unsettled, ALONE)
+            self.note_failure(unsettled, replay.ranks)
         return Conclusion.REPLAYED if found is None else found[0]
 
     def _search(

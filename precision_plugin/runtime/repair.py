@@ -68,7 +68,7 @@ class Repairer:
             raise verdict.error  # stock would not have met it
         if isinstance(verdict, DroppedStep):
             if verdict.action == "skip" and self._backward and failed.gradients_ok:
-                runtime.harmless_losses.add(runtime.run.step, failed.loss, verdict.cause)
+                runtime.harmless_losses.add(runtime.run.step, failed.loss, verdict)
                 return self._make_again(verdict)
             replay.reset()
         is_lost = isinstance(verdict, DroppedStep) and not verdict.is_overflow

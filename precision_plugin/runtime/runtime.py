@@ -74,7 +74,7 @@ class Runtime:
         self.isolation = Isolation(self.tree)
         self.failsafe = failsafe = Failsafe(self.log, self.ranks, lambda: run.step)
         self.overflows = Overflows(run, state, self.ranks, self.log)
-        self.harmless_losses = HarmlessLosses()
+        self.harmless_losses = HarmlessLosses(self.log)
         self.rollback = RollbackManager(
             state, settings, self.capture_all, self.guard_state, failsafe
         )

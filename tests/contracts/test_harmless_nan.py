@@ -92,6 +92,20 @@ def test_an_overflow_behind_it_is_still_healed(train):
     assert ways.promoted(guard) == ["hot"]
 
 
+@pytest.mark.parametrize("heal", [True, False])
+def test_a_loss_that_only_half_precision_spoils_is_healed_or_reported(heal):
+    model = build(Predictor)
+    guard = Guard(model, adam(model), dtype="fp16", init_scale=16, heal=heal)
+
+    def loss_fn(batch):
+        predicted = model(batch["x"])
+        return F.mse_loss(predicted, batch["y"]) + (predicted.detach().abs() * 6e4 * 100).mean()
+
+    result = guard.step(loss_fn, batches(1)[0])
+    assert (result.applied, math.isfinite(result.loss)) == (True, heal)
+    assert set(actions(guard)) == {"promote" if heal else "warning"}
+
+
 def forecast(model, steps):
     guard, calls = Guard(model, adam(model), dtype="fp16", init_scale=16), []
     model.embed.register_forward_hook(lambda *_: calls.append(1))

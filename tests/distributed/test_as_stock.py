@@ -51,6 +51,7 @@ def _gather_the_output(fits):
     model = nn.Sequential(nn.Linear(8, 8), *[nn.LayerNorm(8)] * fits)
     wrapped, sent = ddp(model), []
     guard = Guard(wrapped, torch.optim.SGD(model.parameters(), 1e-9), **FP16)
+    loss_of = torch.mean if fits else torch.std  # whose gradient an infinity spoils
     for step in range(4):
         with guard.autocast():
             views = [
@@ -60,7 +61,7 @@ def _gather_the_output(fits):
         for view in views:
             dist.all_gather([torch.empty_like(view) for _ in range(2)], view.detach())
             sent.append(view.dtype)
-        guard.backward(sum(view.float().mean() for view in views))
+        guard.backward(sum(loss_of(view.float()) for view in views))
         guard.step()
     return sent, Ending.of(guard, model)
 

@@ -40,5 +40,7 @@ def test_a_healthy_run_is_bit_identical(pair, loop, wrap):
 
 @pytest.mark.parametrize("loop", [closure, own_loop])
 def test_one_rank_has_no_room_for_a_replay(pair, loop):
-    assert agreed(pair(train, loop, ddp, {"no_room": True, "gain": 100})).actions == []
+    first, second = pair(train, loop, ddp, {"no_room": True, "gain": 100})
+    torch.testing.assert_close(first.weights, second.weights, atol=0, rtol=0)
+    assert second.actions == ["failure"]
     assert "".join(pair.logs).count("out of memory") == 1

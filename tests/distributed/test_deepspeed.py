@@ -100,7 +100,7 @@ def _through_overflows(config, protected):
         protect(engine)
     for batch in data_of(dist.get_rank()) * 2:
         feed(engine, [batch])
-        scales.append(engine.optimizer.cur_scale)
+        scales.append(float(engine.optimizer.cur_scale))
     return weights_of(engine), scales, engine.skipped_steps, len(calls)
 
 

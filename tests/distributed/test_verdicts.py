@@ -96,8 +96,10 @@ def test_with_the_loss_computed_outside_the_model(pair, wrap, fault, action):
 
 @pytest.mark.parametrize("wrap", [ddp, fsdp])
 def test_a_lasting_backward_fault_is_found_with_the_loss_outside(pair, wrap):
-    ending = agreed(pair(train, own_loop, wrap, batch={"outside": True, "steep": True}))
-    assert (ending.promoted, ending.scale) == (["gate"], 4096)
+    ending = agreed(
+        pair(train, own_loop, wrap, batch={"outside": True, "steep": True}, init_scale=64)
+    )
+    assert (ending.promoted, ending.scale) == (["gate"], 64)
 
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="it cannot reset FSDP after an exception")

@@ -295,7 +295,8 @@ class Window(Attempt):
             self._healer.excuse(unchecked.calls)
         if outcome.gradients_ok:
             if not outcome.ok:
-                runtime.harmless_losses.add(runtime.run.step, outcome.loss)
+                fault = next((call.drop for call in unchecked.calls if call.drop), None)
+                runtime.harmless_losses.add(runtime.run.step, outcome.loss, fault)
             # After an overflow the user has zeroed them, unless they were out of reach.
             return None if runtime.state.visible() else self.drop
         if self.has_overflowed and outcome.forward_ok:

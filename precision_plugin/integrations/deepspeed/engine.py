@@ -146,6 +146,8 @@ class _EngineAdapter:
         def apply() -> None:
             optimizer.overflow = False
             self._layout.unscale_in_step(run.scale.value)
+            if self._layout.scale_is_dynamic:  # a rollback or a resume may have moved ours
+                self._layout.set_good_steps(run.scale.good_steps)
             with self._layout.scaler_on():
                 original(*args, **kwargs)
 
@@ -178,7 +180,8 @@ class _EngineAdapter:
         path, client_state = original(*args, **kwargs)
         if path is not None:
             runtime.after_load(self._engine.global_steps)
-            runtime.run.set_scale(self._layout.get_scale())
+            good_steps = self._layout.count_good_steps() if self._layout.scale_is_dynamic else 0
+            runtime.run.set_scale(self._layout.get_scale(), good_steps)
             if (saved := client_state.pop(KEY, None)) is not None:
                 runtime.load_guard_state(GuardState.from_dict(saved))
                 self._loop.reset()

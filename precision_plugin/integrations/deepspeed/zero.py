@@ -59,6 +59,18 @@ class Layout:
     def configure_scaler(self, patches: Patches, window: int, lowest: float) -> None:
         """Give a dynamic scaler our settings, which are its own unless the user gave others."""
 
+    def count_good_steps(self) -> int:
+        """Return how many steps a dynamic scaler has seen since its last overflow."""
+        return int(self._scaler.cur_iter - self._scaler.last_overflow_iter - 1)
+
+    def set_good_steps(self, count: int) -> None:
+        self._scaler.last_overflow_iter = self._scaler.cur_iter - count - 1
+
+    @property
+    def _scaler(self) -> Any:
+        optimizer = self.optimizer
+        return optimizer.loss_scaler if self.partitioned else optimizer.loss_scale_config
+
     def scaler_on(self) -> AbstractContextManager[None]:
         """Let a dynamic scaler move. ZeRO moves it before it unscales, which shows in the bits."""
         if not self.scale_is_dynamic:
