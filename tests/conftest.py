@@ -11,7 +11,10 @@ from hypothesis import settings
 from tests.helpers.pair import Pair
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=50)
+settings.register_profile("search", derandomize=False, deadline=None, max_examples=400)
 settings.load_profile("seeded")
+
+collect_ignore = ["libraries"]  # unless it is named, as by `make test-libraries`
 
 
 @pytest.fixture(autouse=True, scope="session")
