@@ -1,10 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
+LIBRARIES_VENV ?= $(VENV)-libraries
 BIN := $(VENV)/bin
 PYTEST := -m pytest --numprocesses 2
 ON_SIMULATED_CUDA := -m "not hub" tests/gpu tests/contracts tests/serving
 
-.PHONY: demo test test-slow test-simulated-cuda lint bench gpu test-oldest test-installs
+.PHONY: demo test test-slow test-simulated-cuda test-libraries lint bench gpu test-oldest test-installs
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/flan_t5.py
@@ -20,6 +21,11 @@ test-slow: $(VENV)/.dev
 # It needs a C++ compiler, and says so if there is none.
 test-simulated-cuda: $(VENV)/.dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.simulated_cuda --numprocesses 2 $(ON_SIMULATED_CUDA)
+
+# A tiny healthy run of each of several libraries, beside stock. No other target collects these
+# tests, and their packages go in an environment of their own. They download no model or data.
+test-libraries: $(LIBRARIES_VENV)/.libraries
+	OMP_NUM_THREADS=1 $(LIBRARIES_VENV)/bin/python -m pytest tests/libraries
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -53,4 +59,11 @@ $(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet $$(grep '^torch==' constraints.txt)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[$*]'
+	touch $@
+
+$(LIBRARIES_VENV)/.libraries: pyproject.toml constraints.txt tests/libraries/requirements.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet $$(grep '^torch==' constraints.txt)
+	$(@D)/bin/pip install --quiet --constraint constraints.txt --editable '.[lightning,transformers]' \
+		--requirement tests/libraries/requirements.txt
 	touch $@
