@@ -8,10 +8,12 @@ from functools import partial
 
 import lightning as L
 import torch
+import torch.distributed as dist
 import transformers
 from torch import nn
 
 from precision_plugin import Guard, SafeMixedPrecision, protect
+from tests.helpers import engines
 from tests.helpers.entry_points import (
     InOrder,
     loader,
@@ -20,7 +22,7 @@ from tests.helpers.entry_points import (
     training_arguments,
 )
 from tests.helpers.kit import DEVICE
-from tests.helpers.programs import DTYPES, compute_loss, record
+from tests.helpers.programs import DTYPES, Program, compute_loss, record
 
 
 def scaling(loop):
@@ -297,3 +299,34 @@ def stock_can_run(train, loop):
     """Lightning refuses to clip for a fused optimizer, under mixed precision."""
     clips_fused = loop.clip and "fused" in loop.optimizer and loop.dtype != "fp32"
     return not (clips_fused and train in (automatic, manual, fabric))
+
+
+# DeepSpeed
+
+
+def deepspeed(loop, protected, stage, hysteresis):
+    """What each of two ranks runs. The scaler is DeepSpeed's own."""
+    program = Program(loop, dist.get_rank())
+    scaler = {"initial_scale_power": loop.scale_power, "loss_scale_window": loop.growth_interval}
+    sections = {
+        "fp16": {"enabled": loop.dtype == "fp16", "hysteresis": hysteresis, **scaler},
+        "bf16": {"enabled": loop.dtype == "bf16"},
+        "gradient_clipping": loop.clip or 0.0,
+    }
+    initialize = engines.import_deepspeed().initialize
+    engine, *_ = initialize(
+        model=program.model,
+        optimizer=program.optimizer,
+        lr_scheduler=program.scheduler,
+        config=engines.config_of(stage, sections, loop.accumulate),
+    )
+    guard = (
+        protect(engine, check=loop.check, snapshot_every=loop.snapshot_every) if protected else None
+    )
+    for window in program.windows():
+        for batch in window:
+            engine.backward(compute_loss(engine, program.model, batch))
+            engine.step()
+        program.after_step(engine.optimizer.loss_scale if loop.dtype == "fp16" else 1)
+        program.validate_if_due(engine)
+    return program.finish(guard, gathered=engines.weights_of(engine), skipped=engine.skipped_steps)
