@@ -18,7 +18,7 @@ from precision_plugin.diagnosis.replay import Outcome, Replay
 from precision_plugin.model import ROOT, lineage, parent_of
 from precision_plugin.numerics.masters import HALF
 from precision_plugin.numerics.regions import Plan, Regions, Scope, promoted_in
-from precision_plugin.numerics.tf32 import tf32_off
+from precision_plugin.numerics.tf32 import tf32_may_be_on, tf32_off
 
 _TOLERANCE = 0.05
 """How far a narrower repair may move the loss. Further than this, it is finite by luck."""
@@ -189,9 +189,10 @@ class _Search:
                 return NoRepair(Why.HALF_ONLY, self.first_origin)
             if pinned or (origin.kind is Kind.OVERFLOW and self.regions.dtype != torch.float32):
                 return NoRepair(Why.HALF_ONLY, origin)
-            with tf32_off():
-                if self.probe(plan).ok:
-                    return NoRepair(Why.TF32, origin)
+            if tf32_may_be_on(self.regions.tree.device):
+                with tf32_off():
+                    if self.probe(plan).ok:
+                        return NoRepair(Why.TF32, origin)
         wholly = Scope.HALF not in plan.values()
         return NoRepair(Why.FAILS_IN_FP32 if wholly else Why.FAILS_AROUND_HALF_ONLY, origin)
 

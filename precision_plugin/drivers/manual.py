@@ -6,6 +6,7 @@ then run again. On the way back, optimizer steps that were already taken are not
 """
 
 import itertools
+import math
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -196,8 +197,11 @@ class ManualStep:
         if (error := self._raised_under_audit) is not None:
             self._raised_under_audit = None
             runtime.auditor.note_failure(error, runtime.ranks)
-        if outcome.gradients_ok:
-            # No diagnosis of the loss is worth unwinding a sound step, which may not come back.
+        # An infinite loss has probably overflowed. A NaN is not worth unwinding a sound step for.
+        is_new = math.isinf(outcome.loss) and not runtime.harmless_losses.includes(outcome.loss)
+        if outcome.gradients_ok and (
+            takes_its_course or not is_new or without_replay(runtime, outcome)
+        ):
             if not outcome.ok:
                 runtime.harmless_losses.add(runtime.run.step, outcome.loss)
             runtime.overflows.forget()
@@ -284,7 +288,7 @@ class ManualStep:
         if verdict is None:
             verdict = triage(runtime, replay, outcome)
             self._owed = None if outcome.error else outcome
-            self._takes_its_course = verdict == OVERFLOW
+            self._takes_its_course = verdict is outcome or verdict == OVERFLOW
         if isinstance(verdict, DroppedStep) and not self._takes_its_course:
             if verdict.is_overflow:  # the function cannot be run again, so all of it is dropped
                 chain_undo(self._attempt.undo, self._undo_effects, keep_progress)()
@@ -311,7 +315,7 @@ class ManualStep:
             return Outcome()
         runtime.failsafe.note_failure(Means.REPLAY, error)
         self._takes_its_course = False
-        return UNDIAGNOSED if owed.ok else as_stock(runtime, owed)
+        return UNDIAGNOSED if owed.gradients_ok else as_stock(runtime, owed)
 
     def _hold_gradients(self) -> None:
         if self._held is None:

@@ -7,6 +7,13 @@ from typing import Any
 import torch
 
 
+def tf32_may_be_on(device: torch.device) -> bool:
+    """cuDNN has it on by default. A CPU has it, or bf16 in its place, only when asked."""
+    backends: Any = torch.backends
+    switches = backends.cuda.matmul, backends.mkldnn.matmul, backends.mkldnn.conv
+    return device.type != "cpu" or any(each.fp32_precision in ("tf32", "bf16") for each in switches)
+
+
 @contextmanager
 def tf32_off() -> Iterator[None]:
     """Compute fp32 products in full, then put every switch back as it was.

@@ -23,6 +23,11 @@ class DroppedStep:
     """If any are given, the rollback is of these running statistics alone."""
 
     @property
+    def may_be_harmless(self) -> bool:
+        """Whether the code itself makes the NaN, as a mean over nothing does. Bad data is not."""
+        return self.in_fp32_too and not (self.origin and self.origin.field)
+
+    @property
     def is_overflow(self) -> bool:
         """Whether stock drops this step too, and so everything but the update takes its course."""
         return self.action == "rescale"

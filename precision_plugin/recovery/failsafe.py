@@ -47,8 +47,8 @@ class Failsafe:
     ) -> T | None:
         """Return the result of `work`, or None on all `ranks` if it failed on any.
 
-        `routine` work is part of a healthy step, and costs no collective of ours. Unless it makes one
-        itself, it must compute the same on every rank.
+        `routine` work is part of a healthy step, and costs no collective of ours. Unless it
+        makes one itself, it must compute the same on every rank.
         """
         if means in self._given_up:
             return None

@@ -16,7 +16,9 @@ _NAMED = 3
 def promoted(name: str, finding: Finding, tree: ModelTree | None = None) -> str:
     """`name` is one of `finding.modules`."""
     subject = "It" if name == finding.origin.module and finding.victim is None else _label(name)
-    advice = f"\n  To start that way: {exclude_setting([name], tree)}" if name != ROOT else ""
+    # The replay proved them together, and one alone may not be enough.
+    together = [each for each in finding.modules if each != ROOT]
+    advice = f"\n  To start that way: {exclude_setting(together, tree)}" if name != ROOT else ""
     return f"{_fault(finding, name)}\n  {subject} now runs in fp32, and {_after(finding)}.{advice}"
 
 

@@ -103,7 +103,7 @@ def rescaled(old: float, new: float, sequel: str) -> str:
 def harmless_loss(loss: float, cause: str | None) -> str:
     cause = cause or "A mean over nothing does this, as when every label of a batch is ignored."
     return (
-        f"the loss is {loss}, but its gradients are finite. Such steps are applied, as in stock."
+        f"the loss is {loss}, but that does not reach its gradients. As in stock, it drops no step."
         f"\n  {cause}"
     )
 

@@ -111,8 +111,8 @@ class Repairer:
             return failed if runtime.gradients_survive_replays else self._make_again(OVERFLOW)
         if not runtime.harmless_losses.includes(failed.loss):
             verdict = self._redo(failed)
-            fails_in_fp32 = isinstance(verdict, DroppedStep) and verdict.in_fp32_too
-            if not (fails_in_fp32 and probe_in_fp32(replay, regions, floor).gradients_ok):
+            may_be_harmless = isinstance(verdict, DroppedStep) and verdict.may_be_harmless
+            if not (may_be_harmless and probe_in_fp32(replay, regions, floor).gradients_ok):
                 return verdict
             runtime.harmless_losses.add(runtime.run.step, failed.loss)
             if runtime.overflows.are_routine:

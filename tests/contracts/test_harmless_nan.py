@@ -65,7 +65,7 @@ def test_a_nan_loss_with_sound_gradients_trains_as_in_stock(
     guard = train(model, adam(model), data, dtype=dtype, **options)
     assert_same(model, stock)
     assert set(actions(guard)) <= {"rescale"}
-    assert caplog.text.count("its gradients are finite") == 1
+    assert caplog.text.count("does not reach its gradients") == 1
 
 
 @pytest.mark.parametrize("train", ways.ALL)
@@ -104,6 +104,31 @@ def test_a_loss_that_only_half_precision_spoils_is_healed_or_reported(heal):
     result = guard.step(loss_fn, batches(1)[0])
     assert (result.applied, math.isfinite(result.loss)) == (True, heal)
     assert set(actions(guard)) == {"promote" if heal else "warning"}
+
+
+def test_an_overflow_that_cannot_be_seen_past_is_dropped_as_in_stock():
+    """The criterion is a call of its own, so nothing shows the model's unscaled gradients."""
+
+    def loss_of(parts, batch):
+        predicted, labels = parts["net"](batch["x"]), batch["positive"].long() * 101 - 100
+        return F.mse_loss(predicted, batch["y"]) + parts["criterion"](predicted, labels)
+
+    def parts():
+        return torch.nn.ModuleDict(
+            {"net": build(Predictor), "criterion": torch.nn.CrossEntropyLoss()}
+        )
+
+    stock, ours, data = parts(), parts(), with_background(10)
+    stock.forward = lambda batch: loss_of(stock, batch)
+    train_stock(stock, adam(stock), data, torch.float16, init_scale=2**20)
+    guard = Guard(ours, adam(ours), dtype="fp16", init_scale=2**20)
+    for batch in data:
+        with guard.autocast():
+            loss = loss_of(ours, batch)
+        guard.backward(loss)
+        guard.step()
+    assert set(actions(guard)) == {"rescale"}
+    assert_same(ours, stock)
 
 
 def forecast(model, steps):

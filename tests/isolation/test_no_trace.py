@@ -83,6 +83,17 @@ def test_a_promotion_leaves_the_state_of_one_run(train, fault_at, accumulate):
     assert_same(model, expected, tolerance=2e-3)
 
 
+def test_a_skip_for_the_users_own_loss_puts_back_attributes_with_the_buffers():
+    model = build(middle=Stateful())
+    guard = Guard(model, sgd(model), dtype="bf16")
+    for gain in (1, float("nan"), 1):
+        with guard.autocast():
+            loss = model(batches(1)[0]) * gain
+        guard.backward(loss)
+        guard.step()
+    assert (actions(guard), model.middle.calls) == (["skip"], 2)
+
+
 @every_entry_point
 def test_a_skipped_batch_leaves_no_nan_in_what_is_carried(train):
     model = build(middle=Stateful())

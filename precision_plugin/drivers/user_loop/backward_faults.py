@@ -59,6 +59,14 @@ class BackwardFaultTracker:
             return DroppedStep("skip", messages.IN_USER_CODE.format("gradient"))
         return DroppedStep("skip", messages.BACKWARD_FAULT)
 
+    def may_be_the_scale(self, surrogates: Sequence[SurrogateLoss | None]) -> bool:
+        """Whether a scale that has yet to work may have spoilt gradients that we cannot see past."""
+        scale = self.runtime.run.scale
+        if scale.is_suspect or scale.good_steps:
+            return False
+        known = all(each is not None and each.is_known_unscaled for each in surrogates)
+        return not self.runtime.ranks.all(known)
+
     def is_only_the_scale(self, surrogates: Sequence[SurrogateLoss | None], rewind: Undo) -> bool:
         """Whether the gradients of a loss that is not finite would be sound at a lower scale."""
         runtime, scale = self.runtime, self.runtime.run.scale

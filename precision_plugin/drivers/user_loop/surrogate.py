@@ -73,6 +73,11 @@ class SurrogateLoss:
         return all(_all_finite(self._best(each).outputs.values()) for each in calls)
 
     @property
+    def is_known_unscaled(self) -> bool:
+        """Whether anything shows what the outputs' gradients would be at a lower scale."""
+        return bool(self._unscaled) or self.is_usable()
+
+    @property
     def fails_in_users_code(self) -> bool:
         """Whether the user's own part of the graph is known to fail, whatever the scale."""
         return bool(self._unscaled) and not any(map(_is_sound, self._unscaled))

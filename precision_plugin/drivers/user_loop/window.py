@@ -294,7 +294,10 @@ class Window(Attempt):
         if outcome.gradients_ok or (outcome.forward_ok and runtime.run.scale.is_dynamic):
             self._healer.excuse(unchecked.calls)
         if outcome.gradients_ok:
-            if not outcome.ok:
+            is_new = not (outcome.ok or runtime.harmless_losses.includes(outcome.loss))
+            if is_new and math.isinf(outcome.loss) and not runtime.checks_each_call:
+                runtime.be_wary()  # a call may have overflowed, and would be healed next time
+            elif is_new:
                 fault = next((call.drop for call in unchecked.calls if call.drop), None)
                 runtime.harmless_losses.add(runtime.run.step, outcome.loss, fault)
             # After an overflow the user has zeroed them, unless they were out of reach.

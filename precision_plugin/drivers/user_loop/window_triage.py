@@ -60,15 +60,15 @@ class WindowTriage:
             is_overflow = isinstance(verdict, DroppedStep) and verdict.is_overflow
             # What an unchecked forward left in the model may be NaN, so that is not put back.
             undo_rng() if self.is_late and not is_overflow else first_run.restore()
-            if self.unhealed is not None and is_dropped and not is_overflow:
-                self.unhealed.restore()
+            for call in reversed(self._unchecked.calls) if is_dropped and not is_overflow else ():
+                call.restore()
 
     def _diagnose(self) -> Verdict:
         runtime, ranks, unchecked = self._runtime, self._runtime.ranks, self._unchecked
         if damage := runtime.drops.find_nonfinite_state(ranks):
             return damage
         if drop := ranks.first(self.unhealed.drop if self.unhealed else None):
-            return OVERFLOW if drop.in_fp32_too and self._is_only_the_scale() else drop
+            return OVERFLOW if drop.may_be_harmless and self._is_only_the_scale() else drop
         redo = self._redo.on_all_ranks()
         usable = all(each is not None and each.is_usable() for each in unchecked.surrogates)
         can_redo = ranks.all(usable and (unchecked.is_linear or not self._is_forward))
@@ -77,13 +77,17 @@ class WindowTriage:
                 runtime, redo, self._failed, sequel=lambda _: ", and the batch was redone"
             )
         if self.is_late and (drop := ranks.first(self._healer.heal_late(unchecked.calls))):
-            if drop.in_fp32_too and self._is_only_the_scale():
+            if drop.may_be_harmless and self._is_only_the_scale():
                 return OVERFLOW
             return confirm_promotions(self._redo) or drop
         if self._is_forward:
             unseen = ranks.all(not unchecked.calls)
             cause = messages.NO_CALL_SEEN if unseen else messages.IN_USER_CODE.format("loss")
-            return OVERFLOW if self._is_only_the_scale() else DroppedStep("skip", cause)
+            if self._is_only_the_scale() or self._faults.may_be_the_scale(unchecked.surrogates):
+                return OVERFLOW
+            if (scale := runtime.run.scale).is_suspect:  # it has fallen, and that has not helped
+                runtime.run.replace_scale(scale.put_back(runtime.settings.init_scale))
+            return DroppedStep("skip", cause)
         last = unchecked.surrogates[-1]
         alike = len(set(ranks.gather(last and len(last.calls)))) == 1
         return self._faults.diagnose(self._failed, last if alike else None, self._redo.rewind)
