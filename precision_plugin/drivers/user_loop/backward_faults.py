@@ -60,7 +60,7 @@ class BackwardFaultTracker:
         return DroppedStep("skip", messages.BACKWARD_FAULT)
 
     def may_be_the_scale(self, surrogates: Sequence[SurrogateLoss | None]) -> bool:
-        """Whether a scale that has yet to work may have spoilt gradients that we cannot see past."""
+        """Whether a scale that has yet to work may be the cause, with nothing to show it."""
         scale = self.runtime.run.scale
         if scale.is_suspect or scale.good_steps:
             return False

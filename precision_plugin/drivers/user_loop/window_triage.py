@@ -83,7 +83,7 @@ class WindowTriage:
         if self._is_forward:
             unseen = ranks.all(not unchecked.calls)
             cause = messages.NO_CALL_SEEN if unseen else messages.IN_USER_CODE.format("loss")
-            if self._is_only_the_scale() or self._faults.may_be_the_scale(unchecked.surrogates):
+            if self._is_only_the_scale():
                 return OVERFLOW
             if (scale := runtime.run.scale).is_suspect:  # it has fallen, and that has not helped
                 runtime.run.replace_scale(scale.put_back(runtime.settings.init_scale))
@@ -98,7 +98,7 @@ class WindowTriage:
         if not self._is_forward:
             return False
         if not self._faults.is_only_the_scale(unchecked.surrogates, self._redo.rewind):
-            return False
+            return self._faults.may_be_the_scale(unchecked.surrogates)  # so it ends as in stock
         runtime.harmless_losses.add(runtime.run.step, self._failed.loss)
         self._healer.excuse(unchecked.calls)
         return True
