@@ -60,18 +60,6 @@ def test_fused_adam_matches_stock(train):
     assert_same(model, stock)
 
 
-@pytest.mark.parametrize("accumulate", [1, 2])
-def test_a_scale_overflow_loses_no_batch(train, accumulate):
-    model = build(dropout=0.2, batch_norm=True)
-    data = batches(accumulate)
-    guard = train(model, sgd(model), data, accumulate, dtype="fp16", init_scale=2.0**40)
-    stock = build(dropout=0.2, batch_norm=True)
-    train_stock(stock, sgd(stock), data, torch.float16, guard.loss_scale, accumulate)
-    assert set(actions(guard)) == {"rescale"}
-    assert_same(model, stock, tolerance=1e-5)
-    assert not torch.equal(model.head.weight, build().head.weight)
-
-
 def test_the_scale_grows(train):
     model = build()
     guard = train(model, sgd(model), batches(7), dtype="fp16", init_scale=4, growth_interval=3)

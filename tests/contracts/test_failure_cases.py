@@ -16,6 +16,7 @@ from tests.helpers.kit import DEVICE, to_device, train_stock
 
 CASES = [import_module(f"tests.cases.{each.name}") for each in pkgutil.iter_modules(cases.__path__)]
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+STEPS_TO_FLOOR = 17
 STOCK_ERRORS = (
     "without overflow",
     "Attempting to unscale FP16",
@@ -51,7 +52,9 @@ def pass_mark(case):
     """The healthy fp32 score, and a margin that is at most half of what that run learned."""
     model = getattr(case, "healthy_build", case.build)().float().to(DEVICE)
     optimizer = getattr(case, "healthy_optimizer", case.optimizer)(trainable(model))
-    train_stock(model, optimizer, to_device(getattr(case, "clean_batches", case.batches)()))
+    # A fault in the backward passes for an overflow of the scale until that is at its floor.
+    lost = STEPS_TO_FLOOR if (case.KIND, case.DTYPE) == ("backward_only", "fp16") else 0
+    train_stock(model, optimizer, to_device(getattr(case, "clean_batches", case.batches)()[lost:]))
     healthy = case.score(model.cpu())
     learned = case.score(case.build()) - healthy
     return healthy + min(max(healthy, learned / 20), learned / 2)

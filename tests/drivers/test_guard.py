@@ -128,7 +128,10 @@ def test_several_optimizers_step_together():
 
 
 def test_a_dict_of_models_names_modules_by_their_key():
-    teacher = build(Predictor, gain=LOUD).half().requires_grad_(False)
+    class Teacher(Predictor):
+        """Of another class than its student, and so no twin."""
+
+    teacher = build(Teacher, gain=LOUD).half().requires_grad_(False)
     student = build(Predictor).half()
     guard = Guard({"teacher": teacher, "student": student}, adam(student), **FP16)
     result = guard.step(lambda b: F.mse_loss(student(b["x"]), teacher(b["x"])), batches(1)[0])
