@@ -198,10 +198,8 @@ class ManualStep:
             self._raised_under_audit = None
             runtime.auditor.note_failure(error, runtime.ranks)
         # An infinite loss has probably overflowed. A NaN is not worth unwinding a sound step for.
-        is_new = math.isinf(outcome.loss) and not runtime.harmless_losses.includes(outcome.loss)
-        if outcome.gradients_ok and (
-            takes_its_course or not is_new or without_replay(runtime, outcome)
-        ):
+        is_settled = takes_its_course or not math.isinf(outcome.loss)
+        if outcome.gradients_ok and (is_settled or without_replay(runtime, outcome) is outcome):
             if not outcome.ok:
                 runtime.harmless_losses.add(runtime.run.step, outcome.loss)
             runtime.overflows.forget()

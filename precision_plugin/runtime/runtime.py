@@ -220,6 +220,7 @@ class Runtime:
     def finish(self) -> None:
         """Training has ended, though it may begin again."""
         self.promotions.confirm()
+        self.overflows.forget()
         if (spoilt := self.rollback.find_spoilt_statistics(self.run.step)) is not None:
             self.drops.roll_back(spoilt)
         self.rollback.finish(self.guard_state())

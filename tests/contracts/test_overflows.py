@@ -192,6 +192,18 @@ def test_accelerates_own_factors_move_the_scale():
     assert_same(model, stock)
 
 
+def test_an_overflow_that_no_step_followed_leaves_nothing_on_the_optimizer():
+    model, (batch,) = build(), batches(1)
+    guard = Guard(model, optimizer := sgd(model), dtype="fp16", init_scale=2**24)
+    with guard.autocast():
+        loss = model(batch)
+    guard.backward(loss)
+    guard.close()
+    optimizer.zero_grad()
+    stock = build()
+    assert_same(train_stock(model, optimizer, [batch]), train_stock(stock, sgd(stock), [batch]))
+
+
 def test_a_bare_optimizer_is_not_given_an_overflow():
     class Bare(ways.ManualTask):
         def training_step(self, batch):

@@ -205,6 +205,7 @@ class UserLoop:
 
     def _abandon(self) -> None:
         self.runtime.state.discard_gradients()
+        self.runtime.overflows.forget()
         if self._window is not None:
             self._window.undo_effects()
         self._window = None
