@@ -1,13 +1,16 @@
 """Put a micro-batch under a shadow pass, and replay it so that its real run still stands."""
 
+import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from precision_plugin.auditing.shadow_pass import ShadowPass
+from precision_plugin.diagnosis import error_kinds
 from precision_plugin.diagnosis.replay import MicroBatch, Replay, scaled
 from precision_plugin.numerics import gradients
 
@@ -33,6 +36,25 @@ def rerun(replay: Replay, shadow: ShadowPass, scale: float | None) -> Exception 
                 batch.bare_backward(scaled(result, scale))
 
     return replay.experiment(run, backward=scale is not None, same_draws=False).error
+
+
+def may_come_from_watching(
+    error: Exception, replay: Replay, dtype: torch.dtype, scale: float | None
+) -> bool:
+    """Whether a pass that raised while it was watched should be run again, unwatched.
+
+    An exception that does not come back under watch was the user's, and is not to be lost.
+    """
+    if error_kinds.is_out_of_memory(error):
+        traceback.clear_frames(error.__traceback__)  # they hold the activations
+        return True
+    if not replay.ranks.all(all(batch.inputs.can_be_restored for batch in replay.batches)):
+        return False
+    with (
+        keeping_real_run(replay, with_gradients=False),
+        closing(ShadowPass(replay.tree, dtype)) as shadow,
+    ):
+        return replay.ranks.all(type(rerun(replay, shadow, scale)) is type(error))
 
 
 @contextmanager

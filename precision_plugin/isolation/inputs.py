@@ -7,13 +7,15 @@ copied on first use, and after that only if they have been seen to change.
 
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from precision_plugin.isolation.containers import attributes_of, differs, refill, shallow_copy
-from precision_plugin.isolation.values import holds_step_state
+from precision_plugin.isolation.undo import chain_undo
+from precision_plugin.isolation.values import SavedValue, holds_step_state, is_generator
 
 _MAX_DEPTH = 8
 _MAX_CONTAINERS = 10_000
@@ -39,6 +41,7 @@ class Inputs:
         """Each tensor, with the expression that reaches it."""
         self._edit_tracker = edit_tracker
         self._containers: list[tuple[Any, Any]] = []
+        self._generators: list[SavedValue] = []
         self._seen: set[int] = set()
         for name, value in values.items():
             self._visit(name, value, _MAX_DEPTH)
@@ -77,11 +80,14 @@ class Inputs:
 
     def restore_containers(self) -> None:
         _refill(self._containers)
+        for generator in self._generators:
+            generator.restore()
 
     def capture_containers(self) -> Callable[[], None]:
         """Return what puts the lists, dicts and objects as they are now, after a forward."""
         now = [(live, shallow_copy(live)) for live, _ in self._containers]
-        return lambda: _refill(now)
+        drawn_from = [SavedValue(each.value, set()).restore for each in self._generators]
+        return chain_undo(partial(_refill, now), *drawn_from)
 
     def _edited(self) -> list[int]:
         return [i for i, t in enumerate(self._watched) if t._version != self._versions[i]]
@@ -89,6 +95,9 @@ class Inputs:
     def _visit(self, path: str, value: Any, depth: int) -> None:
         if isinstance(value, Tensor):
             self.fields.append((path, value))
+            return
+        if is_generator(value):
+            self._generators.append(SavedValue(value, self._seen))
             return
         if isinstance(value, _PLAIN) or id(value) in self._seen or not is_data(value):
             return

@@ -48,6 +48,8 @@ class Isolation:
         self.tree = tree
         self.owners: Sequence[Any] = ()
         """Objects outside the model whose attributes a step may write, such as a Trainer."""
+        self.registered: Sequence[nn.Module] = ()
+        """Modules outside the model that the user has named, whose metrics a step may update."""
         self.capture_logs: Callable[[], Undo] = chain_undo
         self.missed: list[str] = []
         """The names of places that the latest attempt wrote, and that were not saved for it."""
@@ -57,7 +59,8 @@ class Isolation:
         self.rescan()
 
     def rescan(self) -> None:
-        self._metrics = list(filter(undo.is_metric, self.tree.names))
+        outside = (each for module in self.registered for each in module.modules())
+        self._metrics = list(filter(undo.is_metric, [*self.tree.names, *outside]))
         self._rnns = list(filter(rnn_dropout.has_dropout, self.tree.names))
         self._holders: dict[int, Any] = {id(module): module for module in self.tree.names}
         self._holders |= {id(owner): owner for owner in self.owners}

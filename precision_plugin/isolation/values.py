@@ -43,6 +43,7 @@ class SavedValue:
     """The state below one value. What `seen` holds is left to whoever saw it first."""
 
     def __init__(self, value: Any, seen: set[int]) -> None:
+        self.value = value
         self.tensors: list[SavedTensor] = []
         self._containers: list[tuple[Any, Any]] = []
         self._generators: list[tuple[Any, Any]] = []
@@ -77,7 +78,7 @@ class SavedValue:
             self._seen.add(id(value))
         if isinstance(value, Tensor):
             self.tensors += [SavedTensor(value)] if can_be_saved(value) else []
-        elif _is_generator(value):
+        elif is_generator(value):
             self._generators.append((value, _get_state(value)))
         else:
             for member in self._save_members(value):
@@ -116,7 +117,7 @@ def holds_step_state(cls: type) -> bool:
     )
 
 
-def _is_generator(value: Any) -> bool:
+def is_generator(value: Any) -> bool:
     if isinstance(value, torch.Generator | random.Random):
         return not isinstance(value, random.SystemRandom)
     cls = type(value)

@@ -11,6 +11,7 @@ from collections.abc import Collection, Mapping
 import torch
 from torch import nn
 
+from precision_plugin.model import ModelTree
 from precision_plugin.numerics.finite import is_plain
 
 _DEEPEST = 2
@@ -63,6 +64,14 @@ def find_twins(modules: Mapping[str, nn.Module], roots: Collection[str]) -> dict
                     for name in group:
                         twins.setdefault(name, {}).update(dict.fromkeys(set(group) - {name}))
     return {name: sorted(others) for name, others in twins.items()}
+
+
+def holds_a_twin(tree: ModelTree, module: nn.Module) -> bool:
+    """Whether a module from outside the tree is a copy of one of its models, or wraps one."""
+    both = ModelTree(tree.roots)
+    both.companions["a candidate"] = module
+    both.refresh()
+    return any(name.startswith("a candidate") for name in find_twins(both.modules, both.tops))
 
 
 def _may_be_a_model(name: str, module: nn.Module, roots: Collection[str]) -> bool:

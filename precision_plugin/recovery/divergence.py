@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from precision_plugin.diagnosis.replay import InputsChanged, Replay
+from precision_plugin.isolation.signals import signals_deferred
 from precision_plugin.isolation.undo import Undo
 from precision_plugin.numerics import gradients
 from precision_plugin.parallel import local
@@ -145,6 +146,7 @@ class DivergenceTest:
         """Whether the weights are far larger than they were. Alone, this proves nothing."""
         return self.state.largest_weight() > _OUTGROWN * max(self.snapshot.largest_weight, 1)
 
+    @signals_deferred()
     def _compare(self, replay: Replay, gap: float, tolerance: float) -> _Losses | bool | None:
         """Return None if replay cannot tell, and False if the old batch is not `gap` worse now.
 

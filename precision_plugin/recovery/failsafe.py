@@ -7,10 +7,12 @@ would. The first failure of each means is an incident, and one that keeps failin
 import traceback
 from collections import Counter
 from collections.abc import Callable
+from contextlib import nullcontext
 from enum import Enum
 from typing import TypeVar
 
 from precision_plugin.diagnosis import error_kinds
+from precision_plugin.isolation.signals import signals_deferred
 from precision_plugin.ranks import Ranks
 from precision_plugin.reporting import failure_messages as messages
 from precision_plugin.reporting.incidents import IncidentLog, logger
@@ -54,16 +56,17 @@ class Failsafe:
             return None
         ranks = ranks or self._ranks
         meetings = ranks.meetings
-        try:
-            with ranks.raising_together(error_kinds.is_survivable):
-                result = work()
-                if not routine or ranks.meetings != meetings:
-                    ranks.sync()
-        except Exception as error:
-            if not error_kinds.is_survivable(error):
-                raise
-            self.note_failure(means, error, ranks)
-            return None
+        with nullcontext() if routine else signals_deferred():
+            try:
+                with ranks.raising_together(error_kinds.is_survivable):
+                    result = work()
+                    if not routine or ranks.meetings != meetings:
+                        ranks.sync()
+            except Exception as error:
+                if not error_kinds.is_survivable(error):
+                    raise
+                self.note_failure(means, error, ranks)
+                return None
         self.note_success(means, ranks)
         return result
 

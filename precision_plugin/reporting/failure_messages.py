@@ -12,7 +12,7 @@ def failed(means: str, why: Exception | str, loss: str) -> str:
     cause = why if isinstance(why, str | GuardFailure) else headline(why)
     return (
         f"the guard's {means} failed: {cause}\n"
-        f"  Training goes on as it would without it, so {loss}.\n"
+        f"  The run goes on as it would without it, so {loss}.\n"
         "  The precision_plugin logger has any traceback at DEBUG."
     )
 

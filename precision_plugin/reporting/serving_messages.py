@@ -68,13 +68,6 @@ def not_cured(finding: Finding) -> str:
     return f"{audit_messages.advised(finding)}\n  Healing is off, so nothing was changed."
 
 
-def not_audited(cause: str) -> str:
-    return (
-        f"The audit of a model call could not run to its end: {cause}\n"
-        "  A fault that stays finite may be missed. To stop trying: audit=False"
-    )
-
-
 def inside_compiled_function(model: str) -> str:
     return (
         f"A compiled function calls a protected {model}. Its promotions apply there, but its "

@@ -4,9 +4,7 @@ A driver calls `begin` before a forward. If that returns a pass, it runs the for
 backward under it, and then calls `conclude`. Only a suspect leads to replays.
 """
 
-import traceback
 from collections.abc import Hashable, Iterable
-from contextlib import closing
 from dataclasses import replace
 from enum import Enum, auto
 from functools import partial
@@ -18,7 +16,7 @@ from precision_plugin.auditing import cures
 from precision_plugin.auditing.call_stack import is_compiled
 from precision_plugin.auditing.findings import AuditVerdict
 from precision_plugin.auditing.measurement import Measurement
-from precision_plugin.auditing.replays import keeping_real_run, rerun
+from precision_plugin.auditing.replays import keeping_real_run, may_come_from_watching, rerun
 from precision_plugin.auditing.shadow_pass import ShadowPass
 from precision_plugin.auditing.suspects import Harm, find_suspects
 from precision_plugin.auditing.trials import Trials
@@ -142,21 +140,8 @@ class Auditor:
         self._schedule.retry(audit.unit, self._run.step)
 
     def may_have_caused(self, error: Exception, replay: Replay, backward: bool) -> bool:
-        """Whether a pass that raised while watched should be run again, unwatched.
-
-        An exception that does not come back under watch was the user's, and is not to be lost.
-        """
-        if error_kinds.is_out_of_memory(error):
-            traceback.clear_frames(error.__traceback__)  # they hold the activations
-            return True
-        if not replay.ranks.all(all(batch.inputs.can_be_restored for batch in replay.batches)):
-            return False
         scale = self._run.scale.value if backward else None
-        with (
-            keeping_real_run(replay, with_gradients=False),
-            closing(ShadowPass(self._precision.tree, self._precision.dtype)) as shadow,
-        ):
-            return replay.ranks.all(type(rerun(replay, shadow, scale)) is type(error))
+        return may_come_from_watching(error, replay, self._precision.dtype, scale)
 
     def redo_unwatched(self, failed: Outcome, replay: Replay, backward: bool) -> Outcome:
         """Return the outcome that stands for an audited pass which raised."""

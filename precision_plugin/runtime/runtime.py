@@ -18,6 +18,7 @@ from precision_plugin.isolation.undo import Undo, chain_undo
 from precision_plugin.model import Models, ModelTree
 from precision_plugin.numerics import fused, gradients
 from precision_plugin.numerics.regions import Regions, promoted_in
+from precision_plugin.numerics.twins import holds_a_twin
 from precision_plugin.patches import Patches
 from precision_plugin.ranks import Ranks, process_rank
 from precision_plugin.recovery.backoff import backed_off
@@ -146,7 +147,14 @@ class Runtime:
         self.rollback.forget_snapshots(self.run.step)  # they do not cover these optimizers
 
     def register(self, objects: dict[str, Stateful]) -> None:
+        """A metric is also put back for a replay, and a copy of a model gets its promotions."""
         self.state.registered.update(objects)
+        modules = {name: each for name, each in objects.items() if isinstance(each, nn.Module)}
+        self.isolation.registered = [*self.isolation.registered, *modules.values()]
+        self.isolation.rescan()
+        for name, module in modules.items():
+            if module not in self.tree.names and holds_a_twin(self.tree, module):
+                self.add_companion(name, module)
         self.rollback.forget_snapshots(self.run.step)
 
     def rescan_model(self) -> None:

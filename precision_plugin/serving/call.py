@@ -1,5 +1,6 @@
 """One outermost call of a served module, with what it takes to make it again."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,11 +10,11 @@ from torch import Tensor, nn
 from precision_plugin import nested
 from precision_plugin.diagnosis import error_kinds
 from precision_plugin.diagnosis.replay import MicroBatch, Outcome, Replay
+from precision_plugin.isolation.call_inputs import CallInputs
 from precision_plugin.isolation.save_point import Isolation
 from precision_plugin.isolation.undo import Undo, chain_undo
 from precision_plugin.numerics.finite import peak
 from precision_plugin.ranks import ALONE, site_of
-from precision_plugin.serving.call_inputs import CallInputs
 from precision_plugin.serving.call_kinds import CallKind
 
 
@@ -38,18 +39,28 @@ class ServedCall:
         self.output = self.forward()
         return list(tensors_of(self.output))
 
-    def first_run(self, run: Callable[[], list[Tensor]]) -> Outcome:
+    def first_run(
+        self,
+        run: Callable[[], list[Tensor]],
+        replayable: Callable[[Exception], bool] = error_kinds.may_be_precision,
+    ) -> Outcome:
         """This is the one wait for the device of a healthy call."""
         try:
             tensors = run()
         except Exception as error:
-            if not error_kinds.may_be_precision(error):
+            if not replayable(error):
                 raise
             return Outcome(error=error, site=site_of(error))
         return self.measure(tensors)
 
     def measure(self, tensors: list[Tensor]) -> Outcome:
         return Outcome(peak(tensors, self.masks).item(), 0.0)
+
+    def hands_on_a_mask(self, failed: Outcome) -> bool:
+        """Whether its only fault is -inf, and it was given some, as others of its kind were."""
+        if failed.error is not None or not (self.kind.hands_on_masks and self.inputs.hold_infinity):
+            return False
+        return math.isfinite(peak(tensors_of(self.output), masking=True).item())
 
     def replay(self, isolation: Isolation, for_audit: bool = False) -> Replay:
         """An audit is given the whole output. A search judges by its largest magnitude."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from precision_plugin.serving.call_inputs import CallInputs
+from precision_plugin.isolation.call_inputs import CallInputs
 
 _SECOND_AT = 100
 _THEN_EVERY = 1000
@@ -35,6 +35,15 @@ class CallKind:
     edits_inputs: bool = False
     masks: bool = False
     """Whether its output holds -inf on purpose."""
+    hands_on_masks: bool = False
+    """Whether it may, if its input does. That excuses no call whose input is finite."""
+
+    def note_masks(self, inputs: CallInputs) -> None:
+        """A call has returned -inf in fp32 too."""
+        if inputs.hold_infinity:
+            self.hands_on_masks = True
+        else:
+            self.masks = True
 
     def is_due(self, size: int) -> bool:
         return self.calls >= self.next_study or size > _GROWTH * self.largest_studied

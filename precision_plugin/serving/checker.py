@@ -10,12 +10,14 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from precision_plugin.auditing.measurement import Measurement
 from precision_plugin.auditing.shadow_pass import ShadowPass
+from precision_plugin.diagnosis import error_kinds
 from precision_plugin.diagnosis.replay import Outcome
+from precision_plugin.isolation.call_inputs import CallInputs
 from precision_plugin.isolation.save_point import Isolation, SavePoint
 from precision_plugin.isolation.undo import capture_rng
+from precision_plugin.recovery.failsafe import Failsafe, Means
 from precision_plugin.runtime.precision import Precision
 from precision_plugin.serving.call import ServedCall
-from precision_plugin.serving.call_inputs import CallInputs
 from precision_plugin.serving.call_kinds import CallKind, kind_key
 from precision_plugin.serving.contexts import ops_as_under_no_grad
 from precision_plugin.serving.repairs import Record, Repairer
@@ -26,11 +28,17 @@ from precision_plugin.settings import Settings
 class Checker:
     """Remembers each kind of call, and does whatever takes more than one read of the output."""
 
-    def __init__(self, precision: Precision, settings: Settings, record: Record) -> None:
-        self._precision, self._audits = precision, settings.audit
+    def __init__(
+        self, precision: Precision, settings: Settings, record: Record, failsafe: Failsafe
+    ) -> None:
+        self._precision, self._settings, self._failsafe = precision, settings, failsafe
         self._isolation = Isolation(precision.tree)
-        self._repairer = Repairer(precision, self._isolation, settings, record)
+        self._repairer = Repairer(precision, self._isolation, settings, record, failsafe)
         self._kinds: dict[Hashable, CallKind] = {}
+
+    @property
+    def _audits(self) -> bool:
+        return self._settings.audit and not self._failsafe.has_given_up(Means.AUDIT)
 
     def kind_of(
         self, module: nn.Module, dtype: torch.dtype, values: Mapping[str, Any], inputs: CallInputs
@@ -56,19 +64,26 @@ class Checker:
         inputs.keep_tensors(to_compare=True)
         point = self._save(call, study=True)
         writes = WriteDetector(point.holders, tree.devices)
-        outcome, seen = self._first_run(call, shadowed=self._audits and not is_compiled)
+        shadowed = self._audits and not is_compiled
+        outcome, seen = self._first_run(call, shadowed)
         point.seal()
         inputs.note_edits()
         kind.edits_inputs |= inputs.were_edited
         kind.note_study(inputs.size, wrote=bool(point.learn_writes()) or writes.saw_a_write())
+        raised_under_audit = shadowed and outcome.error is not None
+        if raised_under_audit:
+            with _replays():
+                outcome = self._repairer.redo_unwatched(call, outcome)
         if not outcome.ok:
             self.repair(call, outcome, is_stale=False)
-        elif self._audits:
+        elif self._audits and not raised_under_audit:
             with _replays():
                 self._repairer.audit(call, seen)
 
     def repair(self, call: ServedCall, failed: Outcome, is_stale: bool) -> None:
         """A call that has become finite may still be wrong, so it is audited too."""
+        if call.hands_on_a_mask(failed):
+            return
         try:
             with _replays():
                 if self._repairer.heal(call, failed, is_stale) and self._audits:
@@ -93,7 +108,7 @@ class Checker:
                 with ops_as_under_no_grad():
                     return shadow.forward(call.run)
 
-            outcome, seen = call.first_run(run), shadow.measurement()
+            outcome, seen = call.first_run(run, error_kinds.may_be_the_audits), shadow.measurement()
         return outcome, None if seen.ran_compiled_code else seen
 
 

@@ -15,7 +15,7 @@ from precision_plugin.auditing import cures
 from precision_plugin.auditing.findings import AuditVerdict
 from precision_plugin.auditing.half_buffers import widen_buffers
 from precision_plugin.auditing.measurement import Measurement
-from precision_plugin.auditing.replays import rerun
+from precision_plugin.auditing.replays import may_come_from_watching, rerun
 from precision_plugin.auditing.suspects import Harm, find_suspects
 from precision_plugin.auditing.trials import Trials
 from precision_plugin.diagnosis import error_kinds
@@ -25,6 +25,7 @@ from precision_plugin.diagnosis.search import NoRepair, Why, find_repair, is_the
 from precision_plugin.isolation.save_point import Isolation
 from precision_plugin.isolation.undo import Undo, chain_undo
 from precision_plugin.ranks import ALONE
+from precision_plugin.recovery.failsafe import Failsafe, Means
 from precision_plugin.reporting import audit_messages, messages, serving_messages
 from precision_plugin.reporting.incidents import Action, logger
 from precision_plugin.runtime.precision import Precision
@@ -46,8 +47,14 @@ class Repairer:
     """Each method leaves in `call.output` what the user is to be given."""
 
     def __init__(
-        self, precision: Precision, isolation: Isolation, settings: Settings, record: Record
+        self,
+        precision: Precision,
+        isolation: Isolation,
+        settings: Settings,
+        record: Record,
+        failsafe: Failsafe,
     ) -> None:
+        self._failsafe = failsafe
         self._precision, self._isolation = precision, isolation
         self._settings, self._record = settings, record
         self._said: set[Hashable] = set()
@@ -55,6 +62,10 @@ class Repairer:
     def heal(self, call: ServedCall, failed: Outcome, is_stale: bool) -> bool:
         """Return whether the call was redone. `is_stale` says that the plan has changed since."""
         regions, plan, output = self._precision.regions, self._precision.regions.plan, call.output
+        if self._failsafe.has_given_up(Means.REPLAY):
+            if failed.error is not None:
+                raise failed.error
+            return False
         as_it_failed = self._capture(call)
         replay = call.replay(self._isolation)
         try:
@@ -68,22 +79,26 @@ class Repairer:
                 regions.apply(plan)
                 if failed.error is None and call.measure(list(tensors_of(output))).ok:
                     as_it_failed()
-                    call.output, call.kind.masks = output, True
+                    call.output = output
+                    call.kind.note_masks(call.inputs)
                     return False
                 blamed = self._promote(replay, failed)
-                call.kind.masks = True
+                call.kind.note_masks(call.inputs)
         except BaseException as error:
             regions.apply(plan)
             if error_kinds.is_fatal(error):
                 raise
             as_it_failed()
             call.output = output
-            if not isinstance(error, _Unhealed):
+            if not (isinstance(error, Exception) and error_kinds.is_survivable(error)):
                 raise
-            if failed.error is None or error.origin is not None:
+            if not isinstance(error, _Unhealed):
+                self._failsafe.note_failure(Means.REPLAY, error)
+            elif failed.error is None or error.origin is not None:
                 text = serving_messages.not_healed(error.cause, raised=failed.error is not None)
                 self._record("skip", text, error.origin)
         else:
+            self._failsafe.note_success(Means.REPLAY)
             self._announce(blamed)
             return True
         if failed.error is not None:
@@ -101,18 +116,37 @@ class Repairer:
             return
         output = call.output
         as_it_ended = self._capture(call)
+        search = partial(self._search, call.replay(self._isolation, for_audit=True), seen)
         try:
-            verdict = self._search(call.replay(self._isolation, for_audit=True), seen)
+            verdict = self._failsafe.attempt(Means.AUDIT, search)
         except InputsChanged:
-            verdict = AuditVerdict(self._precision.regions.plan)
+            verdict = None
         finally:
             as_it_ended()
             call.output = output
+        if verdict is None:
+            return
         if not self._settings.heal:
             for finding in verdict.findings:
                 self._say_once(finding.origin.module, serving_messages.not_cured(finding))
         elif verdict.findings:
             self._cure(call, verdict)
+
+    def redo_unwatched(self, call: ServedCall, failed: Outcome) -> Outcome:
+        """Return the outcome that stands for a call which raised while it was audited."""
+        assert failed.error is not None
+        precision, watched = self._precision, call.replay(self._isolation, for_audit=True)
+        if not may_come_from_watching(failed.error, watched, precision.dtype, scale=None):
+            return failed
+        as_it_failed = self._capture(call)
+        outcome = call.replay(self._isolation).attempt(None)
+        if outcome.error is None:
+            self._failsafe.note_failure(Means.AUDIT, failed.error)
+            return outcome
+        if error_kinds.is_out_of_memory(outcome.error):
+            raise outcome.error  # stock does not fit either
+        as_it_failed()
+        return failed
 
     def _capture(self, call: ServedCall) -> Undo:
         """Return what puts the model and the arguments as the first run left them."""
@@ -165,7 +199,7 @@ class Repairer:
             self._report_gaps(seen)
         verdict = cures.search(seen, again, regions)
         if verdict.unsettled is not None:
-            self._say_once(Exception, serving_messages.not_audited(verdict.unsettled))
+            self._failsafe.note_failure(Means.AUDIT, verdict.unsettled)
         return verdict
 
     def _cure(self, call: ServedCall, verdict: AuditVerdict) -> None:
@@ -173,7 +207,9 @@ class Repairer:
         for finding in verdict.findings:
             for name in finding.modules:
                 origin = replace(finding.origin, module=name)
-                self._record("promote", audit_messages.promoted(name, finding), origin)
+                self._record(
+                    "promote", audit_messages.promoted(name, finding, self._precision.tree), origin
+                )
             if finding.harm is Harm.BUFFER:
                 self._record("upcast", audit_messages.buffer_widened(finding), finding.origin)
         call.kind.study_next()
@@ -186,7 +222,7 @@ class Repairer:
         if seen.float8_modules:
             self._say_once("float8", audit_messages.float8_not_audited(seen.float8_modules))
         if seen.failure is not None:
-            self._say_once(Exception, serving_messages.not_audited(seen.failure))
+            self._failsafe.note_failure(Means.AUDIT, seen.failure)
 
     def _say_once(self, topic: Hashable, text: str) -> None:
         if topic not in self._said:

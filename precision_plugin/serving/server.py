@@ -23,19 +23,20 @@ from precision_plugin.auditing.call_stack import is_compiled, is_compiled_functi
 from precision_plugin.diagnosis.origin import Origin
 from precision_plugin.diagnosis.sites import in_backward
 from precision_plugin.errors import SettingsError
+from precision_plugin.isolation.call_inputs import CallInputs
 from precision_plugin.isolation.replaying import is_replaying
 from precision_plugin.model import Models, ModelTree, unwrap
 from precision_plugin.numerics.recording import values_are_out_of_reach
 from precision_plugin.numerics.regions import promoted_in
 from precision_plugin.patches import Patches
-from precision_plugin.ranks import process_rank
+from precision_plugin.ranks import ALONE, process_rank
+from precision_plugin.recovery.failsafe import Failsafe
 from precision_plugin.reporting import serving_messages
 from precision_plugin.reporting.incidents import Action, IncidentLog, logger
 from precision_plugin.runtime import claims
 from precision_plugin.runtime.compiled import CALL_SLOT, Interceptor, intercept_late_wrappers
 from precision_plugin.serving.backward_warning import BackwardWarning
 from precision_plugin.serving.call import ServedCall
-from precision_plugin.serving.call_inputs import CallInputs
 from precision_plugin.serving.checker import Checker
 from precision_plugin.serving.entries import Entries, Fallback
 from precision_plugin.serving.lock import SharedLock
@@ -56,7 +57,8 @@ class Server:
         self.precision = ServedPrecision(tree, settings)
         self.log = IncidentLog()
         self.calls = 0
-        self._checker = Checker(self.precision, settings, self._record)
+        failsafe = Failsafe(self.log, ALONE, lambda: self.calls - 1)
+        self._checker = Checker(self.precision, settings, self._record, failsafe)
         self._entries, self._fallbacks = Entries(self._handle), dict[nn.Module, Fallback]()
         self._backward_warning = BackwardWarning()
         self._lock, self._turn = SharedLock(), threading.Lock()

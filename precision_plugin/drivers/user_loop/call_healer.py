@@ -18,6 +18,7 @@ from precision_plugin.diagnosis.sites import next_node_number
 from precision_plugin.drivers.user_loop.call import Call
 from precision_plugin.drivers.user_loop.call_triage import CallTriage
 from precision_plugin.drivers.user_loop.output_check import OutputCheck
+from precision_plugin.isolation.call_inputs import CallInputs
 from precision_plugin.isolation.inputs import InplaceEditTracker, Inputs
 from precision_plugin.isolation.undo import chain_undo, unless_drawn_from
 from precision_plugin.numerics import gradients
@@ -37,7 +38,7 @@ class CallHealer:
 
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
-        self._edit_trackers: dict[nn.Module, InplaceEditTracker] = defaultdict(InplaceEditTracker)
+        self._edit_trackers: dict[Hashable, InplaceEditTracker] = defaultdict(InplaceEditTracker)
         self._masking: set[nn.Module] = set()
         """Modules whose output holds -inf on purpose, as masked logits do."""
         self._excused: set[nn.Module] = set()
@@ -55,7 +56,7 @@ class CallHealer:
         unit = module, module.training, torch.is_grad_enabled()
         is_audited = runtime.auditor.is_due(unit)
         point = runtime.isolation.capture(module, study=is_audited)
-        inputs, ddp = Inputs(values, self._edit_trackers[module]), parallel.ddp_around(module)
+        (inputs, tracker), ddp = self._save_inputs(module, values), parallel.ddp_around(module)
         call = Call(
             runtime,
             module,
@@ -76,6 +77,8 @@ class CallHealer:
             output, outcome = self._attempt(call)
             point.seal()
             inputs.note_edits()
+            if isinstance(inputs, CallInputs):
+                tracker.note(inputs.were_edited)
             if call.audit is not None:
                 output, outcome = self._conclude_audit(call, call.audit, output, outcome)
             if not outcome.ok:
@@ -84,6 +87,19 @@ class CallHealer:
             elif not call.is_checked:
                 call.restore = point.restore_attributes
         return call, self._as_on_other_ranks(call, output)
+
+    def _save_inputs(
+        self, module: nn.Module, values: dict[str, Any]
+    ) -> tuple[Inputs, InplaceEditTracker]:
+        if torch.is_grad_enabled():
+            tracker = self._edit_trackers[module]
+            return Inputs(values, tracker), tracker
+        # A prompt and a next token differ in how many tensors the cache holds.
+        inputs = CallInputs(values)
+        tracker = self._edit_trackers[module, len(inputs.fields).bit_length()]
+        if tracker.edits_inputs is not False:
+            inputs.keep_tensors(to_compare=tracker.edits_inputs is None)
+        return inputs, tracker
 
     def excuse(self, calls: list[Call]) -> None:
         """What these calls returned has done no harm."""

@@ -1,15 +1,14 @@
-"""Keep the arguments of a served call as they were, with its KV cache and its generators."""
+"""Keep the arguments of a call that needs no gradient as they were, with its KV cache."""
 
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from precision_plugin.isolation.inputs import InplaceEditTracker, Inputs
 from precision_plugin.isolation.tensors import EditDetector, SavedTensor, can_be_saved
 from precision_plugin.isolation.undo import Undo, chain_undo
-from precision_plugin.isolation.values import SavedValue
+from precision_plugin.numerics.finite import can_overflow
 
 
 class CallInputs(Inputs):
@@ -20,15 +19,16 @@ class CallInputs(Inputs):
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         super().__init__(values, InplaceEditTracker(edits_inputs=False))
-        self._generators = [
-            SavedValue(each, set()) for each in values.values() if type(each) is torch.Generator
-        ]
         self.size = sum(tensor.numel() for _, tensor in self.fields)
         self._kept: list[SavedTensor] | None = None
         self._detector: EditDetector | None = None
         self._kept_late = False
         self.were_edited = False
         """Whether a run has been seen to edit a tensor in place."""
+
+    @property
+    def hold_infinity(self) -> bool:
+        return any(can_overflow(each) and bool(each.isinf().any()) for _, each in self.fields)
 
     def keep_tensors(self, to_compare: bool) -> None:
         """Call before the first run."""
@@ -57,7 +57,7 @@ class CallInputs(Inputs):
         self.note_edits()
         if not self.can_be_restored:
             return False
-        for each in (*(self._kept or () if self.were_edited else ()), *self._generators):
+        for each in self._kept or () if self.were_edited else ():
             each.restore()
         self.restore_containers()
         return True
