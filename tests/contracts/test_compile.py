@@ -167,7 +167,7 @@ def test_a_model_that_is_compiled_after_it_was_handed_over(way, how):
 @pytest.mark.parametrize("exclude", [(), "hot"])
 def test_a_function_compiled_around_the_model_keeps_exclusions_and_says_what_it_hides(way, exclude):
     model, compiler = build(gain=LOUD), Compiler()
-    guard, train = start_late(way, model, exclude=exclude, **FP16)
+    guard, train = start_late(way, model, exclude=exclude, min_scale=FP16["init_scale"], **FP16)
     train(compiler(lambda batch: 2 * model(batch)), batches(3))
     assert (compiler.runs, actions(guard)) == ([3], [] if exclude else ["skip"] * 3)
     assert all("compile the model in its place" in each.message for each in guard.incidents)
