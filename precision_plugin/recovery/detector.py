@@ -127,6 +127,11 @@ class DivergenceDetector:
         recent = step - len(self._losses)
         return not any(x.in_doubt and x.monitor.step >= recent for x in self._losses.values())
 
+    @property
+    def blames_updates(self) -> bool:
+        """Whether the gradient blames the updates for a loss that is raised now."""
+        return any(x.rise is not None and x.rise.blames_updates for x in self._losses.values())
+
     def is_high(self, loss: float, key: Hashable) -> bool:
         """Whether a loss that has yet to be checked has just left its recent level far behind."""
         if (tracked := self._losses.get(key)) is None:

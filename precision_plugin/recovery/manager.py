@@ -54,6 +54,8 @@ class RollbackManager:
         self._warned_at: int | None = None
         """The step of the snapshot that was the good one at the latest warning."""
         self._rescued = False
+        self.is_half_restored = False
+        """Whether a rollback was cut short, as by Ctrl-C, and has left a mix of two states."""
 
     # Around each step.
 
@@ -112,6 +114,8 @@ class RollbackManager:
         """Look at this rank's state."""
         if self.is_suspended():
             return None
+        if self.is_half_restored:
+            return DroppedStep("rollback", messages.INTERRUPTED)
         (name, buffers), ranks = self._state.find_nonfinite(), self._state.ranks
         if name is None and not buffers:
             return None
@@ -174,7 +178,9 @@ class RollbackManager:
     def restore(self, step: int, cause: str, again: bool) -> GuardState:
         """Put back a good snapshot. Return the scale and promotions that go with it."""
         snapshot = self.snapshots.for_rollback(step, again) or self._fail(step, cause)
+        self.is_half_restored = True
         self._state.restore(snapshot.copy)
+        self.is_half_restored = False
         self._detector.note_rollback()
         self._edits.note_update()
         return snapshot.guard
@@ -207,6 +213,7 @@ class RollbackManager:
         """Forget the snapshots and the level of the loss, since other weights have been loaded."""
         self._detector.reset()
         self._checkpointer.reset()
+        self.is_half_restored = False
         self.snapshots.clear()
         self._edits.reset()
         self._warned_at = None
@@ -234,16 +241,11 @@ class RollbackManager:
             extra={"own": True},
         )
 
-    def find_spoilt_statistics(self, step: int) -> DroppedStep | None:
-        """At the end of a run, return those that would cost it the checkpoint that is due.
-
-        Several ranks cannot restore them, since none may wait for another.
-        """
-        alone = self._state.ranks.size == 1 and not self._rescued
-        if not (alone and self.snapshots.good and self._checkpointer.is_asked_for(step)):
+    def find_damage_at_the_end(self) -> DroppedStep | None:
+        """No next step would notice it. Several ranks cannot roll back, since none may wait."""
+        if self._state.ranks.size > 1 or self._rescued or self.snapshots.good is None:
             return None
-        drop = self._failsafe.attempt(Means.STATE_CHECK, self.find_nonfinite)
-        return drop if drop is not None and drop.buffers else None
+        return self._failsafe.attempt(Means.STATE_CHECK, self.find_nonfinite)
 
     def finish(self, guard: GuardState) -> None:
         """Write the checkpoint that is due, and free the snapshots. No rank waits for another."""
@@ -286,8 +288,11 @@ class RollbackManager:
             self.take_snapshot(self._guard_state())
 
     def _is_sound(self, step: int) -> bool:
-        usable = not (self._rescued or self.is_suspended())
-        if not (usable and self.loss_is_normal(step)):
+        """A high loss that nothing blames on the updates is a hard batch, and no reason to wait."""
+        if self._rescued or self.is_suspended():
+            return False
+        if not self.loss_is_normal(step) and self._detector.blames_updates:
+            logger.warning("step %d: %s", step, messages.LAST_NOT_SAVED)
             return False
         return self._failsafe.attempt(Means.STATE_CHECK, self.find_nonfinite, ALONE) is None
 

@@ -28,7 +28,8 @@ FORMAT = 1
 _NAME = re.compile(r"(\d{6,})-step-\d+")
 _MANIFEST = "manifest.json"
 _HELD = "held"
-_UNREADABLE = (OSError, ValueError, LookupError, TypeError)
+_MOST_RANKS = 2**20
+_UNREADABLE = (RecursionError, OSError, ValueError, LookupError, TypeError)
 
 
 class _Fault(NamedTuple):
@@ -219,6 +220,8 @@ def _manifest(part: Path) -> Any:
             f"{part.parent} has format {manifest['format']!r}, and this version of "
             f"precision-plugin reads format {FORMAT}. Upgrade it."
         )
+    if not (isinstance(manifest["run"], str) and 0 < manifest["ranks"] <= _MOST_RANKS):
+        raise ValueError(f"{_MANIFEST} has been altered")
     return manifest
 
 

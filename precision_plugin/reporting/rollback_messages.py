@@ -10,6 +10,8 @@ OUTGROWN = "step after step fails, and the weights have grown a hundredfold sinc
 OVERFLOWED_AND_OUTGROWN = (
     "the model overflowed, and its weights have grown a hundredfold since the snapshot."
 )
+INTERRUPTED = "a rollback was interrupted."
+LAST_NOT_SAVED = "the checkpoint that is due was not written, since the run may be diverging."
 EDIT_ACCEPTED = "weights were changed outside the optimizer. No rollback will go back past here."
 NOT_SAVED = "The model holds the last good state, but it could not be saved."
 

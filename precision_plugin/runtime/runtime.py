@@ -1,7 +1,7 @@
 """The core of a protected run. Adapters use only its public methods."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import TypeVar
 
 import torch
@@ -229,8 +229,9 @@ class Runtime:
         """Training has ended, though it may begin again."""
         self.promotions.confirm()
         self.overflows.forget()
-        if (spoilt := self.rollback.find_spoilt_statistics(self.run.step)) is not None:
-            self.drops.roll_back(spoilt)
+        if (damage := self.rollback.find_damage_at_the_end()) is not None:
+            with suppress(RecoveryError):  # it would only say that the run must stop
+                self.drops.roll_back(damage)
         self.rollback.finish(self.guard_state())
         self.latest = None
         self.log.close(self.run.step, promoted_in(self.regions.plan))
@@ -288,7 +289,8 @@ class Runtime:
         self.overflows.discard_leftovers()
         self.rollback.note_step_begins(self.run.step)
         due = self.rollback.snapshot_is_due(self.run.step)
-        if (due or not self.state.checked) and self.check_state() and due:
+        is_torn = self.rollback.is_half_restored and self.ranks.size == 1
+        if (due or is_torn or not self.state.checked) and self.check_state() and due:
             self.rollback.take_snapshot(self.guard_state())
 
     def check_state(self) -> bool:
