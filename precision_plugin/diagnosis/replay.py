@@ -1,6 +1,7 @@
 """Run the micro-batches of a step again, from the state in which they first ran."""
 
 import math
+import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -212,13 +213,14 @@ class Replay:
 
         outcome = self.experiment(run, backward=scale is not None)
         if outcome.error is not None and self._can_try_again(outcome.error, graphless):
-            trace = outcome.error.__traceback__ = None  # both hold activations
+            trace = None  # it holds activations too
+            _free_frames(outcome.error)
             return self.probe(scale, traced=traced)
         if trace is not None:
             outcome.origins = self._origins(trace, outcome, losses)
         if outcome.error is not None:
             outcome.stack = "".join(traceback.format_tb(outcome.error.__traceback__))
-            outcome.error.__traceback__ = None  # its frames hold the activations
+            _free_frames(outcome.error)
         return outcome
 
     def experiment(
@@ -296,3 +298,14 @@ class Replay:
 
         with replaying():
             return run_checked(self.tree, self.ranks, work, is_result)
+
+
+def _free_frames(error: BaseException | None) -> None:
+    """They hold activations, as do those of an exception that was being handled at the time.
+
+    Such a chain is often a cycle, and a full device does not start Python's collector.
+    """
+    users = sys.exception()  # the step may have been called from a handler of theirs
+    while error is not None and error is not users and error.__traceback__ is not None:
+        traceback.clear_frames(error.__traceback__)
+        error.__traceback__, error = None, error.__context__

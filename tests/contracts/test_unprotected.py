@@ -27,6 +27,10 @@ from tests.helpers.kit import (
     build,
 )
 
+on_cpu_only = pytest.mark.skipif(
+    DEVICE != "cpu", reason="the simulated device has no scatter or DDP"
+)
+
 
 def said_once(caplog, cause):
     (warning,) = [each.message for each in caplog.records if "not protected" in each.message]
@@ -86,12 +90,14 @@ def test_an_accelerator_that_cannot_be_protected_is_left_as_it_is(caplog):
     guard.close()
 
 
+@on_cpu_only
 def test_data_parallel_on_one_device_is_healed():
     model = nn.DataParallel(build(gain=LOUD), device_ids=[0])
     guard = closure(model, adam(model), batches(2), dtype="fp16", init_scale=256)
     assert guard.promoted == ["module.hot"]
 
 
+@on_cpu_only
 def test_bf16_weights_that_are_already_inside_ddp_are_compensated(process_group, caplog):
     data = [{key: value.bfloat16() for key, value in batch.items()} for batch in batches(5)]
     model, asked = (DistributedDataParallel(build().bfloat16()) for _ in range(2))

@@ -216,7 +216,7 @@ class CallHealer:
         stand_in: list[Callable[[], Any]] = []
 
         def make_room() -> None:
-            stand_in.extend(map(_kept_on_host, held))
+            stand_in.extend(_kept_on_host(each) for each in held if _can_be_detached(each))
             held.clear()
             as_it_failed.clear()
 
@@ -226,9 +226,10 @@ class CallHealer:
                 return held[0] if held else None
             replay, outputs = call.replay_for_output(self._check_of(call))
             try:
-                replay.attempt(None)
-            except Exception as error:
-                if not error_kinds.is_survivable(error):
+                if (error := replay.attempt(None).error) is not None:
+                    raise error
+            except Exception as raised:
+                if not (stand_in and error_kinds.is_survivable(raised)):
                     raise
             call.has_lost_graph = not outputs
             return outputs[0] if outputs else stand_in[0]()
@@ -290,6 +291,13 @@ class CallHealer:
 def _as_checked(call: Call, redone: Outcome) -> Outcome:
     """A redo is always measured, though the call's output may be for the step to judge."""
     return redone if call.is_checked or redone.error else Outcome(0.0, 0.0)
+
+
+def _can_be_detached(output: Any) -> bool:
+    """An object such as a KV cache cannot be copied apart from the graph, which it would keep."""
+    plain = set(map(id, nested.tensors(output)))
+    reachable = Inputs({"output": output}, InplaceEditTracker(edits_inputs=False)).fields
+    return all(id(each) in plain or each.grad_fn is None for _, each in reachable)
 
 
 def _kept_on_host(output: Any) -> Callable[[], Any]:
