@@ -11,6 +11,7 @@ from torch import Tensor
 
 from precision_plugin.auditing.shadow_pass import ShadowPass
 from precision_plugin.diagnosis import error_kinds
+from precision_plugin.diagnosis.first_run import FirstRun
 from precision_plugin.diagnosis.replay import MicroBatch, Replay, scaled
 from precision_plugin.numerics import gradients
 
@@ -63,11 +64,9 @@ def keeping_real_run(replay: Replay, with_gradients: bool) -> Iterator[None]:
     leaves = [t for batch in replay.batches for _, t in batch.inputs.fields if t.is_leaf]
     weights = [each for each in replay.measured() if isinstance(each, Tensor)]
     owners = list(dict.fromkeys([*replay.tree.parameters.values(), *weights, *leaves]))
-    undo_inputs = [batch.inputs.capture_containers() for batch in replay.batches]
-    point = replay.isolation.capture_everything()
+    first_run = FirstRun(replay, ())
     try:
         with gradients.on_host(owners if with_gradients else ()):
             yield
     finally:
-        for undo in (*undo_inputs, point.restore):
-            undo()
+        first_run.restore()

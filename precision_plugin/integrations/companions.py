@@ -11,6 +11,7 @@ from precision_plugin.integrations import entry, frozen_calls
 from precision_plugin.integrations.accelerate import compat
 from precision_plugin.model import ModelTree, unwrap
 from precision_plugin.numerics import masters
+from precision_plugin.numerics.twins import beside_the_roots
 from precision_plugin.parallel import is_a
 from precision_plugin.patches import Patches
 from precision_plugin.runtime import claims
@@ -48,10 +49,7 @@ def take_in_companions(trainer: Any, loop: UserLoop, patches: Patches) -> None:
 
 def _widen_if_twin(model: nn.Module, tree: ModelTree) -> None:
     if any(map(masters.has_masters, tree.roots.values())):
-        both = ModelTree(tree.roots)
-        both.companions["a companion"] = model
-        both.refresh()
-        masters.widen_twins(both)
+        masters.widen_twins(beside_the_roots(tree, model))
 
 
 def _candidates(trainer: Any, prepared: Sequence[Any]) -> Iterator[tuple[str, Any]]:

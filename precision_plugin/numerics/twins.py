@@ -14,6 +14,7 @@ from torch import nn
 from precision_plugin.model import ModelTree
 from precision_plugin.numerics.finite import is_plain
 
+_CANDIDATE = "a candidate"
 _DEEPEST = 2
 """How far below a root a model is looked for. `ema.module` is at depth 2."""
 
@@ -66,12 +67,18 @@ def find_twins(modules: Mapping[str, nn.Module], roots: Collection[str]) -> dict
     return {name: sorted(others) for name, others in twins.items()}
 
 
+def beside_the_roots(tree: ModelTree, module: nn.Module) -> ModelTree:
+    """Return a new tree in which to look for twins between `module` and the trained models."""
+    both = ModelTree(tree.roots)
+    both.companions[_CANDIDATE] = module
+    both.refresh()
+    return both
+
+
 def holds_a_twin(tree: ModelTree, module: nn.Module) -> bool:
     """Whether a module from outside the tree is a copy of one of its models, or wraps one."""
-    both = ModelTree(tree.roots)
-    both.companions["a candidate"] = module
-    both.refresh()
-    return any(name.startswith("a candidate") for name in find_twins(both.modules, both.tops))
+    both = beside_the_roots(tree, module)
+    return any(name.startswith(_CANDIDATE) for name in find_twins(both.modules, both.tops))
 
 
 def _may_be_a_model(name: str, module: nn.Module, roots: Collection[str]) -> bool:
