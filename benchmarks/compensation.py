@@ -19,7 +19,8 @@ from timing import DEVICE, GPU, machine, seconds
 from torch import Tensor, nn
 from torch.optim import SGD, Adafactor, AdamW, Optimizer
 
-from precision_plugin import Guard, nested
+from precision_plugin import Guard
+from precision_plugin.base import nested
 
 RATE, ROUNDS = 2e-5, 15
 

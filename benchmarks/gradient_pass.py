@@ -12,8 +12,8 @@ from models import gpt2
 from timing import DEVICE, machine, seconds, show
 from torch import nn
 
+from precision_plugin.base.ranks import ALONE
 from precision_plugin.numerics import gradients
-from precision_plugin.ranks import ALONE
 
 SCALE, ROUNDS = 65536.0, 20
 

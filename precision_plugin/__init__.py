@@ -10,9 +10,9 @@ from precision_plugin.errors import PrecisionError, RecoveryError, SettingsError
 from precision_plugin.guard import Guard
 from precision_plugin.hardware.probe import probe
 from precision_plugin.integrations.protect import protect
-from precision_plugin.isolation.replaying import is_replaying
 from precision_plugin.numerics.masters import upcast
 from precision_plugin.preflight import audit
+from precision_plugin.replay.replaying import is_replaying
 
 if TYPE_CHECKING:
     from precision_plugin.integrations.lightning.callback import (

@@ -9,7 +9,7 @@ from pathlib import Path
 from precision_plugin import config
 from precision_plugin.errors import SettingsError
 from precision_plugin.integrations import unmodified
-from precision_plugin.runtime.runtime import Runtime
+from precision_plugin.training.run import Runtime
 
 _NOTHING_PROTECTED = """
 precision-plugin: WARNING: NOTHING WAS PROTECTED in this process.

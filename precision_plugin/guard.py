@@ -15,20 +15,21 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from precision_plugin import config, nested
+from precision_plugin import config
+from precision_plugin.base import nested
+from precision_plugin.base.model import Models
 from precision_plugin.drivers.closure import Check, ClosureStep
 from precision_plugin.drivers.step_result import StepResult
 from precision_plugin.drivers.user_loop.loop import UserLoop
 from precision_plugin.errors import PrecisionError, SettingsError
-from precision_plugin.isolation.undo import Undo
-from precision_plugin.model import Models
 from precision_plugin.numerics.regions import promoted_in
-from precision_plugin.recovery.guard_state import GuardState
-from precision_plugin.recovery.training_state import Stateful
+from precision_plugin.policy import validation
+from precision_plugin.replay.undo import Undo
 from precision_plugin.reporting.incidents import Incident
-from precision_plugin.runtime import validation
-from precision_plugin.runtime.host import Host
-from precision_plugin.runtime.runtime import Runtime
+from precision_plugin.rollback.guard_state import GuardState
+from precision_plugin.rollback.training_state import Stateful
+from precision_plugin.training.host import Host
+from precision_plugin.training.run import Runtime
 
 
 class Guard:

@@ -9,27 +9,27 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from precision_plugin import nested
 from precision_plugin.auditing.cures import HIGHEST_SCALE, search
 from precision_plugin.auditing.measurement import Measurement
 from precision_plugin.auditing.module_outputs import OutputFigures, OutputPass
 from precision_plugin.auditing.quick_products import QuickHalfProducts
 from precision_plugin.auditing.replays import keeping_real_run, rerun
 from precision_plugin.auditing.suspects import Harm
-from precision_plugin.diagnosis.replay import MicroBatch, Replay
+from precision_plugin.base import nested
+from precision_plugin.base.model import ROOT, Models, ModelTree, lineage
+from precision_plugin.base.ranks import ALONE
 from precision_plugin.diagnosis.search import NoRepair, find_repair
 from precision_plugin.errors import PrecisionError, SettingsError
-from precision_plugin.isolation.inputs import InplaceEditTracker, Inputs
-from precision_plugin.isolation.save_point import Isolation
-from precision_plugin.isolation.undo import chain_undo
-from precision_plugin.model import ROOT, Models, ModelTree, lineage
 from precision_plugin.numerics import gradients
 from precision_plugin.numerics.regions import Regions, Scope, promoted_in
-from precision_plugin.ranks import ALONE
+from precision_plugin.policy import validation
+from precision_plugin.policy.dtype_selection import DtypeSelection
+from precision_plugin.replay.inputs import InplaceEditTracker, Inputs
+from precision_plugin.replay.replay import MicroBatch, Replay
+from precision_plugin.replay.save_point import Isolation
+from precision_plugin.replay.undo import chain_undo
 from precision_plugin.reporting import audit_messages, messages
 from precision_plugin.reporting.audit_table import Audit, ModuleAudit
-from precision_plugin.runtime import validation
-from precision_plugin.runtime.dtype_selection import DtypeSelection
 from precision_plugin.settings import Settings
 
 

@@ -18,7 +18,7 @@ import torch.utils.checkpoint
 from torch import Tensor, nn
 
 from precision_plugin.auditing.measurement import TOP, ModuleCall
-from precision_plugin.model import ModelTree
+from precision_plugin.base.model import ModelTree
 
 _MODULE_CALL = nn.Module._call_impl.__code__
 _AUTOGRAD_ENGINE = torch.autograd.graph._engine_run_backward.__code__

@@ -20,11 +20,11 @@ from precision_plugin.auditing.suspects import (
     only_cancels,
 )
 from precision_plugin.auditing.trials import Rerun, Trial, Trials
-from precision_plugin.diagnosis.origin import Origin
+from precision_plugin.base.model import ROOT, parent_of
+from precision_plugin.base.ranks import ALONE, Ranks
 from precision_plugin.diagnosis.search import keeping_out_of_half
-from precision_plugin.model import ROOT, parent_of
 from precision_plugin.numerics.regions import Regions, Scope, promoted_in
-from precision_plugin.ranks import ALONE, Ranks
+from precision_plugin.replay.origin import Origin
 
 HIGHEST_SCALE = 2.0**24
 _CURE = 3

@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 
 from precision_plugin.auditing.measurement import Measurement
 from precision_plugin.auditing.suspects import Harm, Suspect
-from precision_plugin.diagnosis.origin import Kind, Origin
+from precision_plugin.base.model import ModelTree
+from precision_plugin.base.ranks import process_rank
 from precision_plugin.diagnosis.sites import line_of_forward
-from precision_plugin.model import ModelTree
 from precision_plugin.numerics.regions import Plan
-from precision_plugin.ranks import process_rank
+from precision_plugin.replay.origin import Kind, Origin
 
 
 @dataclass(frozen=True)

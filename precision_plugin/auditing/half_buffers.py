@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from precision_plugin.auditing.dependence import Dependence
 from precision_plugin.auditing.shadows import Shadows
-from precision_plugin.model import ModelTree, parent_of
+from precision_plugin.base.model import ModelTree, parent_of
 from precision_plugin.numerics.finite import is_plain
 from precision_plugin.numerics.masters import HALF
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from precision_plugin.model import ROOT
+from precision_plugin.base.model import ROOT
 
 
 class ModuleCall(NamedTuple):

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from precision_plugin import nested
 from precision_plugin.auditing.distance import compare, relative_error
 from precision_plugin.auditing.trials import ReplayPass
-from precision_plugin.model import ROOT, ModelTree
+from precision_plugin.base import nested
+from precision_plugin.base.model import ROOT, ModelTree
 from precision_plugin.numerics.finite import can_overflow, is_plain
 
 _SURELY_MASKED = -1e8

@@ -5,10 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from precision_plugin.diagnosis.modes import OpMode
-from precision_plugin.isolation.dispatch import run_as_asked
 from precision_plugin.numerics.finite import is_plain
 from precision_plugin.numerics.masters import HALF
+from precision_plugin.replay.dispatch import OpMode, run_as_asked
 
 aten = torch.ops.aten
 

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from precision_plugin.auditing.shadow_pass import ShadowPass
-from precision_plugin.diagnosis import error_kinds
-from precision_plugin.diagnosis.first_run import FirstRun
-from precision_plugin.diagnosis.replay import MicroBatch, Replay, scaled
+from precision_plugin.base import error_kinds
 from precision_plugin.numerics import gradients
+from precision_plugin.replay.first_run import FirstRun
+from precision_plugin.replay.replay import MicroBatch, Replay, scaled
 
 
 def shadowed(batch: MicroBatch, shadow: ShadowPass, scale: float) -> MicroBatch:

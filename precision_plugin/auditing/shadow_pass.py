@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from precision_plugin import nested
 from precision_plugin.auditing.call_stack import CallStack, OpPlace, made_by_compiled_code
 from precision_plugin.auditing.half_buffers import HalfBuffers
 from precision_plugin.auditing.measurement import Measurement
@@ -16,11 +15,11 @@ from precision_plugin.auditing.op_kinds import OpKind, facts_of
 from precision_plugin.auditing.recorder import FigureRecorder
 from precision_plugin.auditing.shadow_ops import OpCall, ShadowOps, ShadowTooLarge, tensors_in
 from precision_plugin.auditing.shadows import Shadows, default_budget
-from precision_plugin.diagnosis.error_kinds import is_out_of_memory
-from precision_plugin.diagnosis.modes import OpMode
-from precision_plugin.isolation.dispatch import run_as_asked
-from precision_plugin.model import ModelTree, parent_of
+from precision_plugin.base import nested
+from precision_plugin.base.error_kinds import is_out_of_memory
+from precision_plugin.base.model import ModelTree, parent_of
 from precision_plugin.numerics.finite import can_overflow, is_plain
+from precision_plugin.replay.dispatch import OpMode, run_as_asked
 
 T = TypeVar("T")
 

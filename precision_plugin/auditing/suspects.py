@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from precision_plugin.auditing.measurement import Handover, Measurement, ModuleCall
-from precision_plugin.model import parent_of
+from precision_plugin.base.model import parent_of
 
 _OUTPUT_TOLERANCE = {torch.float16: 0.02, torch.bfloat16: 0.05}
 """A relative error below this is ordinary rounding."""

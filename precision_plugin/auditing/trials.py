@@ -12,12 +12,12 @@ from precision_plugin.auditing.half_buffers import trying_wide_buffers
 from precision_plugin.auditing.measurement import Measurement
 from precision_plugin.auditing.quick_products import run_quickly
 from precision_plugin.auditing.shadow_pass import ShadowPass
-from precision_plugin.diagnosis.error_kinds import is_out_of_memory
+from precision_plugin.base.error_kinds import is_out_of_memory
+from precision_plugin.base.model import ModelTree
+from precision_plugin.base.ranks import Ranks
 from precision_plugin.diagnosis.sites import site_of_error
-from precision_plugin.model import ModelTree
 from precision_plugin.numerics.regions import Plan, Regions
 from precision_plugin.numerics.wrappers import in_mixed_precision
-from precision_plugin.ranks import Ranks
 
 Rerun = Callable[[ShadowPass, float | None], Exception | None]
 """Replays the batch in isolation under the pass, and gives it the result. With a scale, it also

@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from precision_plugin.diagnosis.origin import Kind, Origin
+from precision_plugin.base.model import ModelTree
+from precision_plugin.base.nested import tensors
+from precision_plugin.base.parallel import local
 from precision_plugin.diagnosis.readings import Reading
 from precision_plugin.diagnosis.sites import Site
-from precision_plugin.model import ModelTree
-from precision_plugin.nested import tensors
 from precision_plugin.numerics.finite import can_overflow
 from precision_plugin.numerics.masters import HALF
 from precision_plugin.numerics.wrappers import cast
-from precision_plugin.parallel import local
+from precision_plugin.replay.origin import Kind, Origin
 
 _MAX_ORIGINS = 8
 _MAX_ROWS = 8

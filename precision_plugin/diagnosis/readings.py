@@ -7,8 +7,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from precision_plugin.base.parallel import local
 from precision_plugin.numerics.finite import can_overflow, extremes
-from precision_plugin.parallel import local
 
 
 class Reading:

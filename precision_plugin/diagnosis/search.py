@@ -12,13 +12,14 @@ from enum import Enum, auto
 import torch
 from torch import nn
 
-from precision_plugin.diagnosis import error_kinds
-from precision_plugin.diagnosis.origin import Kind, Origin
-from precision_plugin.diagnosis.replay import Outcome, Replay
-from precision_plugin.model import ROOT, lineage, parent_of
+from precision_plugin.base import error_kinds
+from precision_plugin.base.model import ROOT, lineage, parent_of
+from precision_plugin.diagnosis.trace import Trace
 from precision_plugin.numerics.masters import HALF
 from precision_plugin.numerics.regions import Plan, Regions, Scope, promoted_in
 from precision_plugin.numerics.tf32 import tf32_may_be_on, tf32_off
+from precision_plugin.replay.origin import Kind, Origin
+from precision_plugin.replay.replay import Outcome, Replay
 
 _TOLERANCE = 0.05
 """How far a narrower repair may move the loss. Further than this, it is finite by luck."""
@@ -73,7 +74,7 @@ def probe_in_fp32(
     replay: Replay, regions: Regions, scale: float | None, traced: bool = False
 ) -> Outcome:
     with regions.trying(all_in_fp32(regions)):
-        return replay.probe(scale, traced=traced)
+        return replay.probe(scale, Trace if traced else None)
 
 
 def all_in_fp32(regions: Regions) -> Plan:
@@ -235,7 +236,7 @@ class _Search:
 
     def probe(self, plan: Plan, traced: bool = False) -> Outcome:
         with self.regions.trying(self.completed(plan)):
-            outcome = self.replay.probe(self.scale, traced=traced)
+            outcome = self.replay.probe(self.scale, Trace if traced else None)
         if outcome.error is not None and error_kinds.is_out_of_memory(outcome.error):
             raise _OutOfMemory(outcome.error)
         self.tried[frozenset(plan.items())] = outcome.loss if outcome.ok else None

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from torch.autograd.function import BackwardCFunction
 
-from precision_plugin.model import ROOT, ModelTree
+from precision_plugin.base.model import ROOT, ModelTree
 from precision_plugin.numerics.wrappers import in_mixed_precision
 
 _NOT_USER_CODE = tuple(f"{Path(path).parent}/" for path in (torch.__file__, Path(__file__).parent))

@@ -15,16 +15,15 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.autograd.function import BackwardCFunction
 
-from precision_plugin.diagnosis.modes import OpMode
-from precision_plugin.diagnosis.origin import Kind, Origin
+from precision_plugin.base.model import ModelTree
+from precision_plugin.base.nested import tensors
 from precision_plugin.diagnosis.provenance import Op, Provenance, origin_at
 from precision_plugin.diagnosis.readings import Reading
 from precision_plugin.diagnosis.sites import Site, Sites, raised_inside_torch
-from precision_plugin.isolation.dispatch import run_as_asked
-from precision_plugin.isolation.tensors import written_by
-from precision_plugin.model import ModelTree
-from precision_plugin.nested import tensors
 from precision_plugin.numerics.device_memory import free_bytes
+from precision_plugin.replay.dispatch import OpMode, run_as_asked
+from precision_plugin.replay.origin import Kind, Origin
+from precision_plugin.replay.tensors import written_by
 
 _UNINITIALISED = ("empty", "new_empty", "resize")
 _MOST_OPS = 512
@@ -58,6 +57,10 @@ class Trace(OpMode):
         )
         self._most_ops = 1 if tree.wrappers.shards_weights else _MOST_OPS
         self._resident = {Reading(weight).storage for weight in tree.parameters.values()}
+
+    @property
+    def outside_autocast(self) -> set[str]:
+        return self.sites.outside_autocast
 
     @contextmanager
     def watching(self, fields: Iterable[tuple[str, Tensor]]) -> Iterator[None]:

@@ -10,20 +10,19 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from precision_plugin import parallel
 from precision_plugin.auditing.replays import shadowed
-from precision_plugin.diagnosis import error_kinds
-from precision_plugin.diagnosis.replay import MicroBatch, Outcome, Replay, run_checked, scaled
-from precision_plugin.isolation.inputs import Inputs
-from precision_plugin.isolation.save_point import SavePoint
-from precision_plugin.isolation.undo import Undo, chain_undo
+from precision_plugin.base import error_kinds, parallel
+from precision_plugin.base.ranks import ALONE
 from precision_plugin.numerics import gradients
-from precision_plugin.ranks import ALONE
-from precision_plugin.recovery.dropped_step import DroppedStep
-from precision_plugin.runtime.attempt import Attempt
-from precision_plugin.runtime.auditor import AuditedPass, Conclusion
-from precision_plugin.runtime.runtime import Runtime
-from precision_plugin.runtime.triage import triage, without_replay
+from precision_plugin.replay.inputs import Inputs
+from precision_plugin.replay.replay import MicroBatch, Outcome, Replay, run_checked, scaled
+from precision_plugin.replay.save_point import SavePoint
+from precision_plugin.replay.undo import Undo, chain_undo
+from precision_plugin.rollback.dropped_step import DroppedStep
+from precision_plugin.training.auditor import AuditedPass, Conclusion
+from precision_plugin.training.run import Runtime
+from precision_plugin.training.step import Attempt
+from precision_plugin.training.triage import triage, without_replay
 
 Check = Literal["nothing", "later", "loss", "gradients"]
 

@@ -5,11 +5,11 @@ from contextlib import nullcontext
 from typing import Any
 
 from precision_plugin.drivers.unwinding import Failed
-from precision_plugin.isolation.replaying import replaying
-from precision_plugin.isolation.undo import chain_undo
 from precision_plugin.numerics import gradients
+from precision_plugin.replay.replaying import replaying
+from precision_plugin.replay.undo import chain_undo
 from precision_plugin.reporting import messages
-from precision_plugin.runtime.runtime import Runtime
+from precision_plugin.training.run import Runtime
 
 
 def evaluate_again(runtime: Runtime, closure: Callable[[], Any]) -> Any:

@@ -13,8 +13,7 @@ from typing import Any
 
 from torch import Tensor
 
-from precision_plugin.diagnosis import error_kinds
-from precision_plugin.diagnosis.replay import MicroBatch, Outcome, Replay, scaled
+from precision_plugin.base import error_kinds
 from precision_plugin.drivers.later_evaluation import evaluate_again
 from precision_plugin.drivers.unwinding import (
     Dropped,
@@ -23,19 +22,20 @@ from precision_plugin.drivers.unwinding import (
     Suspected,
     capture_requires_grad,
 )
-from precision_plugin.isolation.inputs import Inputs
-from precision_plugin.isolation.replaying import catch_up, replaying
-from precision_plugin.isolation.undo import Undo, chain_undo
+from precision_plugin.healing.failsafe import Means
 from precision_plugin.numerics import gradients
-from precision_plugin.recovery.dropped_step import DroppedStep
-from precision_plugin.recovery.failsafe import Means
+from precision_plugin.replay.inputs import Inputs
+from precision_plugin.replay.replay import MicroBatch, Outcome, Replay, scaled
+from precision_plugin.replay.replaying import catch_up, replaying
+from precision_plugin.replay.undo import Undo, chain_undo
 from precision_plugin.reporting import messages
-from precision_plugin.runtime.attempt import Attempt
-from precision_plugin.runtime.auditor import AuditedPass
-from precision_plugin.runtime.closure_update import ClosureUpdate
-from precision_plugin.runtime.overflows import OVERFLOW
-from precision_plugin.runtime.runtime import Runtime
-from precision_plugin.runtime.triage import UNDIAGNOSED, as_stock, triage, without_replay
+from precision_plugin.rollback.dropped_step import DroppedStep
+from precision_plugin.training.auditor import AuditedPass
+from precision_plugin.training.closure_update import ClosureUpdate
+from precision_plugin.training.overflows import OVERFLOW
+from precision_plugin.training.run import Runtime
+from precision_plugin.training.step import Attempt
+from precision_plugin.training.triage import UNDIAGNOSED, as_stock, triage, without_replay
 
 
 class ManualStep:

@@ -3,10 +3,10 @@
 from torch import Tensor
 
 from precision_plugin.auditing.measurement import Measurement
-from precision_plugin.diagnosis.replay import Outcome
-from precision_plugin.isolation.undo import Undo
-from precision_plugin.runtime.auditor import AuditedPass
-from precision_plugin.runtime.runtime import Runtime
+from precision_plugin.replay.replay import Outcome
+from precision_plugin.replay.undo import Undo
+from precision_plugin.training.auditor import AuditedPass
+from precision_plugin.training.run import Runtime
 
 
 class Unwind(BaseException):

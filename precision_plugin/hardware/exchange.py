@@ -6,9 +6,9 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
+from precision_plugin.base.ranks import process_rank
 from precision_plugin.errors import PrecisionError
 from precision_plugin.hardware.facts import Facts
-from precision_plugin.ranks import process_rank
 
 WAIT = timedelta(minutes=10)
 """Longer than the slowest self-test, with its wait for another process's."""

@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import nn
 
+from precision_plugin.base.model import ModelTree, unwrap
+from precision_plugin.base.parallel import is_a
+from precision_plugin.base.patches import Patches
+from precision_plugin.calls import claims
 from precision_plugin.drivers.user_loop.loop import UserLoop
 from precision_plugin.integrations import entry, frozen_calls
 from precision_plugin.integrations.accelerate import compat
-from precision_plugin.model import ModelTree, unwrap
 from precision_plugin.numerics import masters
 from precision_plugin.numerics.twins import beside_the_roots
-from precision_plugin.parallel import is_a
-from precision_plugin.patches import Patches
-from precision_plugin.runtime import claims
 from precision_plugin.serving.found_models import serve_unasked
 
 

@@ -11,9 +11,17 @@ from typing import Any, Self, SupportsIndex
 import torch
 from torch import nn
 
+from precision_plugin.base import stand_ins
+from precision_plugin.base.patches import Patches
+from precision_plugin.base.torch_internals import (
+    CALL_SLOT,
+    Interceptor,
+    call_impl,
+    intercept_late_wrappers,
+)
 from precision_plugin.diagnosis.sites import in_backward
 from precision_plugin.drivers.user_loop.loop import UserLoop
-from precision_plugin.numerics import stand_ins, weight_cache
+from precision_plugin.numerics import weight_cache
 from precision_plugin.numerics.masters import HALF, has_masters
 from precision_plugin.numerics.wrappers import (
     ALL_HALF,
@@ -21,13 +29,6 @@ from precision_plugin.numerics.wrappers import (
     cast,
     in_mixed_precision,
     wrapper_behind,
-)
-from precision_plugin.patches import Patches
-from precision_plugin.runtime.compiled import (
-    CALL_SLOT,
-    Interceptor,
-    call_impl,
-    intercept_late_wrappers,
 )
 
 _METHODS = ("forward", "generate")

@@ -11,18 +11,18 @@ from typing import Any
 import torch
 from torch import nn
 
-from precision_plugin.diagnosis.sites import in_backward
-from precision_plugin.drivers.user_loop.loop import UserLoop
-from precision_plugin.integrations.function_call import FunctionCall
-from precision_plugin.isolation.replaying import is_replaying
-from precision_plugin.numerics.wrappers import ALL_HALF, autocast, in_mixed_precision
-from precision_plugin.patches import Patches
-from precision_plugin.runtime.compiled import (
+from precision_plugin.base.patches import Patches
+from precision_plugin.base.torch_internals import (
     CALL_SLOT,
     Interceptor,
     call_impl,
     intercept_late_wrappers,
 )
+from precision_plugin.diagnosis.sites import in_backward
+from precision_plugin.drivers.user_loop.loop import UserLoop
+from precision_plugin.integrations.function_call import FunctionCall
+from precision_plugin.numerics.wrappers import ALL_HALF, autocast, in_mixed_precision
+from precision_plugin.replay.replaying import is_replaying
 from precision_plugin.serving.contexts import needs_autocast
 from precision_plugin.serving.weights import MainWeight
 

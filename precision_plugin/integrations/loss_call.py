@@ -17,9 +17,9 @@ from precision_plugin.drivers.user_loop.loop import UserLoop
 from precision_plugin.errors import PrecisionError
 from precision_plugin.integrations import entry
 from precision_plugin.integrations.function_call import FunctionCall
-from precision_plugin.isolation.replaying import is_replaying
-from precision_plugin.isolation.undo import Undo, chain_undo
 from precision_plugin.numerics import masters
+from precision_plugin.replay.replaying import is_replaying
+from precision_plugin.replay.undo import Undo, chain_undo
 
 _MIXED_DTYPES = re.compile(r"Half|BFloat16|mixed dtype|fp16|bf16")
 """In torch's messages, such as "mat1 and mat2 must have the same dtype, but got Half and Float"."""

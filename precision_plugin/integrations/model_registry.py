@@ -4,15 +4,15 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from precision_plugin.base.model import ROOT, ModelTree, unwrap
+from precision_plugin.base.patches import Patches
 from precision_plugin.drivers.user_loop.loop import UserLoop
 from precision_plugin.guard import guard_for
-from precision_plugin.model import ROOT, ModelTree, unwrap
 from precision_plugin.numerics import masters
 from precision_plugin.numerics.device_memory import Placement
-from precision_plugin.patches import Patches
-from precision_plugin.runtime import master_weights, validation
-from precision_plugin.runtime.runtime import Runtime
+from precision_plugin.policy import master_weights, validation
 from precision_plugin.settings import Settings
+from precision_plugin.training.run import Runtime
 
 
 class ModelRegistry:

@@ -1,14 +1,17 @@
 """`protect`: one call for each framework that has no plugin interface."""
 
+from collections.abc import Mapping
 from typing import Any
 
+from torch import nn
+
 from precision_plugin import config
+from precision_plugin.base.model import Models
+from precision_plugin.base.parallel import is_a
 from precision_plugin.errors import SettingsError
 from precision_plugin.guard import Guard
 from precision_plugin.integrations.model_registry import ModelRegistry
-from precision_plugin.integrations.pipelines import models_in
 from precision_plugin.integrations.unprotected import idle_run
-from precision_plugin.parallel import is_a
 
 
 def protect(target: Any, /, **settings: Any) -> Guard:
@@ -51,3 +54,14 @@ def _of_accelerator(accelerator: Any, keywords: dict[str, Any]) -> ModelRegistry
         return adapter.protect_accelerator(accelerator, keywords)
     config.resolve(keywords, launcher.launch_block)  # a misspelt setting is still an error
     return idle_run(obstacle, compat.given_dtype(accelerator))
+
+
+def models_in(target: Any) -> Models | None:
+    """A transformers pipeline has the names of its model, so one plan serves both."""
+    if isinstance(target, nn.Module | Mapping):
+        return target
+    if is_a(target, "DiffusionPipeline") or is_a(target, "ModularPipeline"):
+        return {name: c for name, c in target.components.items() if isinstance(c, nn.Module)}
+    if is_a(target, "Pipeline") and isinstance(model := getattr(target, "model", None), nn.Module):
+        return model
+    return None

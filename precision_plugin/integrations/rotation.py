@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from precision_plugin.patches import Patches
-from precision_plugin.runtime.runtime import Runtime
+from precision_plugin.base.patches import Patches
+from precision_plugin.training.run import Runtime
 
 
 class Folders(NamedTuple):

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from precision_plugin.runtime.runtime import Runtime
+from precision_plugin.training.run import Runtime
 
 
 def to_stock(runtime: Runtime) -> dict[str, Any]:

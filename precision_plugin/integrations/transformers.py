@@ -12,6 +12,8 @@ from torch import nn
 from transformers import TrainerCallback
 from typing_extensions import override
 
+from precision_plugin.base.model import unwrap
+from precision_plugin.base.patches import Patches
 from precision_plugin.drivers.step_result import StepResult
 from precision_plugin.drivers.user_loop.loop import UserLoop
 from precision_plugin.guard import Guard
@@ -21,12 +23,10 @@ from precision_plugin.integrations.loss_call import LossCall
 from precision_plugin.integrations.model_registry import ModelRegistry
 from precision_plugin.integrations.rotation import Folders, guarded_rotation
 from precision_plugin.integrations.unprotected_trainer import leave_unprotected, obstacle
-from precision_plugin.model import unwrap
 from precision_plugin.numerics import export
-from precision_plugin.patches import Patches
 from precision_plugin.plans.saved_plan import FILE_NAME
-from precision_plugin.recovery.training_state import Stateful
-from precision_plugin.runtime import validation
+from precision_plugin.policy import validation
+from precision_plugin.rollback.training_state import Stateful
 
 PRIVATE_NAMES = ("_save_checkpoint", "_inner_training_loop", "_save_scaler", "_load_scaler")
 _STATE_FILE = "safe_precision.pt"

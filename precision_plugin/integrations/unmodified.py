@@ -9,8 +9,8 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
+from precision_plugin.base.patches import PERMANENT
 from precision_plugin.integrations.protect import protect
-from precision_plugin.patches import PERMANENT
 from precision_plugin.serving.found_models import watch_for_frozen_models
 from precision_plugin.settings import Settings
 

@@ -2,8 +2,8 @@
 
 import torch
 
+from precision_plugin.base.ranks import process_rank
 from precision_plugin.integrations.model_registry import ModelRegistry
-from precision_plugin.ranks import process_rank
 from precision_plugin.reporting.incidents import logger, speak_for
 from precision_plugin.settings import Settings
 

@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from precision_plugin import nested
-from precision_plugin.model import ModelTree
+from precision_plugin.base import nested
+from precision_plugin.base.model import ModelTree
+from precision_plugin.base.parallel import is_sharded, local
 from precision_plugin.numerics.masters import weights_of
-from precision_plugin.parallel import is_sharded, local
 
 
 class Placement(NamedTuple):

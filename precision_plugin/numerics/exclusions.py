@@ -5,8 +5,8 @@ from fnmatch import fnmatchcase
 
 from torch import nn
 
+from precision_plugin.base.model import ROOT, ModelTree
 from precision_plugin.errors import SettingsError, did_you_mean
-from precision_plugin.model import ROOT, ModelTree
 from precision_plugin.settings import Rule
 
 

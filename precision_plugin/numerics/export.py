@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from precision_plugin.base.parallel import Wrappers, is_sharded
 from precision_plugin.numerics import masters
-from precision_plugin.parallel import Wrappers, is_sharded
 
 
 class _Slot(NamedTuple):

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from precision_plugin.parallel import is_sharded, local, pieces
-from precision_plugin.ranks import ALONE, Ranks
+from precision_plugin.base.parallel import is_sharded, local, pieces
+from precision_plugin.base.ranks import ALONE, Ranks
 
 Stash = list[tuple[Tensor, Tensor]]
 """Copies of gradients, as (parameter, gradient)."""

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from precision_plugin.base.model import Models, ModelTree
+from precision_plugin.base.parallel import is_sharded, widen_shards
 from precision_plugin.errors import SettingsError
-from precision_plugin.model import Models, ModelTree
 from precision_plugin.numerics.finite import is_plain
 from precision_plugin.numerics.twins import find_twins
-from precision_plugin.parallel import is_sharded, widen_shards
 
 HALF = (torch.float16, torch.bfloat16)
 

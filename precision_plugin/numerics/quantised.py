@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from precision_plugin.parallel import is_a
+from precision_plugin.base.parallel import is_a
 
 Forward = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 

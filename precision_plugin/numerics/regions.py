@@ -8,8 +8,11 @@ from functools import partial
 import torch
 from torch import nn
 
-from precision_plugin.model import ROOT, ModelTree, lineage, parent_of, unwrap
-from precision_plugin.numerics import quantised, scripting, stand_ins
+from precision_plugin.base import stand_ins
+from precision_plugin.base.model import ROOT, ModelTree, lineage, parent_of, unwrap
+from precision_plugin.base.parallel import is_sharded
+from precision_plugin.base.patches import Patches
+from precision_plugin.numerics import quantised, scripting
 from precision_plugin.numerics.masters import HALF
 from precision_plugin.numerics.twins import find_twins
 from precision_plugin.numerics.wrappers import (
@@ -23,8 +26,6 @@ from precision_plugin.numerics.wrappers import (
     autocast,
     wrapper_on,
 )
-from precision_plugin.parallel import is_sharded
-from precision_plugin.patches import Patches
 
 
 class Scope(StrEnum):

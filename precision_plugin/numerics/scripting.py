@@ -7,7 +7,7 @@ import logging
 
 from torch import nn
 
-from precision_plugin.numerics.stand_ins import GET_STATE
+from precision_plugin.base.stand_ins import GET_STATE
 from precision_plugin.numerics.wrappers import HOOK_ID, wrapper_behind
 
 HOOK = "__prepare_scriptable__"

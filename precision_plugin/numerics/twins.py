@@ -11,7 +11,7 @@ from collections.abc import Collection, Mapping
 import torch
 from torch import nn
 
-from precision_plugin.model import ModelTree
+from precision_plugin.base.model import ModelTree
 from precision_plugin.numerics.finite import is_plain
 
 _CANDIDATE = "a candidate"

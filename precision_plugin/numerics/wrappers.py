@@ -21,13 +21,13 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from precision_plugin.base.nested import map_tensors
+from precision_plugin.base.stand_ins import StandIn
 from precision_plugin.errors import PrecisionError
-from precision_plugin.nested import map_tensors
 from precision_plugin.numerics import quantised
 from precision_plugin.numerics.fixed_casts import NoHalfCasts
 from precision_plugin.numerics.fp32_copies import Fp32Copies
 from precision_plugin.numerics.masters import HALF
-from precision_plugin.numerics.stand_ins import StandIn
 
 ALL_HALF = torch.float64
 """The mark of a model that computes in half because its weights are half.

@@ -12,8 +12,8 @@ names and shapes. The first of these that holds decides:
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
+from precision_plugin.base.model import ROOT, ModelTree, join, lineage, parent_of
 from precision_plugin.errors import did_you_mean
-from precision_plugin.model import ROOT, ModelTree, join, lineage, parent_of
 from precision_plugin.numerics.regions import Plan, Scope, merged, promoted_in
 from precision_plugin.plans.plain_names import PlainNames
 from precision_plugin.plans.saved_plan import SavedPlan, Shape

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from precision_plugin.base.model import ROOT
 from precision_plugin.errors import SettingsError
-from precision_plugin.model import ROOT
 from precision_plugin.plans.saved_plan import FILE_NAME, SavedPlan, read_regions
 
 _LIGHTNING_KEY = "SafeMixedPrecision"

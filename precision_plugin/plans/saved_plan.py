@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from torch import nn
 
-from precision_plugin.model import ModelTree, join
+from precision_plugin.base.model import ModelTree, join
 from precision_plugin.numerics.regions import Plan, Scope
 from precision_plugin.numerics.twins import true_shape
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from precision_plugin.auditing.findings import Finding
 from precision_plugin.auditing.suspects import Harm
-from precision_plugin.model import ROOT, ModelTree
+from precision_plugin.base.model import ROOT, ModelTree
 from precision_plugin.reporting.exclude_rules import exclude_setting
 from precision_plugin.reporting.messages import describe_for
 from precision_plugin.settings import DTYPE_NAMES

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from precision_plugin.model import ROOT
+from precision_plugin.base.model import ROOT
 from precision_plugin.settings import DTYPE_NAMES
 
 _SHOWN = 10

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from precision_plugin import nested
-from precision_plugin.isolation.containers import attributes_of
-from precision_plugin.isolation.inputs import Inputs, is_data
+from precision_plugin.base import nested
+from precision_plugin.replay.containers import attributes_of
+from precision_plugin.replay.inputs import Inputs, is_data
 
 FORMAT = 1
 MAX_FILES = 5

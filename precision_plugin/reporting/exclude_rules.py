@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 
 from torch import nn
 
-from precision_plugin.model import ROOT, ModelTree
+from precision_plugin.base.model import ROOT, ModelTree
 
 
 def anchored_rules(tree: ModelTree) -> dict[str, str]:

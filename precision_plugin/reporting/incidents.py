@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-from precision_plugin.diagnosis.origin import Origin
-from precision_plugin.model import ModelTree
-from precision_plugin.ranks import process_rank
+from precision_plugin.base.model import ModelTree
+from precision_plugin.base.ranks import process_rank
+from precision_plugin.replay.origin import Origin
 from precision_plugin.reporting import rollback_messages as messages
 from precision_plugin.reporting.batches import MicroBatches
 from precision_plugin.reporting.exclude_rules import anchored_rules

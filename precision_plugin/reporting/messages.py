@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import torch
 
-from precision_plugin.diagnosis.origin import Kind, Origin
+from precision_plugin.base.model import ROOT, ModelTree
 from precision_plugin.diagnosis.search import NoRepair, Repair, Why
-from precision_plugin.model import ROOT, ModelTree
 from precision_plugin.numerics.regions import Scope
+from precision_plugin.replay.origin import Kind, Origin
 from precision_plugin.reporting.exclude_rules import exclude_setting
 from precision_plugin.settings import DTYPE_NAMES
 

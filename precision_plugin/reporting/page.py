@@ -6,7 +6,7 @@ from typing import Any
 
 import jinja2
 
-from precision_plugin.model import ROOT
+from precision_plugin.base.model import ROOT
 from precision_plugin.reporting import chart, summary
 from precision_plugin.reporting.exclude_rules import exclude_rules
 from precision_plugin.reporting.reader import Run

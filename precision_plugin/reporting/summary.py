@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 
-from precision_plugin.model import ROOT
+from precision_plugin.base.model import ROOT
 from precision_plugin.reporting.exclude_rules import exclude_rules
 
 NOUNS = {

@@ -7,14 +7,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from precision_plugin import nested
-from precision_plugin.diagnosis import error_kinds
-from precision_plugin.diagnosis.replay import MicroBatch, Outcome, Replay
-from precision_plugin.isolation.call_inputs import CallInputs
-from precision_plugin.isolation.save_point import Isolation
-from precision_plugin.isolation.undo import Undo, chain_undo
+from precision_plugin.base import error_kinds, nested
+from precision_plugin.base.ranks import ALONE, site_of
 from precision_plugin.numerics.finite import peak
-from precision_plugin.ranks import ALONE, site_of
+from precision_plugin.replay.call_inputs import CallInputs
+from precision_plugin.replay.replay import MicroBatch, Outcome, Replay
+from precision_plugin.replay.save_point import Isolation
+from precision_plugin.replay.undo import Undo, chain_undo
 from precision_plugin.serving.call_kinds import CallKind
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from precision_plugin.isolation.call_inputs import CallInputs
+from precision_plugin.replay.call_inputs import CallInputs
 
 _SECOND_AT = 100
 _THEN_EVERY = 1000

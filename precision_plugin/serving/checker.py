@@ -10,13 +10,13 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from precision_plugin.auditing.measurement import Measurement
 from precision_plugin.auditing.shadow_pass import ShadowPass
-from precision_plugin.diagnosis import error_kinds
-from precision_plugin.diagnosis.replay import Outcome
-from precision_plugin.isolation.call_inputs import CallInputs
-from precision_plugin.isolation.save_point import Isolation, SavePoint
-from precision_plugin.isolation.undo import capture_rng
-from precision_plugin.recovery.failsafe import Failsafe, Means
-from precision_plugin.runtime.precision import Precision
+from precision_plugin.base import error_kinds
+from precision_plugin.healing.failsafe import Failsafe, Means
+from precision_plugin.policy.precision import Precision
+from precision_plugin.replay.call_inputs import CallInputs
+from precision_plugin.replay.replay import Outcome
+from precision_plugin.replay.save_point import Isolation, SavePoint
+from precision_plugin.replay.undo import capture_rng
 from precision_plugin.serving.call import ServedCall
 from precision_plugin.serving.call_kinds import CallKind, kind_key
 from precision_plugin.serving.contexts import ops_as_under_no_grad

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from precision_plugin import nested
+from precision_plugin.base import nested
 from precision_plugin.numerics.regions import Regions
 
 

@@ -13,7 +13,8 @@ import torch
 from torch import nn
 from torch._dynamo.eval_frame import skip_code
 
-from precision_plugin.numerics.stand_ins import Attachment, StandIn, filter_copies, stop_filtering
+from precision_plugin.base.stand_ins import Attachment, StandIn, filter_copies, stop_filtering
+from precision_plugin.base.torch_internals import CALL_SLOT, Interceptor
 from precision_plugin.numerics.wrappers import (
     autocast,
     forward_key,
@@ -23,7 +24,6 @@ from precision_plugin.numerics.wrappers import (
 )
 from precision_plugin.reporting import serving_messages
 from precision_plugin.reporting.incidents import logger
-from precision_plugin.runtime.compiled import CALL_SLOT, Interceptor
 
 Handler = Callable[[nn.Module, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 """Is given a module, what calls it, and the arguments."""

@@ -11,16 +11,16 @@ from typing import Any
 import torch
 from torch import nn
 
+from precision_plugin.base.model import unwrap
+from precision_plugin.base.patches import PERMANENT
+from precision_plugin.base.torch_internals import CALL_SLOT, Interceptor, intercept_late_wrappers
+from precision_plugin.calls import claims
 from precision_plugin.errors import SettingsError
-from precision_plugin.isolation.replaying import is_replaying
-from precision_plugin.model import unwrap
 from precision_plugin.numerics.masters import HALF
-from precision_plugin.patches import PERMANENT
+from precision_plugin.replay.replaying import is_replaying
 from precision_plugin.reporting.incidents import logger
-from precision_plugin.runtime import claims
-from precision_plugin.runtime.compiled import CALL_SLOT, Interceptor, intercept_late_wrappers
-from precision_plugin.runtime.runtime import Runtime
 from precision_plugin.settings import Settings
+from precision_plugin.training.run import Runtime
 
 _METHODS = ("to", "half", "bfloat16", "cuda", "requires_grad_", "eval")
 

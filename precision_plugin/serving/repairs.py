@@ -18,17 +18,17 @@ from precision_plugin.auditing.measurement import Measurement
 from precision_plugin.auditing.replays import may_come_from_watching, rerun
 from precision_plugin.auditing.suspects import Harm, find_suspects
 from precision_plugin.auditing.trials import Trials
-from precision_plugin.diagnosis import error_kinds
-from precision_plugin.diagnosis.origin import Origin
-from precision_plugin.diagnosis.replay import InputsChanged, Outcome, Replay
+from precision_plugin.base import error_kinds
+from precision_plugin.base.ranks import ALONE
 from precision_plugin.diagnosis.search import NoRepair, Why, find_repair, is_the_users_own
-from precision_plugin.isolation.save_point import Isolation
-from precision_plugin.isolation.undo import Undo, chain_undo
-from precision_plugin.ranks import ALONE
-from precision_plugin.recovery.failsafe import Failsafe, Means
+from precision_plugin.healing.failsafe import Failsafe, Means
+from precision_plugin.policy.precision import Precision
+from precision_plugin.replay.origin import Origin
+from precision_plugin.replay.replay import InputsChanged, Outcome, Replay
+from precision_plugin.replay.save_point import Isolation
+from precision_plugin.replay.undo import Undo, chain_undo
 from precision_plugin.reporting import audit_messages, messages, serving_messages
 from precision_plugin.reporting.incidents import Action, logger
-from precision_plugin.runtime.precision import Precision
 from precision_plugin.serving.call import ServedCall, tensors_of
 from precision_plugin.serving.weights import non_finite_weights
 from precision_plugin.settings import Settings

@@ -9,9 +9,9 @@ import torch
 from typing_extensions import override
 
 from precision_plugin import config
+from precision_plugin.base.model import Models
 from precision_plugin.errors import PrecisionError
 from precision_plugin.guard import Guard
-from precision_plugin.model import Models
 from precision_plugin.reporting import serving_messages
 from precision_plugin.reporting.incidents import Incident, logger
 from precision_plugin.serving.server import Server

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from precision_plugin.base.model import ROOT, ModelTree, unwrap
+from precision_plugin.base.ranks import ALONE
 from precision_plugin.errors import SettingsError
-from precision_plugin.isolation.replaying import is_replaying
-from precision_plugin.model import ROOT, ModelTree, unwrap
 from precision_plugin.numerics.masters import HALF
 from precision_plugin.numerics.wrappers import ALL_HALF, autocast
-from precision_plugin.ranks import ALONE
+from precision_plugin.policy.precision import Precision
+from precision_plugin.replay.replaying import is_replaying
 from precision_plugin.reporting import serving_messages
-from precision_plugin.runtime.precision import Precision
 from precision_plugin.serving.contexts import needs_autocast
 from precision_plugin.serving.weights import MainWeight
 from precision_plugin.settings import Settings

@@ -20,21 +20,21 @@ import torch
 from torch import nn
 
 from precision_plugin.auditing.call_stack import is_compiled, is_compiled_function
-from precision_plugin.diagnosis.origin import Origin
+from precision_plugin.base.model import Models, ModelTree, unwrap
+from precision_plugin.base.patches import Patches
+from precision_plugin.base.ranks import ALONE, process_rank
+from precision_plugin.base.torch_internals import CALL_SLOT, Interceptor, intercept_late_wrappers
+from precision_plugin.calls import claims
 from precision_plugin.diagnosis.sites import in_backward
 from precision_plugin.errors import SettingsError
-from precision_plugin.isolation.call_inputs import CallInputs
-from precision_plugin.isolation.replaying import is_replaying
-from precision_plugin.model import Models, ModelTree, unwrap
+from precision_plugin.healing.failsafe import Failsafe
 from precision_plugin.numerics.recording import values_are_out_of_reach
 from precision_plugin.numerics.regions import promoted_in
-from precision_plugin.patches import Patches
-from precision_plugin.ranks import ALONE, process_rank
-from precision_plugin.recovery.failsafe import Failsafe
+from precision_plugin.replay.call_inputs import CallInputs
+from precision_plugin.replay.origin import Origin
+from precision_plugin.replay.replaying import is_replaying
 from precision_plugin.reporting import serving_messages
 from precision_plugin.reporting.incidents import Action, IncidentLog, logger
-from precision_plugin.runtime import claims
-from precision_plugin.runtime.compiled import CALL_SLOT, Interceptor, intercept_late_wrappers
 from precision_plugin.serving.backward_warning import BackwardWarning
 from precision_plugin.serving.call import ServedCall
 from precision_plugin.serving.checker import Checker

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from precision_plugin.model import ModelTree, join
+from precision_plugin.base.model import ModelTree, join
 from precision_plugin.numerics import quantised
 from precision_plugin.numerics.finite import can_overflow, is_plain, non_finite
 from precision_plugin.numerics.masters import HALF

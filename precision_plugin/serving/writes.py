@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from precision_plugin.isolation import generators
-from precision_plugin.isolation.containers import differs
-from precision_plugin.isolation.tensors import EditDetector, SavedTensor, can_be_saved
-from precision_plugin.isolation.undo import is_always_saved, is_metric
+from precision_plugin.replay import generators
+from precision_plugin.replay.containers import differs
+from precision_plugin.replay.tensors import EditDetector, SavedTensor, can_be_saved
+from precision_plugin.replay.undo import is_always_saved, is_metric
 
 
 class WriteDetector:

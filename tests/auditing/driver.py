@@ -6,9 +6,9 @@ import torch
 
 from precision_plugin.auditing.cures import search
 from precision_plugin.auditing.shadow_pass import ShadowPass
-from precision_plugin.model import ModelTree
+from precision_plugin.base.model import ModelTree
+from precision_plugin.base.ranks import ALONE
 from precision_plugin.numerics.regions import Regions, promoted_in
-from precision_plugin.ranks import ALONE
 from tests.helpers.kit import batches
 
 FP16, BF16 = torch.float16, torch.bfloat16

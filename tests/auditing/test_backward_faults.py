@@ -12,7 +12,7 @@ from torch import nn
 from precision_plugin import audit
 from precision_plugin.auditing.shadow_pass import ShadowPass
 from precision_plugin.auditing.suspects import Harm, find_suspects
-from precision_plugin.model import ModelTree
+from precision_plugin.base.model import ModelTree
 from precision_plugin.reporting import audit_messages
 from tests.auditing.driver import BF16, Audited, worst_output
 from tests.helpers.kit import DEVICE, Apply, Checkpointed, adam, batches, build, train_stock

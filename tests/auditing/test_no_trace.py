@@ -15,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from precision_plugin.auditing import shadow_ops
 from precision_plugin.auditing.call_stack import is_compiled
 from precision_plugin.auditing.shadow_pass import ShadowPass
-from precision_plugin.model import ModelTree
+from precision_plugin.base.model import ModelTree
 from tests.auditing.driver import BF16, FP16, Audited, assert_identical, gradients, unwatched
 from tests.helpers.kit import DEVICE, Apply, batches, build
 

@@ -4,8 +4,8 @@ import pytest
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from precision_plugin.parallel import local
-from precision_plugin.ranks import Ranks
+from precision_plugin.base.parallel import local
+from precision_plugin.base.ranks import Ranks
 from tests.auditing.driver import BF16, FP16, Audited, assert_identical, gradients, unwatched
 from tests.helpers.kit import Apply, batches, build, rms_norm
 from tests.helpers.pair import Pair

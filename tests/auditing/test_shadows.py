@@ -14,7 +14,7 @@ from precision_plugin.auditing.fused_rnn import shadow_rnn_backward
 from precision_plugin.auditing.quick_products import QuickHalfProducts
 from precision_plugin.auditing.shadow_pass import ShadowPass
 from precision_plugin.auditing.shadows import restart_if_overwritten
-from precision_plugin.model import ModelTree
+from precision_plugin.base.model import ModelTree
 from tests.auditing.driver import BF16, FP16, Audited, assert_identical, unwatched
 from tests.helpers.kit import DEVICE, Apply, batches, build, rms_norm
 

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from precision_plugin import Guard
-from precision_plugin.error_sites import ErrorSite
+from precision_plugin.base.error_sites import ErrorSite
 from tests.helpers import entry_points
 from tests.helpers.kit import (
     DEVICE,

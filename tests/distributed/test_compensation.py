@@ -9,9 +9,9 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import state_dict as dcp_state
 
 from precision_plugin import Guard, protect
+from precision_plugin.base.parallel import is_sharded, local
 from precision_plugin.numerics.compensation.state import REMAINDER
-from precision_plugin.parallel import is_sharded, local
-from precision_plugin.runtime import master_weights
+from precision_plugin.policy import master_weights
 from tests.helpers import jobs
 from tests.helpers.compensated import (
     COMPENSATED,

@@ -12,7 +12,8 @@ import torch.distributed as dist
 from torch import nn
 
 import precision_plugin
-from precision_plugin import SafeMixedPrecision, nested, protect
+from precision_plugin import SafeMixedPrecision, protect
+from precision_plugin.base import nested
 from tests.cases import rmsnorm_variance_overflow
 from tests.helpers.engines import (
     BF16,

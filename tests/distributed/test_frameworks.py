@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from precision_plugin import protect
-from precision_plugin.parallel import is_sharded
+from precision_plugin.base.parallel import is_sharded
 from tests.helpers import jobs
 from tests.helpers.entry_points import make_accelerator, make_hf_trainer, reset_accelerate
 from tests.helpers.framework_jobs import (

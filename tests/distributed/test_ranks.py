@@ -12,7 +12,8 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
-from precision_plugin import Guard, probe, ranks, upcast
+from precision_plugin import Guard, probe, upcast
+from precision_plugin.base import ranks
 from precision_plugin.hardware import exchange, machine
 from precision_plugin.hardware.facts import Facts
 from tests.helpers.devices import A100, T4

@@ -12,9 +12,10 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from precision_plugin import Guard, nested
-from precision_plugin.parallel import local
-from precision_plugin.recovery import shards
+from precision_plugin import Guard
+from precision_plugin.base import nested
+from precision_plugin.base.parallel import local
+from precision_plugin.rollback import shards
 from tests.helpers.jobs import data_of, ddp, fsdp, new_model, whole_weights
 
 SETTINGS = {"dtype": "fp16", "init_scale": 256, "snapshot_every": 4}

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 
 from precision_plugin import protect
-from precision_plugin.ranks import Ranks
+from precision_plugin.base.ranks import Ranks
 from tests.helpers import engines, framework_jobs, jobs
 from tests.helpers.entry_points import reset_accelerate
 from tests.helpers.kit import batches

@@ -8,7 +8,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from precision_plugin import Guard
-from precision_plugin.parallel import local
+from precision_plugin.base.parallel import local
 from tests.helpers.kit import adam, batches, build, by_closure, by_own_loop, only
 
 

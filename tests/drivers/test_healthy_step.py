@@ -14,9 +14,9 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 
 from precision_plugin import Guard, SafeMixedPrecision
-from precision_plugin.isolation.undo import capture_rng
+from precision_plugin.base.ranks import ALONE
 from precision_plugin.numerics import gradients
-from precision_plugin.ranks import ALONE
+from precision_plugin.replay.undo import capture_rng
 from tests.helpers import entry_points
 from tests.helpers.entry_points import Task, loader, make_trainer
 from tests.helpers.kit import DEVICE, actions, adam, assert_same, batches, build, train_stock

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from precision_plugin import Guard
-from precision_plugin.isolation import rnn_dropout
+from precision_plugin.replay import rnn_dropout
 from tests.helpers.kit import actions, assert_same, build, by_closure, by_own_loop, sgd, train_stock
 
 needs_cudnn = pytest.mark.not_simulated("cuDNN")

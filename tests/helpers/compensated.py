@@ -3,10 +3,11 @@
 import torch
 from torch.optim import Optimizer
 
-from precision_plugin import Guard, nested
+from precision_plugin import Guard
+from precision_plugin.base import nested
+from precision_plugin.base.parallel import local
 from precision_plugin.numerics.compensation.rounding import widen_weight
 from precision_plugin.numerics.compensation.state import REMAINDER
-from precision_plugin.parallel import local
 from tests.helpers.kit import DEVICE
 
 COMPENSATED = {"dtype": "bf16", "master_weights": "compensated"}

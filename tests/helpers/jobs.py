@@ -16,7 +16,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from precision_plugin import Guard, PrecisionError, SafeMixedPrecision
-from precision_plugin.parallel import is_sharded, local
+from precision_plugin.base.parallel import is_sharded, local
 from tests.helpers.entry_points import ManualTask, Task, loader, make_trainer
 from tests.helpers.kit import Net, actions, batches, build
 

@@ -14,7 +14,7 @@ from precision_plugin import Guard, SettingsError
 from precision_plugin.numerics.compensation import compensator
 from precision_plugin.numerics.compensation.state import REMAINDER
 from precision_plugin.numerics.compensation.traits import Split, traits_of
-from precision_plugin.recovery.backoff import backed_off
+from precision_plugin.rollback.backoff import backed_off
 from tests.helpers.compensated import (
     COMPENSATED,
     Clipping,

@@ -3,7 +3,7 @@
 import pytest
 
 from precision_plugin import SettingsError
-from precision_plugin.patches import Patches
+from precision_plugin.base.patches import Patches
 
 
 class Thing:

@@ -6,7 +6,7 @@ from collections import OrderedDict
 import pytest
 from torch import nn
 
-from precision_plugin.model import ModelTree
+from precision_plugin.base.model import ModelTree
 from precision_plugin.numerics.exclusions import excluded_names
 from precision_plugin.reporting.exclude_rules import exclude_setting
 from precision_plugin.reporting.page import render

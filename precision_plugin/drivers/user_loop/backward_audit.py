@@ -6,15 +6,15 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from precision_plugin.auditing.measurement import Measurement
-from precision_plugin.diagnosis import error_kinds
-from precision_plugin.diagnosis.replay import MicroBatch, Outcome, Replay
+from precision_plugin.base import error_kinds
+from precision_plugin.base.ranks import Ranks
 from precision_plugin.drivers.user_loop.backwards import Redo, Unchecked
 from precision_plugin.drivers.user_loop.call import Call
 from precision_plugin.drivers.user_loop.surrogate import SurrogateLoss
-from precision_plugin.ranks import Ranks
-from precision_plugin.recovery.dropped_step import DroppedStep
-from precision_plugin.runtime.auditor import AuditedPass, Auditor, Conclusion
-from precision_plugin.runtime.triage import UNDIAGNOSED
+from precision_plugin.replay.replay import MicroBatch, Outcome, Replay
+from precision_plugin.rollback.dropped_step import DroppedStep
+from precision_plugin.training.auditor import AuditedPass, Auditor, Conclusion
+from precision_plugin.training.triage import UNDIAGNOSED
 
 
 class _Watched(NamedTuple):

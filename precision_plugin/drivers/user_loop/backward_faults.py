@@ -9,16 +9,16 @@ from collections.abc import Sequence
 from functools import partial
 from itertools import compress
 
-from precision_plugin.diagnosis.replay import InputsChanged, Outcome, Replay
 from precision_plugin.drivers.user_loop.surrogate import SurrogateLoss
-from precision_plugin.isolation.undo import Undo, chain_undo
+from precision_plugin.healing.failsafe import Means
 from precision_plugin.numerics.gradients import HasGradient
-from precision_plugin.recovery.dropped_step import DroppedStep
-from precision_plugin.recovery.failsafe import Means
+from precision_plugin.replay.replay import InputsChanged, Outcome, Replay
+from precision_plugin.replay.undo import Undo, chain_undo
 from precision_plugin.reporting import messages
-from precision_plugin.runtime.overflows import OVERFLOW
-from precision_plugin.runtime.runtime import Runtime
-from precision_plugin.runtime.triage import triage
+from precision_plugin.rollback.dropped_step import DroppedStep
+from precision_plugin.training.overflows import OVERFLOW
+from precision_plugin.training.run import Runtime
+from precision_plugin.training.triage import triage
 
 _STEPS_TRACKED = 8
 

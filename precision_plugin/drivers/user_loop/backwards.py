@@ -5,12 +5,12 @@ from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
-from precision_plugin.diagnosis.replay import MicroBatch, Replay
 from precision_plugin.drivers.user_loop.call import Call
 from precision_plugin.drivers.user_loop.surrogate import SurrogateLoss
-from precision_plugin.isolation.undo import Undo
 from precision_plugin.numerics import gradients
-from precision_plugin.runtime.runtime import Runtime
+from precision_plugin.replay.replay import MicroBatch, Replay
+from precision_plugin.replay.undo import Undo
+from precision_plugin.training.run import Runtime
 
 
 @dataclass

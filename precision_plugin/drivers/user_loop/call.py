@@ -6,14 +6,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from precision_plugin.diagnosis.replay import MicroBatch, Replay
+from precision_plugin.base.ranks import ALONE, Ranks
 from precision_plugin.drivers.user_loop.output_check import OutputCheck
-from precision_plugin.isolation.inputs import Inputs
-from precision_plugin.isolation.undo import Undo, chain_undo
-from precision_plugin.ranks import ALONE, Ranks
-from precision_plugin.recovery.dropped_step import DroppedStep
-from precision_plugin.runtime.auditor import AuditedPass
-from precision_plugin.runtime.runtime import Runtime
+from precision_plugin.replay.inputs import Inputs
+from precision_plugin.replay.replay import MicroBatch, Replay
+from precision_plugin.replay.undo import Undo, chain_undo
+from precision_plugin.rollback.dropped_step import DroppedStep
+from precision_plugin.training.auditor import AuditedPass
+from precision_plugin.training.run import Runtime
 
 
 @dataclass(eq=False)

@@ -7,30 +7,29 @@ from typing import Any
 import torch
 from torch import nn
 
-from precision_plugin import nested, parallel
-from precision_plugin.diagnosis import error_kinds
-from precision_plugin.diagnosis.replay import (
-    InputsChanged,
-    Outcome,
-    run_checked,
-)
+from precision_plugin.base import error_kinds, nested, parallel
+from precision_plugin.base.ranks import ALONE
 from precision_plugin.diagnosis.sites import next_node_number
 from precision_plugin.drivers.user_loop.call import Call
 from precision_plugin.drivers.user_loop.call_triage import CallTriage
 from precision_plugin.drivers.user_loop.output_check import OutputCheck
-from precision_plugin.isolation.call_inputs import CallInputs
-from precision_plugin.isolation.inputs import InplaceEditTracker, Inputs
-from precision_plugin.isolation.undo import chain_undo, unless_drawn_from
+from precision_plugin.healing.failsafe import Means
 from precision_plugin.numerics import gradients
 from precision_plugin.numerics.finite import is_finite
-from precision_plugin.ranks import ALONE
-from precision_plugin.recovery.dropped_step import DroppedStep
-from precision_plugin.recovery.failsafe import Means
+from precision_plugin.replay.call_inputs import CallInputs
+from precision_plugin.replay.inputs import InplaceEditTracker, Inputs
+from precision_plugin.replay.replay import (
+    InputsChanged,
+    Outcome,
+    run_checked,
+)
+from precision_plugin.replay.undo import chain_undo, unless_drawn_from
 from precision_plugin.reporting import messages
 from precision_plugin.reporting.incidents import logger
-from precision_plugin.runtime.auditor import AuditedPass, Conclusion
-from precision_plugin.runtime.runtime import Runtime
-from precision_plugin.runtime.triage import UNDIAGNOSED
+from precision_plugin.rollback.dropped_step import DroppedStep
+from precision_plugin.training.auditor import AuditedPass, Conclusion
+from precision_plugin.training.run import Runtime
+from precision_plugin.training.triage import UNDIAGNOSED
 
 
 class CallHealer:

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from precision_plugin.diagnosis.replay import Outcome
 from precision_plugin.diagnosis.search import all_in_fp32
 from precision_plugin.drivers.user_loop.call import Call
 from precision_plugin.drivers.user_loop.output_check import MASKED, OutputCheck, gaps_in
-from precision_plugin.recovery.dropped_step import DroppedStep
-from precision_plugin.recovery.failsafe import Means
-from precision_plugin.runtime.triage import triage
+from precision_plugin.healing.failsafe import Means
+from precision_plugin.replay.replay import Outcome
+from precision_plugin.rollback.dropped_step import DroppedStep
+from precision_plugin.training.triage import triage
 
 
 class CallVerdict(NamedTuple):

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from precision_plugin.base.torch_internals import CALL_SLOT, Interceptor, intercept_late_wrappers
 from precision_plugin.diagnosis.sites import in_backward
 from precision_plugin.drivers.user_loop.call import Call
 from precision_plugin.drivers.user_loop.call_healer import CallHealer
-from precision_plugin.isolation import undo
 from precision_plugin.numerics.wrappers import in_mixed_precision
-from precision_plugin.runtime.compiled import CALL_SLOT, Interceptor, intercept_late_wrappers
-from precision_plugin.runtime.runtime import Runtime
+from precision_plugin.replay import undo
+from precision_plugin.training.run import Runtime
 
 
 class _Slot(Interceptor):

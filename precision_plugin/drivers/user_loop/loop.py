@@ -22,8 +22,8 @@ from precision_plugin.drivers.user_loop.loss_graph import LossGraph, tag, with_g
 from precision_plugin.drivers.user_loop.window import Position, Window
 from precision_plugin.errors import PrecisionError
 from precision_plugin.numerics import gradients
-from precision_plugin.runtime.closure_update import ClosureUpdate
-from precision_plugin.runtime.runtime import Runtime
+from precision_plugin.training.closure_update import ClosureUpdate
+from precision_plugin.training.run import Runtime
 
 T = TypeVar("T")
 

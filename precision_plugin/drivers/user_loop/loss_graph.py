@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from precision_plugin import nested
+from precision_plugin.base import nested
 from precision_plugin.drivers.user_loop.call import Call
 
 _LINEAR = ("Add", "Sub", "Neg", "Sum", "Mean", "ToCopy", "View", "Stack", "Squeeze", "Clone")

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from precision_plugin import nested
-from precision_plugin.diagnosis.replay import Outcome
+from precision_plugin.base import nested
+from precision_plugin.base.ranks import Ranks
 from precision_plugin.numerics import gradients
 from precision_plugin.numerics.finite import can_overflow, peak
-from precision_plugin.ranks import Ranks
+from precision_plugin.replay.replay import Outcome
 
 
 class OutputCheck(NamedTuple):

@@ -13,14 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from precision_plugin import nested
-from precision_plugin.diagnosis import error_kinds
-from precision_plugin.diagnosis.replay import MicroBatch
+from precision_plugin.base import error_kinds, nested
+from precision_plugin.base.parallel import local
 from precision_plugin.drivers.user_loop.call import Call
 from precision_plugin.drivers.user_loop.loss_graph import Gradients, LossGraph, Output
 from precision_plugin.numerics.finite import is_finite
 from precision_plugin.numerics.gradients import host_copy
-from precision_plugin.parallel import local
+from precision_plugin.replay.replay import MicroBatch
 
 Autocast = Callable[[], AbstractContextManager[Any]]
 

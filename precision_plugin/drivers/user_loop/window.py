@@ -17,8 +17,8 @@ from typing import Any
 
 from torch import Tensor
 
-from precision_plugin.diagnosis import error_kinds
-from precision_plugin.diagnosis.replay import Outcome, run_checked, scaled
+from precision_plugin.base import error_kinds
+from precision_plugin.base.ranks import ALONE
 from precision_plugin.drivers.user_loop.backward_audit import BackwardAudit
 from precision_plugin.drivers.user_loop.backward_faults import BackwardFaultTracker
 from precision_plugin.drivers.user_loop.backwards import Redo, Unchecked
@@ -27,13 +27,13 @@ from precision_plugin.drivers.user_loop.loss_graph import LossGraph
 from precision_plugin.drivers.user_loop.surrogate import SurrogateLoss
 from precision_plugin.drivers.user_loop.window_triage import WindowTriage, confirm_promotions
 from precision_plugin.numerics import gradients
-from precision_plugin.ranks import ALONE
-from precision_plugin.recovery.dropped_step import DroppedStep
+from precision_plugin.replay.replay import Outcome, run_checked, scaled
 from precision_plugin.reporting import messages
-from precision_plugin.runtime.attempt import Attempt
-from precision_plugin.runtime.auditor import Conclusion
-from precision_plugin.runtime.runtime import Runtime
-from precision_plugin.runtime.triage import without_replay
+from precision_plugin.rollback.dropped_step import DroppedStep
+from precision_plugin.training.auditor import Conclusion
+from precision_plugin.training.run import Runtime
+from precision_plugin.training.step import Attempt
+from precision_plugin.training.triage import without_replay
 
 
 class Position(Enum):

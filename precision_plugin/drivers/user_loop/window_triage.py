@@ -10,16 +10,16 @@ The user's loss code cannot be run again, so there are four cases, tried in this
 
 import math
 
-from precision_plugin.diagnosis.replay import Outcome
 from precision_plugin.drivers.user_loop.backward_faults import BackwardFaultTracker
 from precision_plugin.drivers.user_loop.backwards import Redo, Unchecked
 from precision_plugin.drivers.user_loop.call_healer import CallHealer
-from precision_plugin.isolation.undo import chain_undo
-from precision_plugin.recovery.dropped_step import DroppedStep
+from precision_plugin.replay.replay import Outcome
+from precision_plugin.replay.undo import chain_undo
 from precision_plugin.reporting import messages
-from precision_plugin.runtime.overflows import OVERFLOW
-from precision_plugin.runtime.repair import Verdict, check_weights
-from precision_plugin.runtime.triage import UNDIAGNOSED, as_stock, triage
+from precision_plugin.rollback.dropped_step import DroppedStep
+from precision_plugin.training.overflows import OVERFLOW
+from precision_plugin.training.repair import Verdict, check_weights
+from precision_plugin.training.triage import UNDIAGNOSED, as_stock, triage
 
 
 class WindowTriage:

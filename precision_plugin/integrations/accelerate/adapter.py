@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from precision_plugin import config
+from precision_plugin.base.model import unwrap
+from precision_plugin.base.ranks import ALONE, process_rank
 from precision_plugin.drivers.user_loop.window import Position
 from precision_plugin.errors import SettingsError
 from precision_plugin.integrations import entry, frozen_calls
@@ -20,9 +22,7 @@ from precision_plugin.integrations.accelerate.launcher import launch_block
 from precision_plugin.integrations.accelerate.scaler import Scaler
 from precision_plugin.integrations.model_registry import ModelRegistry
 from precision_plugin.integrations.rotation import Folders, guarded_rotation
-from precision_plugin.model import unwrap
 from precision_plugin.numerics import export, masters, weight_cache
-from precision_plugin.ranks import ALONE, process_rank
 from precision_plugin.reporting.incidents import logger
 
 _Accelerator = Any if TYPE_CHECKING else object

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from precision_plugin.patches import Patches
+from precision_plugin.base.patches import Patches
 
 PRIVATE_NAMES = ("_models", "_optimizers", "_schedulers")
 

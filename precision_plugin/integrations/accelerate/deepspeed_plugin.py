@@ -4,10 +4,10 @@ import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from precision_plugin.base.parallel import is_a
 from precision_plugin.integrations.accelerate import compat
 from precision_plugin.integrations.deepspeed import engine, sections
 from precision_plugin.integrations.model_registry import ModelRegistry
-from precision_plugin.parallel import is_a
 
 
 def protect_with_deepspeed(accelerator: Any, keywords: Mapping[str, Any]) -> ModelRegistry:

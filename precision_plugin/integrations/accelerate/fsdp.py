@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from precision_plugin.base.patches import Patches
 from precision_plugin.numerics.masters import HALF
-from precision_plugin.patches import Patches
 
 _POLICY_DTYPES = ("param_dtype", "reduce_dtype", "output_dtype")
 

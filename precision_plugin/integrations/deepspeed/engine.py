@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from precision_plugin import nested
+from precision_plugin.base import nested
+from precision_plugin.base.patches import Patches
+from precision_plugin.base.torch_internals import CALL_SLOT, call_impl
 from precision_plugin.config import KEY
 from precision_plugin.drivers.user_loop.loop import UserLoop
 from precision_plugin.drivers.user_loop.window import Position
@@ -22,12 +24,10 @@ from precision_plugin.integrations.deepspeed.zero import Layout, layout_of, repl
 from precision_plugin.integrations.function_call import FunctionCall
 from precision_plugin.integrations.model_registry import ModelRegistry
 from precision_plugin.numerics.loss_scale import FACTOR
-from precision_plugin.patches import Patches
-from precision_plugin.recovery.guard_state import GuardState
-from precision_plugin.runtime.compiled import CALL_SLOT, call_impl
-from precision_plugin.runtime.host import Host
-from precision_plugin.runtime.runtime import Runtime
+from precision_plugin.rollback.guard_state import GuardState
 from precision_plugin.settings import Settings
+from precision_plugin.training.host import Host
+from precision_plugin.training.run import Runtime
 
 _STUCK = 4
 """Overflows in a row that show a static scale to be too high."""

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from precision_plugin import nested
+from precision_plugin.base import nested
+from precision_plugin.base.model import ModelTree
+from precision_plugin.base.ranks import Ranks
 from precision_plugin.integrations.deepspeed.zero import Layout, as_boundary
-from precision_plugin.model import ModelTree
 from precision_plugin.numerics.finite import is_finite
 from precision_plugin.numerics.gradients import GradientShard
-from precision_plugin.ranks import Ranks
-from precision_plugin.recovery.copies import HostCopy
-from precision_plugin.recovery.training_state import TrainingState
+from precision_plugin.rollback.copies import HostCopy
+from precision_plugin.rollback.training_state import TrainingState
 
 _BAD_GRADIENTS_KEPT = 4
 

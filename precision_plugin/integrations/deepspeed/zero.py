@@ -8,9 +8,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from precision_plugin.base.parallel import is_a
+from precision_plugin.base.patches import Patches
 from precision_plugin.errors import SettingsError
-from precision_plugin.parallel import is_a
-from precision_plugin.patches import Patches
 
 
 @contextmanager

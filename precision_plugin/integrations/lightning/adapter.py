@@ -9,6 +9,11 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
+from precision_plugin.base import stand_ins
+from precision_plugin.base.model import ModelTree
+from precision_plugin.base.parallel import is_a
+from precision_plugin.base.patches import Patches
+from precision_plugin.base.ranks import Ranks
 from precision_plugin.drivers.user_loop.loop import UserLoop
 from precision_plugin.errors import PrecisionError
 from precision_plugin.guard import Guard, guard_for
@@ -16,20 +21,17 @@ from precision_plugin.integrations import unprotected
 from precision_plugin.integrations.lightning import compat
 from precision_plugin.integrations.lightning.checkpoint_gate import CheckpointGate
 from precision_plugin.integrations.lightning.drawn_batches import keep_drawn_batches
-from precision_plugin.integrations.lightning.lr_find import suspend_during_lr_find
-from precision_plugin.integrations.lightning.placement import placement_under
-from precision_plugin.integrations.lightning.weight_cache import cache_of_stock
-from precision_plugin.model import ModelTree
-from precision_plugin.numerics import stand_ins
-from precision_plugin.parallel import is_a
-from precision_plugin.patches import Patches
-from precision_plugin.ranks import Ranks
-from precision_plugin.recovery.guard_state import GuardState
+from precision_plugin.integrations.lightning.stock import (
+    cache_of_stock,
+    placement_under,
+    suspend_during_lr_find,
+)
+from precision_plugin.policy import master_weights
 from precision_plugin.reporting.incidents import IncidentLog
-from precision_plugin.runtime import master_weights
-from precision_plugin.runtime.host import Host
-from precision_plugin.runtime.runtime import Runtime
+from precision_plugin.rollback.guard_state import GuardState
 from precision_plugin.settings import Settings
+from precision_plugin.training.host import Host
+from precision_plugin.training.run import Runtime
 
 
 class LightningAdapter:

@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from precision_plugin.base.patches import Patches
 from precision_plugin.drivers.closure import Check, ClosureStep
 from precision_plugin.integrations.lightning import compat
-from precision_plugin.integrations.lightning.optimizer_step import step_as_stock
-from precision_plugin.isolation.replaying import is_replaying
-from precision_plugin.isolation.undo import Undo
+from precision_plugin.integrations.lightning.stock import step_as_stock
 from precision_plugin.numerics import gradients
-from precision_plugin.patches import Patches
-from precision_plugin.runtime.attempt import Attempt
-from precision_plugin.runtime.closure_update import ClosureUpdate
-from precision_plugin.runtime.runtime import Runtime
+from precision_plugin.replay.replaying import is_replaying
+from precision_plugin.replay.undo import Undo
+from precision_plugin.training.closure_update import ClosureUpdate
+from precision_plugin.training.run import Runtime
+from precision_plugin.training.step import Attempt
 
 
 class _NothingToLearn(BaseException):

@@ -7,7 +7,7 @@ from typing_extensions import override
 from precision_plugin.errors import SettingsError
 from precision_plugin.integrations.lightning import compat
 from precision_plugin.integrations.lightning.adapter import adapter_of
-from precision_plugin.runtime.runtime import Runtime
+from precision_plugin.training.run import Runtime
 
 
 class SafePrecisionCallback(*compat.in_every_namespace("Callback")):  # type: ignore[misc]

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from precision_plugin.patches import Patches
+from precision_plugin.base.patches import Patches
 from precision_plugin.reporting.incidents import logger
-from precision_plugin.runtime.runtime import Runtime
+from precision_plugin.training.run import Runtime
 
 
 class CheckpointGate:

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from precision_plugin.isolation.undo import Undo, capture_metrics
-from precision_plugin.patches import Patches
+from precision_plugin.base.patches import Patches
+from precision_plugin.replay.undo import Undo, capture_metrics
 
 
 @dataclass(frozen=True)

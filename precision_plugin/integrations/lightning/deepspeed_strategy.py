@@ -4,12 +4,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from precision_plugin.base.patches import Patches
 from precision_plugin.guard import Guard
 from precision_plugin.integrations.deepspeed import engine, sections
 from precision_plugin.integrations.function_call import FunctionCall
 from precision_plugin.integrations.lightning import compat
 from precision_plugin.integrations.lightning.adapter import LightningAdapter
-from precision_plugin.patches import Patches
 
 
 def attach_to_strategy(trainer: Any, adapter: LightningAdapter) -> None:

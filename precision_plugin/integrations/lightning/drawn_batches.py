@@ -5,13 +5,13 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from precision_plugin.base.patches import Patches
 from precision_plugin.integrations.lightning import compat
-from precision_plugin.isolation.inputs import InplaceEditTracker, Inputs
-from precision_plugin.isolation.replaying import is_replaying
-from precision_plugin.isolation.undo import Undo
-from precision_plugin.patches import Patches
+from precision_plugin.replay.inputs import InplaceEditTracker, Inputs
+from precision_plugin.replay.replaying import is_replaying
+from precision_plugin.replay.undo import Undo
 from precision_plugin.reporting.incidents import logger
-from precision_plugin.runtime.runtime import Runtime
+from precision_plugin.training.run import Runtime
 
 
 def keep_drawn_batches(runtime: Runtime, trainer: Any, patches: Patches) -> None:

@@ -9,17 +9,17 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from precision_plugin.base.patches import Patches
+from precision_plugin.base.ranks import ALONE
 from precision_plugin.drivers.step_result import StepResult
 from precision_plugin.guard import Guard
 from precision_plugin.integrations.lightning import compat
 from precision_plugin.integrations.lightning.adapter import LightningAdapter
-from precision_plugin.integrations.lightning.placement import placement_under
+from precision_plugin.integrations.lightning.stock import placement_under
 from precision_plugin.integrations.model_registry import ModelRegistry
 from precision_plugin.numerics.masters import HALF
 from precision_plugin.numerics.wrappers import autocast, cast
-from precision_plugin.patches import Patches
-from precision_plugin.ranks import ALONE
-from precision_plugin.runtime.dtype_selection import DtypeSelection
+from precision_plugin.policy.dtype_selection import DtypeSelection
 
 _LOG_EVERY = 50
 _BEFORE_ERROR_IF_NONFINITE = 5

@@ -7,7 +7,7 @@ import copy
 from functools import partial
 from typing import Any
 
-from precision_plugin.patches import Patches
+from precision_plugin.base.patches import Patches
 
 _KEYS = ("hyper_parameters", "datamodule_hyper_parameters")
 

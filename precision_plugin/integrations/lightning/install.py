@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from precision_plugin.base.parallel import is_a
+from precision_plugin.base.patches import PERMANENT
 from precision_plugin.errors import SettingsError
 from precision_plugin.hardware.probe import examine, examine_machine
 from precision_plugin.hardware.rules import decide
@@ -18,8 +20,6 @@ from precision_plugin.integrations.lightning.adapter import LightningAdapter, ad
 from precision_plugin.integrations.lightning.callback import SafePrecisionCallback
 from precision_plugin.integrations.lightning.fabric import attach_to_fabric
 from precision_plugin.integrations.lightning.spawn import SpawnStateTransfer
-from precision_plugin.parallel import is_a
-from precision_plugin.patches import PERMANENT
 
 _SUPPORTED_STRATEGIES = ("SingleDeviceStrategy", "DDPStrategy", "ModelParallelStrategy")
 

@@ -8,14 +8,14 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from precision_plugin.base.patches import Patches
 from precision_plugin.drivers.manual import ManualStep
 from precision_plugin.errors import PrecisionError
 from precision_plugin.integrations.lightning import compat
-from precision_plugin.integrations.lightning.optimizer_step import step_as_stock
-from precision_plugin.isolation.undo import Undo
-from precision_plugin.patches import Patches
-from precision_plugin.recovery.training_state import SCHEDULED
-from precision_plugin.runtime.runtime import Runtime
+from precision_plugin.integrations.lightning.stock import step_as_stock
+from precision_plugin.replay.undo import Undo
+from precision_plugin.rollback.training_state import SCHEDULED
+from precision_plugin.training.run import Runtime
 
 
 class ManualOptimization:

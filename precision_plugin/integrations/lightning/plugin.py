@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from precision_plugin import config
+from precision_plugin.base.model import unwrap
 from precision_plugin.errors import PrecisionError
 from precision_plugin.guard import Guard
 from precision_plugin.integrations import scaler_state, unprotected
@@ -19,9 +20,8 @@ from precision_plugin.integrations.lightning import compat, install
 from precision_plugin.integrations.lightning.adapter import LightningAdapter, adapter_of
 from precision_plugin.integrations.lightning.automatic_optimization import AutomaticOptimization
 from precision_plugin.integrations.lightning.manual_optimization import ManualOptimization
-from precision_plugin.model import unwrap
-from precision_plugin.runtime.host import Host
 from precision_plugin.settings import Settings
+from precision_plugin.training.host import Host
 
 _STOCK_KEY = "MixedPrecision"
 _REPLACEABLE = (

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from precision_plugin.base.patches import Patches
 from precision_plugin.integrations.lightning.adapter import LightningAdapter, adapter_of
-from precision_plugin.patches import Patches
-from precision_plugin.recovery.guard_state import GuardState
 from precision_plugin.reporting.incidents import IncidentLog
+from precision_plugin.rollback.guard_state import GuardState
 
 _KEY = "precision_plugin"
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.optim import Adam, AdamW, Optimizer
 
+from precision_plugin.base.parallel import local
 from precision_plugin.numerics.compensation import adam_cpu, rounding
 from precision_plugin.numerics.compensation.state import REMAINDER
-from precision_plugin.parallel import local
 
 Kernel = Callable[[Sequence[Sequence[Tensor]], Tensor], None]
 """Takes the first five arguments of `update` for each weight, and a row of factors for each."""

@@ -14,6 +14,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from precision_plugin.base.parallel import is_a, local, pieces
+from precision_plugin.base.patches import Patches
+from precision_plugin.base.ranks import Ranks
 from precision_plugin.numerics.compensation import adam, rounding, state
 from precision_plugin.numerics.compensation.slices import step_in_slices
 from precision_plugin.numerics.compensation.stepping import holding_only, step_unobserved
@@ -21,9 +24,6 @@ from precision_plugin.numerics.compensation.tensors import widened
 from precision_plugin.numerics.compensation.traits import Split, Traits
 from precision_plugin.numerics.finite import is_plain
 from precision_plugin.numerics.masters import weights_of
-from precision_plugin.parallel import is_a, local, pieces
-from precision_plugin.patches import Patches
-from precision_plugin.ranks import Ranks
 
 WIDENED_BYTES = 24
 """For each element: an fp32 weight, a gradient, two moments and the optimizer's two temporaries."""

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from precision_plugin.base.parallel import local
 from precision_plugin.numerics.compensation import rounding
 from precision_plugin.numerics.compensation.state import REMAINDER, remainder_of
 from precision_plugin.numerics.compensation.stepping import holding_only, step_unobserved
 from precision_plugin.numerics.compensation.traits import SCALARS
-from precision_plugin.parallel import local
 
 
 class _Slice(NamedTuple):

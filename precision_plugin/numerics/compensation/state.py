@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from precision_plugin import nested
+from precision_plugin.base import nested
+from precision_plugin.base.patches import Patches
 from precision_plugin.numerics.masters import weights_of
-from precision_plugin.patches import Patches
 
 REMAINDER = "bf16_remainder"
 """In a weight's state: its next 8 bits, as int8."""

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from precision_plugin.patches import Patches
+from precision_plugin.base.patches import Patches
 
 _TORCH = importlib.import_module("torch.optim.optimizer")  # torch.optim deletes this attribute
 

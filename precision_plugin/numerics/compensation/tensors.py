@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from precision_plugin import nested
+from precision_plugin.base import nested
+from precision_plugin.base.parallel import Shard, is_sharded, local
 from precision_plugin.numerics.compensation import rounding
 from precision_plugin.numerics.compensation.state import REMAINDER, KeepsInBf16, remainder_of
 from precision_plugin.numerics.finite import is_plain
-from precision_plugin.parallel import Shard, is_sharded, local
 
 
 @contextmanager

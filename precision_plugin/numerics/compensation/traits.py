@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn, optim
 from torch.optim import Optimizer
 
-from precision_plugin import nested
+from precision_plugin.base import nested
 from precision_plugin.numerics.compensation.stepping import holding_only, step_unobserved
 from precision_plugin.numerics.finite import is_plain
 from precision_plugin.numerics.masters import weights_of

@@ -1,0 +1,201 @@
+"""How the processes of a run reach one verdict.
+
+Every rank replays in step with the others, and every result that a decision rests on is shared
+before it is looked at. So the same code makes the same decisions everywhere, and collectives inside
+the model (DDP, FSDP, SyncBatchNorm) always find their partners.
+
+The ranks communicate on the host, in a gloo group of our own, where our collectives cannot be
+paired with the model's.
+"""
+
+import atexit
+import functools
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, NoReturn, Self, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from precision_plugin.base.error_sites import ErrorSite
+
+T = TypeVar("T")
+
+ERROR_TIMEOUT = timedelta(seconds=20)
+"""How long a rank that has raised waits for the others, which may be stuck waiting for it."""
+
+_FIGURES = 4
+_WIDTH = 2 + _FIGURES
+"""Whether a rank has raised, whether it has news, and the figures."""
+_ERRORS = (
+    *(torch.OutOfMemoryError, MemoryError, AssertionError, TypeError, KeyError, IndexError),
+    *(ValueError, RuntimeError, Exception),
+)
+
+
+class Ranks:
+    """Each method must be called by all the ranks. With one process they cost nothing.
+
+    Each begins with a sum of one fixed shape, which is where a rank that has raised meets them.
+    """
+
+    def __init__(self, group: Any = None) -> None:
+        self._group = group
+        self.rank: int = group.rank() if group else 0
+        self.size: int = group.size() if group else 1
+        self.news: dict[str, Callable[[], bool]] = {}
+        """By topic, whether this rank has something to share. That goes along with every sum."""
+        self.meetings = 0
+        """How many collectives there have been."""
+        self.heard_news = False
+        """Whether any rank had, at the latest sum."""
+
+    @classmethod
+    def world(cls, alone: bool = False) -> Self:
+        """`alone` is for a run that the other processes of the group take no part in."""
+        return cls(None if alone or process_rank() is None else _side_group(dist.group.WORLD))
+
+    def sync(self) -> None:
+        """A barrier. If a rank came to it with an error, all raise that."""
+        self.all_reduce_sum()
+
+    def all_reduce_sum(self, *figures: float) -> list[float]:
+        """Sum up to four floats over the ranks. If a rank came with an error, all raise that."""
+        if self.size == 1:
+            return list(figures)
+        self.meetings += 1
+        has_news = any(each() for each in self.news.values())
+        padded = [0, has_news, *figures, *[0] * _WIDTH][:_WIDTH]
+        failed, news, *sums = self._sum(
+            torch.tensor(padded, dtype=torch.float64, device="cpu")
+        ).tolist()
+        self.heard_news = news > 0
+        if failed:
+            self._raise_first(None)
+        return sums[: len(figures)]
+
+    def everywhere(self, flags: list[bool]) -> list[bool]:
+        """Return which of `flags` are true on all ranks."""
+        if self.size == 1 or not flags:
+            return flags
+        if len(flags) <= _FIGURES:
+            return [count == self.size for count in self.all_reduce_sum(*flags)]
+        self.sync()
+        counts = self._sum(torch.tensor(flags, dtype=torch.int64, device="cpu"))
+        return [count == self.size for count in counts.tolist()]
+
+    def all(self, flag: bool) -> bool:
+        return self.everywhere([flag])[0]
+
+    def gather(self, value: T) -> list[T]:
+        self.sync()
+        return self._gather(value)
+
+    def first(self, value: T | None) -> T | None:
+        """Return the value of the lowest rank that has one."""
+        if self.all(value is None):
+            return None
+        return next(each for each in self.gather(value) if each is not None)
+
+    def broadcast_object(self, value: T) -> T:
+        """Return rank 0's value."""
+        box = [value]
+        if self.size > 1:
+            self.sync()
+            dist.broadcast_object_list(box, 0, self._group)
+        return box[0]
+
+    def broadcast(self, tensor: Tensor, source: int) -> None:
+        """Overwrite a dense host tensor with that of the rank `source`."""
+        as_bytes = tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
+        self.sync()
+        dist.broadcast(as_bytes, source, self._group)
+
+    @contextmanager
+    def raising_together(self, worth_sharing: Callable[[Exception], bool]) -> Iterator[None]:
+        """Have the other ranks raise too, from their next collective. End the block with one."""
+        try:
+            yield
+        except Exception as error:
+            if self.size == 1 or hasattr(error, "_on_rank") or not worth_sharing(error):
+                raise
+            try:
+                self._sum(torch.eye(_WIDTH, dtype=torch.float64, device="cpu")[0], ERROR_TIMEOUT)
+            except RuntimeError:
+                error.add_note(
+                    f"Rank {self.rank} raised this, and the others did not come to replay it. They "
+                    "are probably waiting for it in a collective inside the model."
+                )
+                error._ranks_disagree = True  # type: ignore[attr-defined]
+                raise error from error.__cause__
+            self._raise_first(error)
+
+    def raised_elsewhere(self, error: Exception) -> bool:
+        return bool(getattr(error, "_on_rank", self.rank) != self.rank)
+
+    def _gather(self, value: T) -> list[T]:
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, self._group)
+        return values
+
+    def _sum(self, values: Tensor, timeout: timedelta | None = None) -> Tensor:
+        options = dist.distributed_c10d.AllreduceOptions()
+        options.timeout = timeout or options.timeout
+        self._group.allreduce([values], options).wait()
+        return values
+
+    def _raise_first(self, own: Exception | None) -> NoReturn:
+        """Raise the lowest rank's error, with the site that every rank's verdict will rest on."""
+        told = None
+        if own is not None:
+            told = (
+                next(kind for kind in _ERRORS if isinstance(own, kind)),
+                str(own),
+                ErrorSite.of(own),
+            )
+        everyone = self._gather(told)
+        rank, (kind, text, site) = next((i, each) for i, each in enumerate(everyone) if each)
+        error: Any = own
+        if told is None or told[0] is not kind:
+            error = kind(text)
+            error.add_note(f"It was raised on rank {rank}.")
+        error._on_rank, error._site = self.rank if error is own else rank, site
+        raise error
+
+
+def site_of(error: Exception) -> ErrorSite:
+    """Return where an error was raised, on whichever rank that was."""
+    return getattr(error, "_site", None) or ErrorSite.of(error)
+
+
+def could_not_be_shared(error: BaseException) -> bool:
+    """Whether the other ranks were out of reach when this was raised, so that none can replay."""
+    return hasattr(error, "_ranks_disagree")
+
+
+ALONE = Ranks()
+
+
+def process_rank() -> int | None:
+    """Return this process's rank, if it is one of several."""
+    several = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    return dist.get_rank() if several else None
+
+
+@functools.lru_cache(maxsize=1)
+def _side_group(world: Any) -> Any:
+    options = getattr(world._get_backend(world._device_types[0]), "options", None)
+    # gloo's threads need the GIL to free the last tensors, and abort if Python is shutting down.
+    atexit.register(time.sleep, 0.1)
+    try:
+        return dist.new_group(backend="gloo", timeout=getattr(options, "_timeout", None))
+    except RuntimeError as error:
+        error.add_note(
+            "precision-plugin needs a gloo group beside yours. gloo finds its address from the "
+            "host name: set GLOO_SOCKET_IFNAME to an interface that all the nodes can reach."
+        )
+        raise

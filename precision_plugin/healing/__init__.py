@@ -1,0 +1,1 @@
+"""Turn a failed or suspect run into promotions. This knows no optimizer, step or rollback."""

@@ -1,0 +1,93 @@
+"""A failure of the guard's own is never the user's.
+
+Each means of protection runs through `Failsafe.attempt`. If it raises, its caller goes on as stock
+would. The first failure of each means is an incident, and one that keeps failing is given up.
+"""
+
+import traceback
+from collections import Counter
+from collections.abc import Callable
+from contextlib import nullcontext
+from enum import Enum
+from typing import TypeVar
+
+from precision_plugin.base import error_kinds
+from precision_plugin.base.ranks import Ranks
+from precision_plugin.base.signals import signals_deferred
+from precision_plugin.reporting import failure_messages as messages
+from precision_plugin.reporting.incidents import IncidentLog, logger
+
+T = TypeVar("T")
+
+_FAILURES_IN_A_ROW = 3
+
+
+class Means(Enum):
+    """What can fail by itself. The values are its name, and what goes undone without it."""
+
+    AUDIT = "audit", "a fault that stays finite may be missed"
+    REPLAY = "replay", "a non-finite step is dropped with no diagnosis"
+    SNAPSHOT = "snapshot", "there is no newer state for a rollback or for checkpoint_dir"
+    STATE_CHECK = "check of the weights", "non-finite weights may go unnoticed"
+    DIVERGENCE_CHECK = "check for divergence", "a run that diverges is not rolled back"
+
+
+class Failsafe:
+    """Counts the failures of each means. Ranks that work together count the same."""
+
+    def __init__(self, log: IncidentLog, ranks: Ranks, step: Callable[[], int]) -> None:
+        self._log, self._ranks, self._step = log, ranks, step
+        self._reported: set[Means] = set()
+        self._given_up: set[Means] = set()
+        self._in_a_row: Counter[Means] = Counter()
+
+    def has_given_up(self, means: Means) -> bool:
+        return means in self._given_up
+
+    def attempt(
+        self, means: Means, work: Callable[[], T], ranks: Ranks | None = None, routine: bool = False
+    ) -> T | None:
+        """Return the result of `work`, or None on all `ranks` if it failed on any.
+
+        `routine` work is part of a healthy step, and costs no collective of ours. Unless it
+        makes one itself, it must compute the same on every rank.
+        """
+        if means in self._given_up:
+            return None
+        ranks = ranks or self._ranks
+        meetings = ranks.meetings
+        with nullcontext() if routine else signals_deferred():
+            try:
+                with ranks.raising_together(error_kinds.is_survivable):
+                    result = work()
+                    if not routine or ranks.meetings != meetings:
+                        ranks.sync()
+            except Exception as error:
+                if not error_kinds.is_survivable(error):
+                    raise
+                self.note_failure(means, error, ranks)
+                return None
+        self.note_success(means, ranks)
+        return result
+
+    def note_success(self, means: Means, ranks: Ranks | None = None) -> None:
+        if ranks is None or ranks.size == self._ranks.size:
+            self._in_a_row.pop(means, None)
+
+    def note_failure(self, means: Means, why: Exception | str, ranks: Ranks | None = None) -> None:
+        """`ranks` are those that know of it. If some do not, it cannot lead to giving up."""
+        step, (name, loss) = self._step(), means.value
+        if isinstance(why, Exception):
+            details = "".join(traceback.format_exception(why))
+            logger.debug("step %d: the %s failed.\n%s", step, name, details, extra={"own": True})
+            traceback.clear_frames(why.__traceback__)  # they hold activations
+        own = ranks is not None and ranks.size < self._ranks.size
+        if means not in self._reported:
+            self._reported.add(means)
+            self._log.record(step, "failure", messages.failed(name, why, loss), own=own)
+        if own:
+            return
+        self._in_a_row[means] += 1
+        if self._in_a_row[means] == _FAILURES_IN_A_ROW:
+            self._given_up.add(means)
+            self._log.note_given_up(step, messages.given_up(name, _FAILURES_IN_A_ROW, loss))

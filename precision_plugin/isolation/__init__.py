@@ -1,1 +1,0 @@
-"""What a replay saves and puts back."""

@@ -1,0 +1,181 @@
+"""The precision that each module runs in. None of this needs an optimizer."""
+
+import os
+from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from precision_plugin.base import torch_internals
+from precision_plugin.base.model import ModelTree
+from precision_plugin.base.ranks import Ranks
+from precision_plugin.errors import PrecisionError, SettingsError
+from precision_plugin.numerics import weight_cache
+from precision_plugin.numerics.exclusions import excluded_names
+from precision_plugin.numerics.masters import has_masters
+from precision_plugin.numerics.regions import Plan, Regions, merged
+from precision_plugin.plans.matching import OtherModel, match
+from precision_plugin.plans.reading import read_plan
+from precision_plugin.plans.saved_plan import SavedPlan
+from precision_plugin.policy import validation
+from precision_plugin.policy.dtype_selection import DtypeSelection, half_dtype_of
+from precision_plugin.settings import Settings
+
+
+@contextmanager
+def _in_double() -> Iterator[None]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
+
+
+class Precision:
+    """The model tree, the dtype chosen for its devices, and the modules that run in fp32."""
+
+    def __init__(
+        self,
+        tree: ModelTree,
+        settings: Settings,
+        ranks: Ranks,
+        *,
+        needs_autocast: bool = True,
+        complete: bool = True,
+    ) -> None:
+        """Until the tree is `complete`, an `exclude` rule or a saved plan need not match it."""
+        self.tree, self._settings, self._ranks = tree, settings, ranks
+        self._needs_autocast = needs_autocast
+        self.depth = 0
+        """How many of our autocast contexts are open."""
+        self.cache_enabled: bool | None = None
+        """Autocast's weight cache, where the framework's own autocast switches it on or off."""
+        self.closed = False
+        self._saved = None if settings.plan is None else read_plan(settings.plan)
+        """The `plan` setting's, until the tree is complete and it is in force."""
+        self._excluded = self._read_model(complete)
+        plan = self._match_saved(complete)
+        self.selection = self._select_dtype(None, complete)
+        self.regions = self._new_regions()
+        if plan:
+            self.regions.apply(plan)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.selection.dtype
+
+    @property
+    def has_moved(self) -> bool:
+        """Whether the model is on another device than it was at the last scan."""
+        return any(weight.device != device for weight, device in self._anchor)
+
+    def rescan(self, complete: bool = True) -> None:
+        """Read the model again, since it has moved or gained a part. Promotions are kept."""
+        self._excluded = self._read_model(complete)
+        plan = merged([self.regions.plan, self._match_saved(complete)])
+        self.selection = self._select_dtype(self.selection, complete)
+        (before := self.regions).close()
+        self.regions = self._new_regions()
+        self.regions.half_only_classes = before.half_only_classes
+        self.regions.apply(plan)
+
+    def save_plan(self, path: str | os.PathLike[str]) -> Path:
+        """What `exclude` keeps in fp32 is saved too, since the model needs it just as much."""
+        plan = self.regions.spelt_out(self.regions.plan, self._excluded)
+        return SavedPlan.of(self.tree, plan).write(path)
+
+    def check_plan(self) -> None:
+        """Refuse now a saved plan that fits nothing here. Call it once no model is to come."""
+        self._match_saved(complete=True)
+
+    def holds(self, module: nn.Module) -> bool:
+        return not self.closed and module in self.tree.names
+
+    def give_way(self, modules: Collection[nn.Module], to_training: bool) -> None:
+        """There is no need: `Regions` puts its wrappers back when it is next used."""
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise PrecisionError("This guard has been closed. Make a new one.")
+
+    @contextmanager
+    def autocast(self) -> Iterator[None]:
+        assumed = torch_internals.swap_backward_autocast("off") if self.depth == 0 else None
+        cache_enabled = self.cache_enabled if self.depth == 0 else None
+        self.depth += 1
+        try:
+            with (
+                self._default_dtype(),
+                weight_cache.switched(cache_enabled),
+                self.regions.autocast(),
+            ):
+                yield
+        finally:
+            self.depth -= 1
+            if assumed is not None:
+                torch_internals.swap_backward_autocast(assumed)
+
+    @contextmanager
+    def outside_autocast(self) -> Iterator[None]:
+        """For a backward, which autocast would put back in half even for a promoted module.
+
+        A `torch.autocast` would keep the casts of a recomputation alive. See [Note: weight cache].
+        """
+        kind = self.tree.device.type
+        before = torch.is_autocast_enabled(kind)
+        torch.set_autocast_enabled(kind, False)
+        try:
+            yield
+        finally:
+            torch.set_autocast_enabled(kind, before)
+
+    def close(self) -> None:
+        if not self.closed:  # or it would remove the wrappers of a later guard
+            self.regions.close()
+        self.closed = True
+
+    def _default_dtype(self) -> AbstractContextManager[None]:
+        """Under a framework that is set to fp64, the tensors that a forward makes are fp64 too."""
+        return _in_double() if self._settings.preferred == torch.float64 else nullcontext()
+
+    def _read_model(self, complete: bool) -> list[str]:
+        """Check the model, and return the names of the modules that `exclude` matches."""
+        self.tree.refresh()
+        validation.check_model(self.tree, self._settings)
+        self._anchor = [(p, p.device) for p in list(self.tree.parameters.values())[:1]]
+        return excluded_names(self._settings.exclude, self.tree, strict=complete)
+
+    def _match_saved(self, complete: bool) -> Plan:
+        if self._saved is None:
+            return {}
+        try:
+            plan = match(self._saved, self.tree)
+        except OtherModel as difference:
+            if not complete:
+                return {}
+            raise SettingsError(
+                f"The plan {self._settings.plan} is for another model: {difference}"
+            ) from None
+        self._saved = None if complete else self._saved
+        return plan
+
+    def _devices(self) -> list[torch.device]:
+        return [each for each in self.tree.devices if each.type != "cpu"] or [self.tree.device]
+
+    def _select_dtype(self, selection: DtypeSelection | None, complete: bool) -> DtypeSelection:
+        settings, devices = self._settings, self._devices()
+        weights = half_dtype_of(self.tree) if settings.as_found else None
+        if selection is None or (selection.devices, selection.weights) != (devices, weights):
+            selection = DtypeSelection(settings, devices, self._ranks, weights)
+        if complete or not settings.as_found:  # or a model with half weights may be yet to come
+            selection.announce()
+        return selection
+
+    def _new_regions(self) -> Regions:
+        """Masters stand for weights that computed in half, which they do only under autocast."""
+        as_found = self._settings.as_found and not any(map(has_masters, self.tree.tops.values()))
+        needs_autocast = self._needs_autocast and not as_found
+        return Regions(self.tree, self.dtype, self._excluded, needs_autocast, as_found)

@@ -1,0 +1,132 @@
+"""Before step one, refuse a run that would go wrong."""
+
+import inspect
+import warnings
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from precision_plugin.base.model import ModelTree
+from precision_plugin.base.parallel import is_a, is_sharded
+from precision_plugin.base.ranks import Ranks
+from precision_plugin.errors import SettingsError
+from precision_plugin.numerics import masters
+from precision_plugin.policy import master_weights
+from precision_plugin.settings import Settings
+
+_REFUSED = {
+    "FullyShardedDataParallel": "FSDP1 (FullyShardedDataParallel) is not supported: its flat "
+    "parameters have no module to promote. Use FSDP2: torch.distributed.fsdp.fully_shard.",
+    "DeepSpeedEngine": "For a DeepSpeed engine, call protect(engine).",
+}
+
+
+def check_model(tree: ModelTree, settings: Settings) -> None:
+    master_weights.check_wrapped(tree, settings)
+    under_fsdp = {p for module in tree.wrappers.fsdp for p in module.parameters()}
+    stray = any(is_sharded(p) and p not in under_fsdp for p in tree.parameters.values())
+    if stray or any(hasattr(module, "_distribute_module_applied") for module in tree.names):
+        raise SettingsError("Tensor parallelism is not supported. Use DDP or FSDP2 alone.")
+    for name, module in tree.modules.items():
+        if "make_graphed_callables" in getattr(vars(module).get("forward"), "__qualname__", ""):
+            warnings.warn(
+                f"{name or 'The model'} replays a CUDA graph, so nothing in it can be promoted or "
+                'audited. torch.compile(model, mode="reduce-overhead") has no such limit.',
+                stacklevel=2,
+            )
+        if isinstance(module, nn.DataParallel) and len(module.device_ids) > 1:
+            raise SettingsError(
+                "nn.DataParallel is not supported on several GPUs: its replicas would call the "
+                "original's forward, on the wrong one. Use DistributedDataParallel, and launch "
+                "with `torchrun --nproc-per-node=gpu train.py`."
+            )
+    for cls in {type(module) for module in tree.names}:
+        for kind in cls.__mro__:
+            if kind.__name__ in _REFUSED:
+                raise SettingsError(_REFUSED[kind.__name__])
+
+
+def check_ranks(settings: Settings, ranks: Ranks) -> None:
+    """Paths are left out: one folder may have another path on another node."""
+    own = vars(settings) | {"log_dir": None, "source": None}
+    own["checkpoint_dir"] = settings.checkpoint_dir and "set"
+    own["plan"] = settings.plan and "set"
+    first, *others = ranks.gather({name: repr(value) for name, value in own.items()})
+    for rank, theirs in enumerate(others, start=1):
+        for name in first:
+            if theirs[name] != first[name]:
+                raise SettingsError(
+                    f"Every rank needs the same settings, but {name} is {first[name]} on rank 0 "
+                    f"and {theirs[name]} on rank {rank}."
+                )
+
+
+def check_optimizer(optimizer: object) -> None:
+    if not isinstance(optimizer, Optimizer):
+        raise SettingsError(f"The optimizer must be a torch Optimizer, not {optimizer!r}.")
+
+
+def needs_closure(optimizer: Optimizer) -> bool:
+    """Whether its `step` must be given the means to compute the loss, as that of LBFGS must."""
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    return closure is not None and closure.default is inspect.Parameter.empty
+
+
+def evaluates_again(optimizer: Optimizer) -> bool:
+    """Whether it may move the weights and then want another backward, all in one update."""
+    return needs_closure(optimizer) or hasattr(optimizer, "second_step")  # SAM, stepped by hand
+
+
+def check_needs_no_closure(optimizer: Optimizer) -> None:
+    """For a loop that has no closure to give."""
+    if needs_closure(optimizer):
+        raise SettingsError(
+            f"{type(optimizer).__name__} cannot be used here: its step needs a closure. Use it "
+            "through Lightning, Fabric or Accelerate, which pass one."
+        )
+
+
+def check_even_inputs(tree: ModelTree) -> None:
+    if tree.wrappers.is_joining:
+        raise SettingsError(
+            "Uneven inputs, with DistributedDataParallel.join() or join_uneven_inputs(), are not "
+            "supported: every rank must take part in the verdict on each step. Give the ranks the "
+            "same number of batches, as DistributedSampler does."
+        )
+
+
+def check_not_capturing(tree: ModelTree) -> None:
+    if tree.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise SettingsError(
+            "A protected step cannot be captured in a CUDA graph, since it reads its loss on the "
+            'host. Graph the model alone, with torch.compile(model, mode="reduce-overhead").'
+        )
+
+
+def _check_sharded_optimizer(optimizer: Optimizer, settings: Settings) -> None:
+    if settings.checkpoint_dir is not None:
+        raise SettingsError(
+            "ZeroRedundancyOptimizer cannot be saved in checkpoint_dir. Leave that out and save it "
+            "yourself, or use FSDP2."
+        )
+    if getattr(optimizer, "_overlap_with_ddp", False):
+        raise SettingsError(
+            "With overlap_with_ddp, ZeroRedundancyOptimizer updates the weights during the "
+            "backward, before the gradients can be unscaled and checked. Turn that off."
+        )
+
+
+def check_optimizers(optimizers: Sequence[Optimizer], tree: ModelTree, settings: Settings) -> None:
+    for optimizer in optimizers:
+        check_optimizer(optimizer)
+        if is_a(optimizer, "ZeroRedundancyOptimizer"):
+            _check_sharded_optimizer(optimizer, settings)
+    trainable = {p for p in tree.parameters.values() if p.requires_grad}
+    # With a frozen model the optimizer may well hold something else, such as a soft prompt.
+    if optimizers and trainable and trainable.isdisjoint(masters.weights_of(optimizers)):
+        raise SettingsError(
+            "The optimizer holds none of the model's trainable parameters. Was it built for "
+            "another copy? If the model is not meant to train, call model.requires_grad_(False)."
+        )

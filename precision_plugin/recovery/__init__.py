@@ -1,1 +1,0 @@
-"""Going back to a good state, and knowing when to stop."""

@@ -1,0 +1,1 @@
+"""Run the user's code again, and leave no trace of it. Start reading at `replay.py`."""

@@ -1,0 +1,217 @@
+"""Tell damaged weights from harder data, and from a precision fault. All three raise the loss.
+
+The milder the damage, the longer it must have lasted: healthy runs stumble and recover.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from precision_plugin.base.parallel import local
+from precision_plugin.base.signals import signals_deferred
+from precision_plugin.numerics import gradients
+from precision_plugin.replay.replay import InputsChanged, Replay
+from precision_plugin.replay.undo import Undo
+from precision_plugin.rollback.copies import HostCopy
+from precision_plugin.rollback.loss_monitor import LONGEST, LossMonitor
+from precision_plugin.rollback.memory import Allocator
+from precision_plugin.rollback.snapshots import Snapshot
+from precision_plugin.rollback.training_state import TrainingState
+
+# For how many steps a loss has been high, and by how many margins it must then be.
+_WITH_REPLAY = {1: 100, 5: 10, LONGEST: 1}
+_WITHOUT_REPLAY = {2: 10_000, 5: 100, LONGEST: 10}
+
+_SHRUNK = 0.01
+_OUTGROWN = 100
+
+
+def margins_needed(lasted: int, table: dict[int, int] = _WITH_REPLAY) -> float:
+    return min((count for steps, count in table.items() if lasted >= steps), default=math.inf)
+
+
+class Verdict(NamedTuple):
+    """What replays made of a high loss. They run the user's code, so it is kept for that cause."""
+
+    found: bool | None
+    is_close: bool
+    """The snapshot did better on both batches, though not by enough. The next batch may decide."""
+    snapshot_step: int
+    margins: float
+    excess: float
+    step: int
+
+
+class _Losses(NamedTuple):
+    """Each pair is the loss of the weights in use, and then that of the snapshot."""
+
+    kept: tuple[float, float]
+    """On the batch that the snapshot met first."""
+    latest: tuple[float, float]
+    untrained: float | None
+
+
+@dataclass(frozen=True)
+class DivergenceTest:
+    """Compares the weights in use with those of a good snapshot, and leaves them as they were."""
+
+    state: TrainingState
+    snapshot: Snapshot
+    monitor: LossMonitor
+    allocate: Allocator
+    capture_effects: Callable[[], Undo]
+
+    def by_replay(self, replay: Replay, margins: float) -> bool | None:
+        """Whether the snapshot does far better, both on this batch and on its own.
+
+        One batch is not enough: on wrong labels an early, unsure model beats a good one. None
+        means that replay cannot tell, as when a GAN's critic has moved the loss since.
+
+        For each of the two batches::
+
+            learned = abs(loss(snapshot * 0.01) - loss(snapshot))  # on the snapshot's own batch
+            margin = max(monitor.margin, learned / 2, loss(snapshot))
+            damaged = loss(weights) - loss(snapshot) > margins * margin
+        """
+        margin = self.monitor.margin
+        if not isinstance(losses := self._compare(replay, margins * margin, margin), _Losses):
+            return losses
+        # A loss near zero grows a hundredfold with little harm done. So measure the damage against
+        # what was learned, which a model with next to no weights shows.
+        if losses.untrained is not None and math.isfinite(losses.untrained):
+            margin = max(margin, abs(losses.untrained - losses.kept[1]) / 2)
+        pairs = losses.kept, losses.latest
+        return all(_far_worse(new, old, margins * max(margin, old)) for new, old in pairs)
+
+    def judge(self, replay: Replay, margins: float, earlier: Verdict | None) -> Verdict:
+        """As `by_replay`. An `earlier` verdict stands until the loss falls back or doubles.
+
+        One from the first high step does not, since that step's own update may do the damage.
+        """
+        monitor = self.monitor
+        if (
+            earlier is not None
+            and (earlier.snapshot_step, earlier.margins) == (self.snapshot.step, margins)
+            and monitor.step - earlier.step < monitor.lasted - 1
+            and monitor.excess < 2 * earlier.excess
+        ):
+            if not earlier.is_close:
+                return earlier
+            return earlier._replace(found=self.by_replay(replay, margins))
+        found = self.by_replay(replay, margins)
+        is_close = found is False and self.is_not_refuted(replay, monitor.margin)
+        return Verdict(found, is_close, self.snapshot.step, margins, monitor.excess, monitor.step)
+
+    def is_not_refuted(self, replay: Replay | None, gap: float) -> bool:
+        """False if a replay shows that the snapshot is not better by `gap` on both batches."""
+        losses = None if replay is None else self._compare(replay, gap, tolerance=gap)
+        if not isinstance(losses, _Losses):
+            return losses is None
+        return all(_far_worse(new, old, gap) for new, old in (losses.kept, losses.latest))
+
+    def by_gradient(self, norm: float) -> bool:
+        """Whether a lasting blow-up is the work of the updates since the snapshot."""
+        monitor = self.monitor
+        least = margins_needed(monitor.lasted, _WITHOUT_REPLAY) * max(monitor.margin, 1)
+        return monitor.excess >= least and self.updates_explain(monitor.excess, norm)
+
+    def updates_explain(self, excess: float, norm: float) -> bool:
+        """Whether, to first order, the updates since the snapshot caused half of a rise in loss::
+
+            dot(gradient, weights - snapshot) > excess / 2
+
+        On harder data those updates have lowered the loss. `norm` is that of the true gradients,
+        which may have been scaled or clipped since.
+        """
+        ranks = self.state.ranks
+        weights, rise, grads = self.state.weights(), 0.0, dict(self.state.named_gradients())
+        for name, then in self.snapshot.copy.pieces("model"):
+            if name in grads and (now := local(weights[name]).detach()).shape == then.shape:
+                product = grads[name].grad.conj() * (now - then.to(now.device))
+                rise += float(torch.real(product.sum())) * grads[name].pieces
+        (rise,) = ranks.all_reduce_sum(rise)
+        _, present = gradients.read(ranks, (), grads.values())
+        return rise / ranks.size * norm > present * excess / 2
+
+    def learning_rates(self) -> tuple[float, float]:
+        """Return the highest learning rate at the snapshot, and the highest now."""
+        now = [group for each in self.state.optimizers for group in each.param_groups]
+        return learning_rate_of(self.snapshot), _highest_rate(now)
+
+    def outgrown(self) -> bool:
+        """Whether the weights are far larger than they were. Alone, this proves nothing."""
+        return self.state.largest_weight() > _OUTGROWN * max(self.snapshot.largest_weight, 1)
+
+    @signals_deferred()
+    def _compare(self, replay: Replay, gap: float, tolerance: float) -> _Losses | bool | None:
+        """Return None if replay cannot tell, and False if the old batch is not `gap` worse now.
+
+        The snapshot must still get its old loss, within `tolerance`.
+        """
+        reference = self.snapshot.reference
+        usable = reference is not None and all(each.inputs.untouched for each in reference.batches)
+        if not self.state.ranks.all(usable) or reference is None:
+            return None
+        kept = replace(replay, batches=reference.batches)
+        if (kept_now := self._loss(kept)) is None:
+            return None
+        if not _far_worse(kept_now, reference.loss, gap):
+            return False
+        now, weights = self._loss(replay), self._swapped()
+        try:
+            aside = HostCopy.take({"model": weights}, self.state.ranks, self.allocate)
+        except OSError:
+            return None
+        try:
+            self.snapshot.copy.copy_into("model", weights)
+            kept_then, then = self._loss(kept), self._loss(replay)
+            for weight in filter(Tensor.is_floating_point, self.state.optimized()):
+                local(weight).data.mul_(_SHRUNK)
+            untrained = self._loss(kept)
+        finally:
+            aside.copy_into("model", weights)
+        if now is None or then is None or kept_then is None:
+            return None
+        if not abs(kept_then - reference.loss) <= tolerance:
+            return None
+        return _Losses((kept_now, kept_then), (now, then), untrained)
+
+    def _swapped(self) -> dict[str, Tensor]:
+        """What our own optimizers train, and running statistics.
+
+        Another's weights are part of the task, and so is a buffer such as a loss weight.
+        """
+        ours, writes = set(self.state.optimized()), self.state.buffer_writes
+        return {
+            name: tensor
+            for name, tensor in self.state.weights().items()
+            if tensor in ours or (tensor.numel() > 1 and writes.is_statistic(name))
+        }
+
+    def _loss(self, replay: Replay) -> float | None:
+        undo = self.capture_effects()
+        try:
+            outcome = replace(replay, rewind=undo).probe(None)
+        except InputsChanged:
+            return None
+        finally:
+            undo()
+            self.state.tree.wrappers.reshard()
+        return outcome.loss if outcome.error is None else None
+
+
+def learning_rate_of(snapshot: Snapshot) -> float:
+    optimizers = snapshot.copy.value["optimizers"]
+    return _highest_rate([group for each in optimizers for group in each["param_groups"]])
+
+
+def _highest_rate(groups: list[dict[str, Any]]) -> float:
+    return max((float(group.get("lr") or 0) for group in groups), default=0.0)
+
+
+def _far_worse(loss: float, baseline: float, gap: float) -> bool:
+    return math.isfinite(baseline) and (not math.isfinite(loss) or loss - baseline > gap)

@@ -1,0 +1,106 @@
+"""Where snapshots live: in host memory if it has room, or else in files that are mapped into it."""
+
+import math
+import os
+import platform
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+from torch import Tensor
+
+from precision_plugin.base.ranks import Ranks
+
+Allocator = Callable[[Tensor], Tensor]
+"""Returns an empty host tensor like the one given."""
+
+SHARE = 0.5
+"""How much of the free memory snapshots may take. Data loaders will want the rest."""
+
+_SMALLEST_FILE = 2**16
+_CGROUP_FILES = {
+    "": ("memory.max", "memory.current", "inactive_file"),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+}
+
+
+def in_memory(like: Tensor) -> Tensor:
+    return torch.empty_like(like, device="cpu")
+
+
+def pinned(like: Tensor) -> Tensor:
+    """A GPU can write to pinned memory while it computes."""
+    if not like.is_cuda:
+        return in_memory(like)
+    try:
+        return torch.empty_like(like, device="cpu", pin_memory=True)
+    except RuntimeError as error:
+        raise OSError(f"host memory could not be pinned: {error}") from error
+
+
+def release_pinned() -> None:
+    """torch caches the pinned blocks of earlier snapshots, where they would count as in use."""
+    release = getattr(torch.accelerator, "empty_host_cache", None)  # torch 2.11 lacks it
+    (release or torch._C._host_emptyCache)()
+
+
+def pinned_size(size: int) -> int:
+    """torch rounds a pinned block up to a power of two."""
+    return 1 << (size - 1).bit_length() if size else 0
+
+
+def on_disk(folder: Path) -> Allocator:
+    """The kernel can page these out. Their files have no name, so nothing is left after a kill."""
+
+    def allocate(like: Tensor) -> Tensor:
+        if like.nbytes < _SMALLEST_FILE:
+            return in_memory(like)
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=folder, prefix=".snapshot-") as file:
+            if hasattr(os, "posix_fallocate"):  # or a full disk would be a SIGBUS later
+                os.posix_fallocate(file.fileno(), 0, like.nbytes)
+            flat = torch.from_file(file.name, True, like.numel(), dtype=like.dtype, device="cpu")
+        return flat.as_strided(like.shape, torch.empty_like(like, device="meta").stride())
+
+    return allocate
+
+
+def shortage(needed: int, ranks: Ranks) -> str | None:
+    """Describe the first node whose ranks, together, need more than their share."""
+    nodes: dict[str, tuple[int, float]] = {}
+    for node, wanted, free in ranks.gather((platform.node(), needed, free_bytes())):
+        total, least = nodes.get(node, (0, math.inf))
+        nodes[node] = total + wanted, min(least, free)
+    for node, (total, least) in nodes.items():
+        if total > SHARE * least:
+            return (
+                f"snapshots need {total / 2**20:,.0f} MiB on {node}, and may take only half of "
+                f"the {least / 2**20:,.0f} MiB that is free"
+            )
+    return None
+
+
+def free_bytes() -> int:
+    return min([int(psutil.virtual_memory().available), *cgroup_room(Path("/"))])
+
+
+def cgroup_room(root: Path) -> Iterator[int]:
+    """Yield the room under each limit. A scheduler may have set one on any ancestor."""
+    listing = root / "proc/self/cgroup"
+    for line in listing.read_text().splitlines() if listing.exists() else []:
+        _, controllers, group = line.split(":", 2)
+        for controller in _CGROUP_FILES.keys() & controllers.split(","):
+            limit, usage, cache = _CGROUP_FILES[controller]
+            for level in (Path(group), *Path(group).parents):
+                folder = root / "sys/fs/cgroup" / controller / level.relative_to("/")
+                with suppress(OSError, ValueError):  # not mounted here, or "max"
+                    room = int((folder / limit).read_text()) - int((folder / usage).read_text())
+                    with suppress(OSError):
+                        stat = dict(
+                            map(str.split, (folder / "memory.stat").read_text().splitlines())
+                        )
+                        room += int(stat.get(cache, 0))
+                    yield room

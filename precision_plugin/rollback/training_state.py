@@ -1,0 +1,242 @@
+"""Everything that training changes: how to check it, and how to put it back."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol, runtime_checkable
+
+import torch
+from torch import Tensor, nn
+from torch.optim import SGD, Optimizer
+
+from precision_plugin.base import nested
+from precision_plugin.base.model import ModelTree
+from precision_plugin.base.parallel import is_a, local, pieces
+from precision_plugin.base.ranks import Ranks
+from precision_plugin.numerics import gradients
+from precision_plugin.numerics.finite import can_overflow, checksum, is_plain, largest, non_finite
+from precision_plugin.replay.undo import overwrite
+from precision_plugin.rollback.buffers import BufferWrites
+from precision_plugin.rollback.copies import HostCopy
+
+SCHEDULED = ("lr", "initial_lr", "momentum", "betas", "weight_decay")
+"""Options that a schedule sets. It follows the step counter, which a rollback does not rewind."""
+
+
+@runtime_checkable
+class Stateful(Protocol):
+    """Anything that can be saved and loaded, such as a scheduler or an EMA."""
+
+    def state_dict(self) -> Any: ...
+    def load_state_dict(self, state: Any, /) -> Any: ...
+
+
+class TrainingState:
+    """Trained weights, buffers, optimizers and registered objects. Frozen weights are left out.
+
+    A framework that keeps these, or the gradients, in places of its own has a subclass.
+    """
+
+    needs_autocast = True
+    """False where the framework has made the whole model half."""
+
+    def __init__(self, tree: ModelTree, ranks: Ranks) -> None:
+        self.tree, self.ranks = tree, ranks
+        self.optimizers: list[Optimizer] = []
+        self.registered: dict[str, Stateful] = {}
+        self.schedulers: list[Any] = []
+        """They are saved and resumed, but not rolled back."""
+        self.trained: dict[str, Tensor] = {}
+        """Every weight that has needed a gradient, or has changed. A GAN freezes each half."""
+        self.frozen: dict[str, Tensor] = {}
+        self.only_device: torch.device | None = None
+        """The device of the trained weights, if they are all on one."""
+        self.checksums: dict[str, int] = {}
+        """Those of the frozen weights, at the latest call of `frozen_checksums`."""
+        self.buffer_writes = BufferWrites()
+        self._group_sizes: list[int] = []
+        self._exempt: set[str] = set()
+        self._seen: set[str] = set()
+
+    def optimized(self) -> list[Tensor]:
+        """Return the weights whose gradients are about to be used."""
+        groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
+        unique = {id(p): p for g in groups for p in g["params"]}  # a tensor is slow to hash
+        return list((unique or self.trained).values())
+
+    def in_model_order(self) -> list[Tensor]:
+        """Return them as `model.parameters()` would. The last bits of a norm depend on that."""
+        optimized = set(map(id, self.optimized()))
+        return [weight for weight in self.trained.values() if id(weight) in optimized]
+
+    def visible(self) -> list[Tensor]:
+        """Return the weights whose gradients the user can see, and so must find unscaled."""
+        return self.optimized()
+
+    def measured(self) -> Sequence[gradients.HasGradient]:
+        """Return whatever has, as its `grad`, the gradients that must be finite."""
+        return self.optimized()
+
+    def named_gradients(self) -> Iterator[tuple[str, gradients.GradientShard]]:
+        """Yield this rank's piece of the gradient of each weight that is about to be updated."""
+        optimized = set(self.optimized())
+        for name, weight in self.trained.items():
+            if weight in optimized and (grad := weight.grad) is not None:
+                yield name, gradients.GradientShard(local(grad), pieces(grad))
+
+    def backpropagator(self, replaying: bool) -> Callable[..., object]:
+        """Return what backpropagates the scaled loss of the present micro-batch."""
+        return Tensor.backward
+
+    def discard_gradients(self) -> None:
+        gradients.discard(self.trained.values())
+        self.tree.wrappers.discard_gradients()
+
+    @property
+    def has_sharded_optimizer(self) -> bool:
+        """Whether one has no `state_dict` until the ranks have gathered it."""
+        return any(is_a(each, "ZeroRedundancyOptimizer") for each in self.optimizers)
+
+    def has_grown(self) -> bool:
+        """Whether a weight was unfrozen, or given to an optimizer, since the last scan."""
+        unfrozen = any(p.requires_grad for p in self.frozen.values())
+        return unfrozen or self._sizes() != self._group_sizes
+
+    def rescan(self) -> None:
+        weights = dict(self.tree.parameters)
+        inside = set(weights.values())
+        outside = (p for p in self.optimized() if p not in inside)
+        weights |= {f"optimizer.params[{index}]": p for index, p in enumerate(outside)}
+        known = set(self.trained.values())
+        self.trained = {name: p for name, p in weights.items() if p.requires_grad or p in known}
+        self.frozen = {name: p for name, p in weights.items() if name not in self.trained}
+        self._group_sizes, self.checksums = self._sizes(), {}
+        devices = {p.device for p in self.trained.values()}
+        self.only_device = devices.pop() if len(devices) == 1 else None
+
+    def thaw(self, names: list[str]) -> None:
+        self.trained |= {name: self.frozen.pop(name) for name in names if name in self.frozen}
+
+    def frozen_checksums(self) -> dict[str, int]:
+        """Also count as trained any that changed since the last call, as a teacher's do."""
+        floats = {n: p for n, p in self.frozen.items() if can_overflow(p) and is_plain(local(p))}
+        own = {name: checksum(local(p)) * pieces(p) for name, p in floats.items()}
+        everyone = self.ranks.gather(own)
+        sums = {name: sum(each.get(name, 0) for each in everyone) // len(everyone) for name in own}
+        self.thaw([name for name in sums if self.checksums.get(name, sums[name]) != sums[name]])
+        self.checksums = {name: value for name, value in sums.items() if name in self.frozen}
+        return self.checksums
+
+    @property
+    def checked(self) -> bool:
+        return bool(self._seen)
+
+    def find_nonfinite(self) -> tuple[str | None, list[str]]:
+        """Return a weight or moment that has become non-finite on this rank, and spoilt buffers.
+
+        A mask or an observer's minimum is infinite on purpose. So what was non-finite when first
+        seen is exempt, unless it is a NaN in a trained weight.
+        """
+        moments, buffers = dict(self._optimizer_tensors()), self._buffers_by_path()
+        named = {n: t for n, t in self.weights().items() if n in self.trained} | moments | buffers
+        for label, each in self.registered.items():
+            tensors = nested.named(each.state_dict(), label)
+            named |= {n: t for n, t in tensors if f"registered/{n}" not in buffers}
+        named = {name: local(tensor) for name, tensor in named.items()}
+        bad = non_finite(named)
+        for name in bad:
+            fresh = name not in self._seen and name not in moments
+            if fresh and not (name in self.trained and named[name].isnan().any()):
+                self._exempt.add(name)
+        self._seen |= named.keys()
+        bad = [name for name in bad if name not in self._exempt]
+        spoilt = [path for path in bad if path in buffers and self._is_spoilt(path, named[path])]
+        return next((name for name in bad if name not in buffers), None), spoilt
+
+    def _is_spoilt(self, path: str, buffer: Tensor) -> bool:
+        """A NaN is damage unless the user put it there. Only in a statistic is +inf damage too."""
+        name, writes = path.removeprefix("model/"), self.buffer_writes
+        if writes.is_statistic(name):
+            return bool((buffer.isnan() | (buffer == math.inf)).any())
+        return not writes.was_set_between_steps(name) and bool(buffer.isnan().any())
+
+    def largest_weight(self) -> float:
+        weights = [local(p) for name, p in self.trained.items() if name not in self._exempt]
+        return max(self.ranks.gather(largest(filter(can_overflow, weights))))
+
+    def weights(self) -> dict[str, Tensor]:
+        named = (self.trained | self.tree.buffers()).items()
+        return {n: t for n, t in named if not (torch.nn.parameter.is_lazy(t) or t.is_meta)}
+
+    def live(self) -> dict[str, Any]:
+        """Return the state as plain data. Its tensors are the ones in use, not copies."""
+        return {
+            "model": self.weights(),
+            "optimizers": [optimizer.state_dict() for optimizer in self.optimizers],
+            "registered": self._registered_states(),
+        }
+
+    def moments_to_come(self) -> dict[str, int]:
+        """Estimate, for each weight, how many tensors like it the optimizers have yet to make."""
+        counts = {
+            weight: bool(group["momentum"]) if isinstance(optimizer, SGD) else 2
+            for optimizer in self.optimizers
+            for group in optimizer.param_groups
+            for weight in group["params"]
+            if weight not in optimizer.state
+        }
+        return {name: counts.get(weight, 0) for name, weight in self.trained.items()}
+
+    @torch.inference_mode(False)
+    def restore(self, saved: HostCopy, keep: tuple[str, ...] = SCHEDULED) -> None:
+        """Put back a copy of `live()`, but for the optimizer options to `keep`.
+
+        If any are kept this is a rollback, which also keeps the buffers that the user has set.
+        """
+        self.tree.wrappers.reshard()
+        weights = self.weights()
+        buffers = {n: local(t) for n, t in weights.items() if keep and n not in self.trained}
+        spoilt = [name for name in non_finite(buffers) if self._is_spoilt(name, buffers[name])]
+        for name, buffer in buffers.items():
+            if name not in spoilt and self.buffer_writes.is_users(name, buffer):
+                del weights[name]
+        saved.copy_into("model", weights)
+        self._restore_optimizers(saved, keep)
+        for label, state in saved.rebuild("registered", spare={}).items():
+            self.registered[label].load_state_dict(state)
+
+    def restore_buffers(self, saved: HostCopy, paths: Sequence[str]) -> None:
+        """Put back these buffers alone. All ranks call this together."""
+        buffers = self._buffers_by_path()
+        for path in paths:
+            overwrite(local(buffers[path]), saved.tensor(path))
+
+    def _buffers_by_path(self) -> dict[str, Tensor]:
+        """The model's and the registered modules', by their paths in `live()`."""
+        found = {f"model/{n}": t for n, t in self.weights().items() if n not in self.trained}
+        for label, each in self.registered.items():
+            if isinstance(each, nn.Module):
+                buffers, saved = dict(each.named_buffers()), each.state_dict()
+                found |= {f"registered/{label}/{n}": t for n, t in buffers.items() if n in saved}
+        return found
+
+    def _registered_states(self) -> dict[str, Any]:
+        return {label: each.state_dict() for label, each in self.registered.items()}
+
+    def _restore_optimizers(self, saved: HostCopy, keep: tuple[str, ...]) -> None:
+        moments = [{"state": optimizer.state_dict()["state"]} for optimizer in self.optimizers]
+        states = saved.rebuild("optimizers", spare=dict(nested.named(moments, "optimizers")))
+        for optimizer, state in zip(self.optimizers, states, strict=True):
+            groups = optimizer.param_groups
+            optimizer.load_state_dict(state)
+            for group, loaded in zip(groups, optimizer.param_groups, strict=True):
+                group.update({key: value for key, value in loaded.items() if key not in keep})
+            optimizer.param_groups = groups  # others may hold these very dicts
+
+    def _sizes(self) -> list[int]:
+        return [len(g["params"]) for optimizer in self.optimizers for g in optimizer.param_groups]
+
+    def _optimizer_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        for name, weight in self.trained.items():
+            for optimizer in self.optimizers:
+                for key, tensor in nested.named(optimizer.state.get(weight, {})):
+                    yield f"the optimizer's {key} for {name}", tensor

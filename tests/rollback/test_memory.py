@@ -1,0 +1,103 @@
+"""Snapshots stay within the memory that there is."""
+
+import math
+from pathlib import Path
+
+import pytest
+from torch import nn
+
+from precision_plugin import Guard, RecoveryError
+from precision_plugin.base import nested
+from precision_plugin.rollback import memory
+from tests.helpers.kit import actions, adam, assert_same, batches, build, train_stock
+
+MIB = 2**20
+
+
+def start(**settings):
+    """A quarter of a million weights: 1 MiB, and 7 MiB for their snapshots."""
+    model = build(middle=None)
+    model.middle = nn.Sequential(nn.Linear(16, 8192), nn.Linear(8192, 16)).to(model.hot.weight)
+    return model, Guard(model, adam(model), dtype="fp32", **settings)
+
+
+def train_and_poison(model, guard):
+    for batch in batches(7):
+        guard.step(model, batch)
+    model.hot.weight.data[0, 0] = math.nan
+    guard.step(model, batches(1)[0])
+
+
+def held(guard):
+    kept = guard._runtime.rollback.snapshots._kept
+    return [
+        t
+        for each in kept
+        for key in ("model", "optimizers")
+        for t in nested.tensors(each.copy.value[key])
+    ]
+
+
+def test_two_snapshots_take_turns_in_the_same_host_memory():
+    model, guard = start(snapshot_every=2)
+    seen = []
+    for batch in batches(20):
+        guard.step(model, batch)
+        seen.append(held(guard))  # which keeps freed memory from being handed out again
+    assert {t.data_ptr() for t in seen[5]} == {t.data_ptr() for t in seen[-1]}
+    assert {t.device.type for t in seen[-1]} == {"cpu"}
+    assert sum(t.nbytes for t in seen[-1]) == pytest.approx(6 * MIB, rel=0.05)
+
+
+def test_with_no_room_and_no_folder_it_says_at_once_that_rollback_is_off(monkeypatch, caplog):
+    monkeypatch.setattr(memory, "free_bytes", lambda: 13 * MIB)
+    model, guard = start()
+    guard.step(model, batches(1)[0])
+    assert "snapshots need 7 MiB" in caplog.text
+    assert "Rollback is off. Set checkpoint_dir" in caplog.text
+    with pytest.raises(RecoveryError, match="no snapshot to go back to: snapshots need 7 MiB"):
+        train_and_poison(model, guard)
+
+
+@pytest.mark.parametrize("settings", [{}, {"snapshot_every": None, "checkpoint_every": 2}])
+def test_with_a_folder_they_go_to_the_disk(monkeypatch, caplog, tmp_path, settings):
+    monkeypatch.setattr(memory, "free_bytes", lambda: 13 * MIB)
+    model, guard = start(checkpoint_dir=tmp_path, **settings)
+    train_and_poison(model, guard)
+    assert ("They are kept in" in caplog.text) == (not settings)
+    large = [t for t in held(guard) if t.nbytes > MIB / 4]
+    assert {Path(t.untyped_storage().filename).parent for t in large} == {tmp_path}
+    assert (actions(guard), list(tmp_path.glob(".*"))) == (["rollback"], [])
+    stock, _ = start()
+    assert_same(model, train_stock(stock, adam(stock), batches(4)))
+
+
+@pytest.mark.parametrize(
+    ("listing", "files", "rooms"),
+    [
+        (
+            "0::/job/task",
+            {
+                "job/task/memory.max": "max",
+                "job/task/memory.current": "10",
+                "job/memory.max": "1000",
+                "job/memory.current": "700",
+                "job/memory.stat": "anon 500\ninactive_file 200\n",
+            },
+            [500],
+        ),
+        (
+            "3:cpu,cpuacct:/docker/1\n2:memory:/docker/1",
+            {"memory/memory.limit_in_bytes": "1000", "memory/memory.usage_in_bytes": "100"},
+            [900],
+        ),
+        ("0::/", {}, []),
+    ],
+    ids=["v2, limit on an ancestor", "v1, in a container", "no limit"],
+)
+def test_the_limit_of_a_cgroup(tmp_path, listing, files, rooms):
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in (files | {"proc/self/cgroup": listing}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert list(memory.cgroup_room(tmp_path)) == rooms
