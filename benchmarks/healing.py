@@ -45,7 +45,7 @@ def time_one_repair(work: Workload) -> None:
     """Take a promotion away from a healed run, which has to find it again."""
     model = work.model()
     guard = Guard(model, adamw(model), max_grad_norm=MAX_NORM, dtype="fp16")
-    regions = guard._runtime.regions
+    regions = guard._run.regions
 
     def step() -> None:
         torch.manual_seed(0)  # whether a layer overflows can depend on the dropout

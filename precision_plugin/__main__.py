@@ -7,9 +7,9 @@ import sys
 from pathlib import Path
 
 from precision_plugin import config
+from precision_plugin.calls import ownership
 from precision_plugin.errors import SettingsError
 from precision_plugin.integrations import unmodified
-from precision_plugin.training.run import Runtime
 
 _NOTHING_PROTECTED = """
 precision-plugin: WARNING: NOTHING WAS PROTECTED in this process.
@@ -47,7 +47,7 @@ def main() -> None:
             sys.path[0] = str(Path(script).resolve().parent)
             runpy.run_path(script, run_name="__main__")
     finally:
-        if not Runtime.any_used:
+        if not ownership.any_was_protected():
             print(_NOTHING_PROTECTED.format(script), file=sys.stderr)
 
 

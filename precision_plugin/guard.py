@@ -4,7 +4,7 @@ import math
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from functools import partial
 from numbers import Real
 from pathlib import Path
@@ -18,8 +18,8 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from precision_plugin import config
 from precision_plugin.base import nested
 from precision_plugin.base.model import Models
+from precision_plugin.base.patches import NO_CONTEXT
 from precision_plugin.drivers.closure import Check, ClosureStep
-from precision_plugin.drivers.step_result import StepResult
 from precision_plugin.drivers.user_loop.loop import UserLoop
 from precision_plugin.errors import PrecisionError, SettingsError
 from precision_plugin.numerics.regions import promoted_in
@@ -29,7 +29,8 @@ from precision_plugin.reporting.incidents import Incident
 from precision_plugin.rollback.guard_state import GuardState
 from precision_plugin.rollback.training_state import Stateful
 from precision_plugin.training.host import Host
-from precision_plugin.training.run import Runtime
+from precision_plugin.training.run import Run
+from precision_plugin.training.step import StepResult
 
 
 class Guard:
@@ -68,21 +69,21 @@ class Guard:
         parsed = config.resolve(settings)
         self._schedulers = _check_schedulers(scheduler, saved=parsed.checkpoint_dir is not None)
         self._max_grad_norm = _check_max_norm(max_grad_norm)
-        self._loop = UserLoop(runtime := Runtime(model, parsed))
+        self._loop = UserLoop(run := Run(model, parsed))
         try:
-            runtime.bind(Host(schedulers=self._schedulers))
+            run.bind(Host(schedulers=self._schedulers))
             optimizers = _listed(optimizer) or [optimizer]
             for each in optimizers:
                 validation.check_optimizer(each)
                 validation.check_needs_no_closure(each)
-            runtime.set_optimizers(optimizers)
+            run.set_optimizers(optimizers)
         except BaseException:
             self.close()
             raise
 
     @property
-    def _runtime(self) -> Runtime:
-        return self._loop.runtime
+    def _run(self) -> Run:
+        return self._loop.run
 
     def step(self, loss_fn: Callable[..., Any] | None = None, *micro_batches: Any) -> StepResult:
         """Take one optimizer step, and clear the gradients.
@@ -103,10 +104,10 @@ class Guard:
             )
         else:
             result = self._step_with(loss_fn, micro_batches)
-        if not (result.applied or self._runtime.run.last_was_undone):
+        if not (result.applied or self._run.counters.last_was_undone):
             self._schedule_after_overflow()
         self._loop.reset()
-        self._runtime.state.discard_gradients()
+        self._run.state.discard_gradients()
         return result
 
     def autocast(self) -> AbstractContextManager[None]:
@@ -125,39 +126,39 @@ class Guard:
         for name, each in objects.items():
             if not isinstance(each, Stateful):
                 raise SettingsError(f"{name} needs state_dict() and load_state_dict() methods.")
-        self._runtime.register(objects)
+        self._run.register(objects)
 
     def accept(self) -> None:
         """Say that the present weights and loss are deliberate: no rollback goes back past here.
 
         Call it between steps and on every rank, when you reset a layer or change the objective.
         """
-        self._runtime.rollback.accept(self._runtime.run.step)
+        self._run.rollback.accept(self._run.counters.step)
 
     @property
     def promoted(self) -> list[str]:
         """The names of the modules that were promoted to fp32. "" is the root."""
-        return promoted_in(self._runtime.regions.plan)
+        return promoted_in(self._run.regions.plan)
 
     @property
     def incidents(self) -> list[Incident]:
         """What was done in this process, oldest first. The last 10,000 are kept."""
-        return list(self._runtime.log.incidents)
+        return list(self._run.log.incidents)
 
     @property
     def dtype(self) -> torch.dtype:
-        return self._runtime.regions.dtype
+        return self._run.regions.dtype
 
     @property
     def loss_scale(self) -> float:
-        return self._runtime.run.scale.value
+        return self._run.counters.scale.value
 
     def state_dict(self) -> dict[str, Any]:
         """Return the scale, promotions and counters, to save beside the model and optimizer."""
-        return self._runtime.guard_state().to_dict()
+        return self._run.guard_state().to_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._runtime.load_guard_state(GuardState.from_dict(state))
+        self._run.load_guard_state(GuardState.from_dict(state))
         self._loop.reset()
 
     def save_plan(self, path: str | os.PathLike[str]) -> Path:
@@ -165,54 +166,51 @@ class Guard:
 
         Given a folder, it writes `precision_plan.json` there.
         """
-        return self._runtime.precision.save_plan(path)
+        return self._run.precision.save_plan(path)
 
     def resume(self) -> int | None:
         """Load the newest whole checkpoint in `checkpoint_dir`.
 
         Returns how many steps had been run when it was taken, or None if there is none.
         """
-        if (step := self._runtime.resume()) is not None:
+        if (step := self._run.resume()) is not None:
             self._loop.reset()
         return step
 
     def close(self) -> None:
         """Finish any write, and leave the model and the framework with nothing of ours attached."""
-        self._runtime.close()
+        self._run.close()
 
     def _step_with(self, loss_fn: Callable[..., Any], batches: Sequence[Any]) -> StepResult:
-        calls = [(batch,) for batch in batches] or [()]
+        run, calls = self._run, [(batch,) for batch in batches] or [()]
         outputs: list[Any] = [None] * len(calls)
 
         def forward(index: int) -> Tensor:
             early = index < len(calls) - 1
-            with (
-                self._runtime.tree.wrappers.accumulating() if early else nullcontext(),
-                self._runtime.autocast(),
-            ):
+            with run.tree.wrappers.accumulating() if early else NO_CONTEXT, run.autocast():
                 loss, extra = _split(loss_fn(*calls[index]))
-            outputs[index] = nested.map_tensors(Tensor.detach, extra)
+            outputs[index] = extra if extra is None else nested.map_tensors(Tensor.detach, extra)
             return loss / len(calls) if len(calls) > 1 else loss
 
         def capture_outputs() -> Undo:
             return partial(outputs.__setitem__, slice(None), list(outputs))
 
-        self._runtime.state.discard_gradients()
-        step = ClosureStep(self._runtime)
+        run.state.discard_gradients()
+        run.begin_step()
+        step = ClosureStep(run, self._max_grad_norm)
         for index, arguments in enumerate(calls):
             label = f"micro_batches[{index}]" if len(calls) > 1 else "batch"
             values = dict.fromkeys([label], *arguments)
-            check: Check = "gradients" if index == len(calls) - 1 else "nothing"
+            check = Check.GRADIENTS if index == len(calls) - 1 else Check.NOTHING
             step.add(partial(forward, index), values, check, capture_outputs)
         returned = list(outputs)  # before a replay can overwrite them
-        attempt = step.attempt
-        applied = attempt.commit(self._apply, attempt.factor(self._max_grad_norm))
-        result = StepResult(applied, attempt.loss, attempt.norm if applied else math.nan, returned)
+        applied = run.ledger.commit(step, self._apply, step.factor())
+        result = StepResult(applied, step.loss, step.norm if applied else math.nan, returned)
         outputs[:] = [None] * len(calls)  # a snapshot may keep `forward` for a long time
         return result
 
     def _apply(self) -> None:
-        for each in (*self._runtime.state.optimizers, *self._schedulers):
+        for each in (*self._run.state.optimizers, *self._schedulers):
             each.step()
 
     def _schedule_after_overflow(self) -> None:

@@ -3,13 +3,11 @@
 import math
 from collections.abc import Callable, Mapping
 from contextlib import closing
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from precision_plugin.auditing.cures import HIGHEST_SCALE, search
 from precision_plugin.auditing.measurement import Measurement
 from precision_plugin.auditing.module_outputs import OutputFigures, OutputPass
 from precision_plugin.auditing.quick_products import QuickHalfProducts
@@ -18,18 +16,19 @@ from precision_plugin.auditing.suspects import Harm
 from precision_plugin.base import nested
 from precision_plugin.base.model import ROOT, Models, ModelTree, lineage
 from precision_plugin.base.ranks import ALONE
-from precision_plugin.diagnosis.search import NoRepair, find_repair
 from precision_plugin.errors import PrecisionError, SettingsError
+from precision_plugin.healing.healer import Backward, Healer, Unhealed
 from precision_plugin.numerics import gradients
 from precision_plugin.numerics.regions import Regions, Scope, promoted_in
 from precision_plugin.policy import validation
 from precision_plugin.policy.dtype_selection import DtypeSelection
-from precision_plugin.replay.inputs import InplaceEditTracker, Inputs
+from precision_plugin.replay.inputs import EditHistory, Inputs
 from precision_plugin.replay.replay import MicroBatch, Replay
 from precision_plugin.replay.save_point import Isolation
 from precision_plugin.replay.undo import chain_undo
-from precision_plugin.reporting import audit_messages, messages
+from precision_plugin.reporting import audit_messages
 from precision_plugin.reporting.audit_table import Audit, ModuleAudit
+from precision_plugin.reporting.failure_messages import GuardFailure
 from precision_plugin.settings import Settings
 
 
@@ -55,7 +54,7 @@ def audit(
         with regions.autocast():
             return _loss_in(loss_fn(batch))
 
-    inputs = Inputs({"batch": batch}, InplaceEditTracker())
+    inputs = Inputs({"batch": batch}, EditHistory())
     isolation = Isolation(tree)
     micro_batch = MicroBatch(forward, inputs, isolation.capture_rng())
     replay = Replay(isolation, ALONE, [micro_batch], chain_undo(), lambda: leaves)
@@ -79,10 +78,11 @@ class _TableRun(NamedTuple):
 
 
 class _Preflight:
-    """Repairs what raises or is not finite, then the forward, and then the backward."""
+    """Heals what raises or is not finite, then the forward, and then the backward."""
 
     def __init__(self, regions: Regions, replay: Replay, trains: bool) -> None:
         self.regions, self.replay, self.trains = regions, replay, trains
+        self.healer = Healer(lambda: regions)
         self.notes: list[str] = []
 
     def run(self) -> Audit:
@@ -90,10 +90,10 @@ class _Preflight:
         exact = plain if plain.is_finite else self.measure_in_fp32(plain)
         if plain.measurement.float8_modules:
             self.notes.append(audit_messages.float8_not_audited(plain.measurement.float8_modules))
-        self.repair_what_is_not_finite()
+        self.heal_what_is_not_finite()
         half = self.measure(None) if self.regions.plan else plain
         if half.is_finite:
-            self.repair_what_is_silent(half.measurement)
+            self.heal_what_is_silent(half.measurement)
         backward = self.audit_backward() if self.trains else {}
 
         limit, rows = torch.finfo(torch.float16).max, {}
@@ -129,22 +129,21 @@ class _Preflight:
             raise PrecisionError("The loss is not finite in fp32, so the cause is not precision.")
         return exact
 
-    def repair_what_is_not_finite(self) -> None:
+    def heal_what_is_not_finite(self) -> None:
         """Put in force the plan that healing would reach on this batch."""
-        for scale in (None, 1.0) if self.trains else (None,):
-            with QuickHalfProducts():
-                if self.replay.probe(scale).ok:
-                    continue
-                found = find_repair(self.replay, self.regions, scale)
-            if isinstance(found, NoRepair):
-                self.notes.append(messages.no_repair(found))
+        for backward in (None, Backward()) if self.trains else (None,):
+            try:
+                with QuickHalfProducts():
+                    outcome = self.replay.probe(backward.scale if backward else None)
+                    found = self.healer.heal(self.replay, outcome, backward)
+            except GuardFailure as failure:
+                found = Unhealed(str(failure))
+            if isinstance(found, Unhealed):
+                self.notes.append(found.cause)
                 return
-            self.regions.apply(found.plan)
 
-    def repair_what_is_silent(self, measurement: Measurement) -> None:
-        verdict = search(
-            measurement, partial(rerun, self.replay), self.regions, max_scale=HIGHEST_SCALE
-        )
+    def heal_what_is_silent(self, measurement: Measurement) -> None:
+        verdict = self.healer.audit(self.replay, measurement, may_raise_scale=True).verdict
         self.regions.apply(verdict.plan)
         for finding in verdict.findings:
             if finding.scale is not None or finding.harm is Harm.BUFFER:
@@ -153,7 +152,7 @@ class _Preflight:
             self.notes.append(f"The audit is incomplete: {cause}")
 
     def audit_backward(self) -> dict[str, OutputFigures]:
-        """Measure at the loss scale that a run would begin with, and then repair."""
+        """Measure at the loss scale that a run would begin with, and then heal."""
         scale = Settings.init_scale if self.regions.dtype == torch.float16 else 1.0
         with QuickHalfProducts():
             while scale > 1 and not self.replay.probe(scale).ok:
@@ -163,7 +162,7 @@ class _Preflight:
             self.notes.append(f"Underflow was not measured: {half.error}".partition("\n")[0])
             return {}
         self.notes.append(f"Underflow is at loss scale {scale:,.0f}, with the forward repaired.")
-        self.repair_what_is_silent(half.measurement)
+        self.heal_what_is_silent(half.measurement)
         return half.outputs
 
 

@@ -19,6 +19,8 @@ from torch import Tensor, nn
 
 from precision_plugin.auditing.measurement import TOP, ModuleCall
 from precision_plugin.base.model import ModelTree
+from precision_plugin.base.stand_ins import behind_stand_ins
+from precision_plugin.base.torch_internals import CALL_SLOT, is_compiled_function
 
 _MODULE_CALL = nn.Module._call_impl.__code__
 _AUTOGRAD_ENGINE = torch.autograd.graph._engine_run_backward.__code__
@@ -119,8 +121,8 @@ def is_compiled(modules: Iterable[nn.Module]) -> bool:
     """Whether `torch.compile` has been applied to any of the modules, or to its `forward`."""
     return any(
         "_orig_mod" in module._modules
-        or is_compiled_function(vars(module).get("_compiled_call_impl"))
-        or is_compiled_function(module.forward)
+        or is_compiled_function(behind_stand_ins(vars(module).get(CALL_SLOT)))
+        or is_compiled_function(behind_stand_ins(module.forward))
         for module in modules
         if not isinstance(module, torch.jit.ScriptModule)
     )
@@ -136,13 +138,6 @@ def made_by_compiled_code(results: list[Tensor]) -> bool:
             seen.add(node)
             pending += [parent for parent, _ in node.next_functions]
     return False
-
-
-def is_compiled_function(function: Any) -> bool:
-    if (behind := getattr(function, "previous", None)) is not None:  # a wrapper of ours
-        return is_compiled_function(behind)
-    disabled = getattr(function, "_torchdynamo_disable", False)
-    return hasattr(function, "_torchdynamo_orig_callable") and not disabled
 
 
 def _compiler_is_on() -> bool:

@@ -64,7 +64,7 @@ def keeping_real_run(replay: Replay, with_gradients: bool) -> Iterator[None]:
     leaves = [t for batch in replay.batches for _, t in batch.inputs.fields if t.is_leaf]
     weights = [each for each in replay.measured() if isinstance(each, Tensor)]
     owners = list(dict.fromkeys([*replay.tree.parameters.values(), *weights, *leaves]))
-    first_run = FirstRun(replay, ())
+    first_run = FirstRun.of(replay)
     try:
         with gradients.on_host(owners if with_gradients else ()):
             yield

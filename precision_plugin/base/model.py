@@ -79,14 +79,14 @@ class ModelTree:
                 f"such as {{'unet': unet, 'vae': vae}}. Got {type(models).__name__}."
             )
         self.roots = dict(named)
-        self.companions: dict[str, nn.Module] = {}
+        self.auxiliaries: dict[str, nn.Module] = {}
         """Models that are used but not trained, such as a reference. Their modules can be promoted,
         but their weights and buffers are no part of the run's state."""
         self.set_outer((), {})
 
     @property
     def tops(self) -> dict[str, nn.Module]:
-        return self.roots | self.companions
+        return self.roots | self.auxiliaries
 
     def set_outer(
         self, wrappers: Sequence[nn.Module], sharding: Mapping[nn.Module, Sharding]
@@ -138,7 +138,7 @@ class ModelTree:
     def _named(self, kind: str) -> Iterator[tuple[str, Tensor]]:
         seen = set()
         for name, module in self.modules.items():
-            if name.partition(".")[0] in self.companions:
+            if name.partition(".")[0] in self.auxiliaries:
                 continue
             for key, tensor in getattr(module, kind).items():
                 if tensor is not None and id(tensor) not in seen:

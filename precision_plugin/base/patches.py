@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, Self
 
 from precision_plugin.errors import SettingsError
@@ -93,6 +93,9 @@ class Patches:
         if not _users[install]:
             _shared.pop(install).close()
 
+
+NO_CONTEXT: AbstractContextManager[None] = nullcontext()
+"""For a block in which nothing is to be changed."""
 
 PERMANENT = Patches()
 """Patches that last as long as the process. docs/architecture.md lists them."""

@@ -11,8 +11,8 @@ paired with the model's.
 import atexit
 import functools
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any, NoReturn, Self, TypeVar
 
@@ -27,6 +27,7 @@ T = TypeVar("T")
 ERROR_TIMEOUT = timedelta(seconds=20)
 """How long a rank that has raised waits for the others, which may be stuck waiting for it."""
 
+_STRETCH = timedelta(seconds=0.25)
 _FIGURES = 4
 _WIDTH = 2 + _FIGURES
 """Whether a rank has raised, whether it has news, and the figures."""
@@ -58,11 +59,17 @@ class Ranks:
         """`alone` is for a run that the other processes of the group take no part in."""
         return cls(None if alone or process_rank() is None else _side_group(dist.group.WORLD))
 
-    def sync(self) -> None:
-        """A barrier. If a rank came to it with an error, all raise that."""
-        self.all_reduce_sum()
+    def sync(self, meanwhile: Callable[[], object] = bool) -> None:
+        """A barrier. If a rank came to it with an error, all raise that.
 
-    def all_reduce_sum(self, *figures: float) -> list[float]:
+        `meanwhile` is called now and then, for as long as another rank is late.
+        """
+        if self.size > 1:
+            self.all_reduce_sum(meanwhile=meanwhile)
+
+    def all_reduce_sum(
+        self, *figures: float, meanwhile: Callable[[], object] = bool
+    ) -> list[float]:
         """Sum up to four floats over the ranks. If a rank came with an error, all raise that."""
         if self.size == 1:
             return list(figures)
@@ -70,7 +77,7 @@ class Ranks:
         has_news = any(each() for each in self.news.values())
         padded = [0, has_news, *figures, *[0] * _WIDTH][:_WIDTH]
         failed, news, *sums = self._sum(
-            torch.tensor(padded, dtype=torch.float64, device="cpu")
+            torch.tensor(padded, dtype=torch.float64, device="cpu"), meanwhile=meanwhile
         ).tolist()
         self.heard_news = news > 0
         if failed:
@@ -88,7 +95,7 @@ class Ranks:
         return [count == self.size for count in counts.tolist()]
 
     def all(self, flag: bool) -> bool:
-        return self.everywhere([flag])[0]
+        return flag if self.size == 1 else self.everywhere([flag])[0]
 
     def gather(self, value: T) -> list[T]:
         self.sync()
@@ -114,11 +121,12 @@ class Ranks:
         self.sync()
         dist.broadcast(as_bytes, source, self._group)
 
-    @contextmanager
-    def raising_together(self, worth_sharing: Callable[[Exception], bool]) -> Iterator[None]:
-        """Have the other ranks raise too, from their next collective. End the block with one."""
+    def raising_together(
+        self, work: Callable[[], T], worth_sharing: Callable[[Exception], bool]
+    ) -> T:
+        """Do `work`, which ends with a collective. If it raises, the others do too from theirs."""
         try:
-            yield
+            return work()
         except Exception as error:
             if self.size == 1 or hasattr(error, "_on_rank") or not worth_sharing(error):
                 raise
@@ -142,10 +150,15 @@ class Ranks:
             dist.all_gather_object(values, value, self._group)
         return values
 
-    def _sum(self, values: Tensor, timeout: timedelta | None = None) -> Tensor:
+    def _sum(
+        self,
+        values: Tensor,
+        timeout: timedelta | None = None,
+        meanwhile: Callable[[], object] = bool,
+    ) -> Tensor:
         options = dist.distributed_c10d.AllreduceOptions()
         options.timeout = timeout or options.timeout
-        self._group.allreduce([values], options).wait()
+        _wait_for(self._group.allreduce([values], options), meanwhile)
         return values
 
     def _raise_first(self, own: Exception | None) -> NoReturn:
@@ -165,6 +178,16 @@ class Ranks:
             error.add_note(f"It was raised on rank {rank}.")
         error._on_rank, error._site = self.rank if error is own else rank, site
         raise error
+
+
+def _wait_for(work: Any, meanwhile: Callable[[], object]) -> None:
+    """Wait in short stretches, since Python runs no signal handler during one."""
+    while not work.is_completed():
+        with suppress(RuntimeError):  # the stretch has ended, or the last wait will raise this too
+            work.wait(_STRETCH)
+            return
+        meanwhile()
+    work.wait()
 
 
 def site_of(error: Exception) -> ErrorSite:

@@ -1,22 +1,117 @@
-"""What must be known of `torch.compile`, with the private names of torch's that we rely on."""
+"""The private names of torch that could stop working in silence.
+
+If torch changed one of these, nothing would raise: a call would go unwatched, or a fault would be
+blamed on the wrong module. So each has a test in `tests/base/test_torch_internals.py`, which fails
+when it no longer does what is said here. Those of DDP and FSDP are in `parallel.py`. A private name
+that would raise if it went away is used where it is needed.
+"""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from types import FrameType
 from typing import Any
 
+import torch
 import torch._functorch.config
 from torch import nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_pre_hooks
 
-from precision_plugin.base.model import unwrap
-from precision_plugin.base.patches import Patches
+# Module calls.
 
 CALL_SLOT = "_compiled_call_impl"
-"""`Module.__call__` defers to this attribute when it is set, so a replay includes the module's
-hooks. torch also leaves it out of pickles and deep copies."""
+"""`Module.__call__` defers to this attribute when it is set, so whatever is there takes the whole
+call, with the module's hooks. torch also leaves it out of pickles and deep copies."""
+
+MODULE_CALL = nn.Module._call_impl.__code__
+"""The code of the one frame that each call of a module puts on the stack."""
+
+AUTOGRAD_ENGINE = torch.autograd.graph._engine_run_backward.__code__
+"""The code of the last frame of whoever started a backward."""
 
 
 def call_impl(module: nn.Module) -> Callable[..., Any]:
     """Return what calls a module with its hooks, whatever is in its `CALL_SLOT`."""
     return module._call_impl
+
+
+def owner_of(frame: FrameType) -> Any:
+    """Return the `self` of a frame: the module of a `MODULE_CALL`, or the node of a backward."""
+    return frame.f_locals.get("self")
+
+
+# Autograd.
+
+
+def next_node_number() -> int:
+    """Return the sequence number of the next autograd node that this thread makes."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def in_backward() -> bool:
+    """Whether this thread is running an autograd node, as when a checkpoint recomputes."""
+    return torch._C._current_autograd_node() is not None
+
+
+def runs_only_torchs_code(node: Any) -> bool:
+    """Whether an autograd node can be evaluated twice, with no code of the user's being run.
+
+    A saved tensor with an unpack hook, as under a checkpoint, would run theirs.
+    """
+    name = type(node).__name__
+    if getattr(torch._C._functions, name, None) is not type(node) or name == "CopySlices":
+        return False
+    saved = (getattr(node, key) for key in dir(node) if key.startswith("_raw_saved_"))
+    return all(getattr(each, "unpack_hook", None) is None for each in saved)
+
+
+def get_flag(key: str) -> bool:
+    """Read a flag of this thread, which autograd hands on to the threads that run a backward."""
+    return bool(torch._C._is_key_in_tls(key) and torch._C._get_obj_in_tls(key))
+
+
+def set_flag(key: str, value: bool) -> None:
+    if value or not hasattr(torch._C, "_remove_obj_from_tls"):
+        torch._C._stash_obj_in_tls(key, value)
+    else:
+        torch._C._remove_obj_from_tls(key)
+
+
+# The dispatcher.
+
+
+def values_are_out_of_reach(device_type: str) -> bool:
+    """Whether the running code is being recorded or transformed, so that no value can be read."""
+    return (
+        torch.compiler.is_exporting()
+        or torch._C._is_tracing()
+        or torch._C._functorch.peek_interpreter_stack() is not None
+        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+        or (device_type == "cuda" and torch.cuda.is_current_stream_capturing())
+    )
+
+
+def ops_as_under_no_grad() -> AbstractContextManager[Any]:
+    """Under `inference_mode`, show a dispatch mode `addmm` and `_to_copy`, not `linear` and `to`.
+
+    It is autograd's dispatch key that splits such ops up, so this puts the key back. The mode
+    itself stays on: no graph is recorded, and inference tensors can be edited.
+    """
+    if not torch.is_inference_mode_enabled():
+        return nullcontext()
+    core: Any = torch._C
+    included = core._dispatch_tls_local_include_set().add(core.DispatchKey.AutogradCPU)
+    excluded = core._dispatch_tls_local_exclude_set().remove(core.DispatchKey.AutogradFunctionality)
+    guard: AbstractContextManager[Any] = core._ForceDispatchKeyGuard(included, excluded)
+    return guard
+
+
+without_autocast: Callable[[], AbstractContextManager[Any]] = torch._C._DisableAutocast
+"""For our own ops inside the user's autocast, whose `cat` refuses the other half type on a CPU.
+Unlike `torch.autocast(enabled=False)` it covers every device, and leaves the weight cache alone."""
+
+
+# The compiler.
 
 
 def swap_backward_autocast(assumed: Any) -> Any:
@@ -29,41 +124,26 @@ def swap_backward_autocast(assumed: Any) -> Any:
     return before
 
 
-class Interceptor:
-    """Sits in a module's `CALL_SLOT`. Inside a graph it can do nothing but step aside."""
+def never_compile_alone(*functions: Callable[..., Any]) -> None:
+    """Have the compiler trace these only as a part of their callers.
 
-    __slots__ = ()
-
-    is_for_training = True
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy gets None, also of an RNN or a `LightningModule`, which would keep the slot."""
-        return type(None), ()
-
-    def outside(self, wrapper: nn.Module) -> Callable[..., Any] | None:
-        """Return what takes the call of a compiled wrapper around the module, if anything."""
-        raise NotImplementedError
-
-
-def intercept_late_wrappers(patches: Patches) -> None:
-    """A model may be compiled after we were given it, as Fabric always does.
-
-    This patches torch's `OptimizedModule` class, so pass it to `Patches.share`.
+    After a graph break, code that all modules share would be compiled anew for each of them, until
+    the compiler gave up.
     """
-    from torch._dynamo import OptimizedModule
+    from torch._dynamo.eval_frame import skip_code  # slow to import
 
-    def slot(wrapper: nn.Module) -> Callable[..., Any] | None:
-        inner = vars(unwrap(wrapper)).get(CALL_SLOT)
-        return inner.outside(wrapper) if isinstance(inner, Interceptor) else None
-
-    patches.set(OptimizedModule, CALL_SLOT, _Default(slot))
+    for function in functions:
+        skip_code(function.__code__)
 
 
-class _Default:
-    """A property that gives way to an attribute of the instance."""
+def is_compiled_function(function: Any) -> bool:
+    disabled = getattr(function, "_torchdynamo_disable", False)
+    return hasattr(function, "_torchdynamo_orig_callable") and not disabled
 
-    def __init__(self, compute: Callable[[Any], Any]) -> None:
-        self._compute = compute
 
-    def __get__(self, instance: Any, owner: type) -> Any:
-        return None if instance is None else self._compute(instance)
+# Optimizers.
+
+
+def has_step_pre_hooks(optimizer: Optimizer) -> bool:
+    """Whether a hook, its own or a global one, sees the gradients before its `step` does."""
+    return bool(optimizer._optimizer_step_pre_hooks or _global_optimizer_pre_hooks)

@@ -6,7 +6,8 @@ from precision_plugin.base.parallel import local
 from precision_plugin.diagnosis.search import probe_in_fp32
 from precision_plugin.numerics.loss_scale import LossScale
 from precision_plugin.numerics.regions import Regions
-from precision_plugin.replay.replay import Outcome, Replay
+from precision_plugin.replay.outcome import Outcome
+from precision_plugin.replay.replay import Replay
 
 
 def find_finite_scale(replay: Replay, regions: Regions, scale: LossScale) -> float | None:

@@ -19,7 +19,8 @@ from precision_plugin.numerics.masters import HALF
 from precision_plugin.numerics.regions import Plan, Regions, Scope, promoted_in
 from precision_plugin.numerics.tf32 import tf32_may_be_on, tf32_off
 from precision_plugin.replay.origin import Kind, Origin
-from precision_plugin.replay.replay import Outcome, Replay
+from precision_plugin.replay.outcome import Outcome
+from precision_plugin.replay.replay import Replay
 
 _TOLERANCE = 0.05
 """How far a narrower repair may move the loss. Further than this, it is finite by luck."""

@@ -15,19 +15,10 @@ from torch import nn
 from torch.autograd.function import BackwardCFunction
 
 from precision_plugin.base.model import ROOT, ModelTree
+from precision_plugin.base.torch_internals import next_node_number, owner_of
 from precision_plugin.numerics.wrappers import in_mixed_precision
 
 _NOT_USER_CODE = tuple(f"{Path(path).parent}/" for path in (torch.__file__, Path(__file__).parent))
-
-
-def next_node_number() -> int:
-    """Return the sequence number of the next autograd node that this thread makes."""
-    return torch._C._autograd._get_sequence_nr()
-
-
-def in_backward() -> bool:
-    """Whether this thread is running an autograd node, as when a checkpoint recomputes."""
-    return torch._C._current_autograd_node() is not None
 
 
 def line_of_forward(module: nn.Module | None) -> str | None:
@@ -91,7 +82,7 @@ class Sites:
         """Like `site_of_error`, but it also knows whose hand-written backward raised."""
         site = site_of_error(self.tree, error.__traceback__)
         for frame, _ in walk_tb(error.__traceback__):
-            if isinstance(node := frame.f_locals.get("self"), BackwardCFunction):
+            if isinstance(node := owner_of(frame), BackwardCFunction):
                 return self.of_node(node)._replace(location=site.location)
         return site
 
@@ -120,7 +111,7 @@ def site_of_error(tree: ModelTree, traceback: TracebackType | None) -> Site:
     module, location = ROOT, None
     while traceback is not None:
         frame = traceback.tb_frame
-        owner = frame.f_locals.get("self")
+        owner = owner_of(frame)
         if isinstance(owner, nn.Module):
             module = tree.names.get(owner, module)
         if not frame.f_code.co_filename.startswith(_NOT_USER_CODE):

@@ -7,8 +7,8 @@ would. The first failure of each means is an incident, and one that keeps failin
 import traceback
 from collections import Counter
 from collections.abc import Callable
-from contextlib import nullcontext
 from enum import Enum
+from functools import partial
 from typing import TypeVar
 
 from precision_plugin.base import error_kinds
@@ -42,7 +42,7 @@ class Failsafe:
         self._in_a_row: Counter[Means] = Counter()
 
     def has_given_up(self, means: Means) -> bool:
-        return means in self._given_up
+        return bool(self._given_up) and means in self._given_up
 
     def attempt(
         self, means: Means, work: Callable[[], T], ranks: Ranks | None = None, routine: bool = False
@@ -52,22 +52,30 @@ class Failsafe:
         `routine` work is part of a healthy step, and costs no collective of ours. Unless it
         makes one itself, it must compute the same on every rank.
         """
-        if means in self._given_up:
+        if self._given_up and means in self._given_up:
             return None
         ranks = ranks or self._ranks
-        meetings = ranks.meetings
-        with nullcontext() if routine else signals_deferred():
-            try:
-                with ranks.raising_together(error_kinds.is_survivable):
-                    result = work()
-                    if not routine or ranks.meetings != meetings:
-                        ranks.sync()
-            except Exception as error:
-                if not error_kinds.is_survivable(error):
-                    raise
-                self.note_failure(means, error, ranks)
-                return None
-        self.note_success(means, ranks)
+        if routine:
+            return self._attempt(means, work, ranks, must_meet=False)
+        with signals_deferred(ranks):
+            return self._attempt(means, work, ranks, must_meet=True)
+
+    def _attempt(
+        self, means: Means, work: Callable[[], T], ranks: Ranks, must_meet: bool
+    ) -> T | None:
+        try:
+            if ranks.size == 1:
+                result = work()
+            else:
+                joint = partial(_then_meet, work, ranks, must_meet)
+                result = ranks.raising_together(joint, error_kinds.is_survivable)
+        except Exception as error:
+            if not error_kinds.is_survivable(error):
+                raise
+            self.note_failure(means, error, ranks)
+            return None
+        if self._in_a_row:
+            self.note_success(means, ranks)
         return result
 
     def note_success(self, means: Means, ranks: Ranks | None = None) -> None:
@@ -91,3 +99,12 @@ class Failsafe:
         if self._in_a_row[means] == _FAILURES_IN_A_ROW:
             self._given_up.add(means)
             self._log.note_given_up(step, messages.given_up(name, _FAILURES_IN_A_ROW, loss))
+
+
+def _then_meet(work: Callable[[], T], ranks: Ranks, must_meet: bool) -> T:
+    """A rank that has raised waits at the others' next collective, so there must be one."""
+    meetings = ranks.meetings
+    result = work()
+    if must_meet or ranks.meetings != meetings:
+        ranks.sync()
+    return result

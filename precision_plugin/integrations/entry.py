@@ -1,25 +1,26 @@
-"""Make a model enter mixed precision by itself, as the users of Accelerate and DeepSpeed expect."""
+"""Make a model enter mixed precision by itself, as the users of Accelerate and DeepSpeed expect.
+
+`_Method` and `_compile` are in users' pickles, so they keep their names and their file.
+"""
 
 import copy
 import operator
 import traceback
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, Self, SupportsIndex
 
 import torch
 from torch import nn
+from typing_extensions import override
 
 from precision_plugin.base import stand_ins
-from precision_plugin.base.patches import Patches
+from precision_plugin.base.patches import NO_CONTEXT, Patches
 from precision_plugin.base.torch_internals import (
-    CALL_SLOT,
-    Interceptor,
-    call_impl,
-    intercept_late_wrappers,
+    in_backward,
 )
-from precision_plugin.diagnosis.sites import in_backward
+from precision_plugin.calls.gate import CallGate, MethodStandIn, Proceed, compile_behind, gates_of
 from precision_plugin.drivers.user_loop.loop import UserLoop
 from precision_plugin.numerics import weight_cache
 from precision_plugin.numerics.masters import HALF, has_masters
@@ -33,36 +34,31 @@ from precision_plugin.numerics.wrappers import (
 
 _METHODS = ("forward", "generate")
 
+_compile = compile_behind
+"""Released pickles of a model find it under this name."""
+
 
 def attach(patches: Patches, module: nn.Module, loop: UserLoop, widen: bool = True) -> None:
     """Attach until `patches` closes. With `widen`, half outputs are returned as fp32."""
-    narrow = HALF if widen else ()
-    patches.share(intercept_late_wrappers)
+    narrow, gates = HALF if widen else (), _gates_of_entries(module)
     patches.on_close(detach, module)
-    if isinstance(call := vars(module).get(CALL_SLOT), _Call) and call.module is not module:
-        detach(module)  # a shallow copy, as regional compilation makes, has the original's
-    if not isinstance(vars(module).get(CALL_SLOT), _Call):
-        vars(module)[CALL_SLOT] = _Call(module, loop, narrow)
-        vars(module)["compile"] = stand_ins.Attachment(_compile, module)
-        stand_ins.filter_copies(module)
-        for name in filter(partial(hasattr, module), _METHODS):
-            vars(module)[name] = _Method(module, name, loop, narrow)
+    if any(module in gate.modules for gate in gates):
+        return
+    for gate in gates:  # a shallow copy, as regional compilation makes, has the original's
+        gate.release(module)
+    gate = CallGate(_Entry(loop, widen), patches)
+    gate.route(module)
+    for name in filter(partial(hasattr, module), _METHODS):
+        gate.route_method(module, name, _Method(module, name, loop, narrow))
 
 
 def detach(module: nn.Module) -> None:
-    if isinstance(call := vars(module).get(CALL_SLOT), _Call):
-        _put_back(module, CALL_SLOT, call.previous)
-        del vars(module)["compile"]
-        stand_ins.stop_filtering(module)
-    for name in _METHODS:
-        # A promotion's wrapper may stand in front of it.
-        holder, key = vars(module), name
-        while (found := holder.get(key)) is not None and not isinstance(found, _Method):
-            holder, key = getattr(wrapper_behind(found) or found, "__dict__", {}), "previous"
-        if found is not None and holder is vars(module):
-            _put_back(module, name, found.previous)
-        elif found is not None:
-            holder[key] = found.previous
+    """This also has a copy of a model no longer enter mixed precision by itself."""
+    for name in () if _gates_of_entries(module) else _METHODS:
+        for method in [each for each in stand_ins.chain(module, name) if isinstance(each, _Method)]:
+            stand_ins.detach(module, name, method)
+    for gate in _gates_of_entries(module):
+        gate.release(module)
 
 
 def came_from_a_model(error: BaseException) -> bool:
@@ -71,23 +67,13 @@ def came_from_a_model(error: BaseException) -> bool:
     return any(frame.f_code is _Method.__call__.__code__ for frame, _ in frames)
 
 
-def _compile(module: nn.Module, /, *args: Any, **kwargs: Any) -> None:
-    """`module.compile()` takes the slot that we are in. Stay in front of what it puts there."""
-    call = vars(module).get(CALL_SLOT)
-    type(module).compile(module, *args, **kwargs)
-    if isinstance(call, _Call) and vars(module)[CALL_SLOT] is not call:
-        call.previous, vars(module)[CALL_SLOT] = vars(module)[CALL_SLOT], call
-
-
-def _put_back(module: nn.Module, name: str, previous: Any) -> None:
-    del vars(module)[name]
-    if previous is not None:
-        vars(module)[name] = previous
+def _gates_of_entries(module: nn.Module) -> list[CallGate]:
+    return [gate for gate in gates_of(module) if isinstance(gate.handler, _Entry)]
 
 
 def _is_outermost(loop: UserLoop) -> bool:
     """It is not, in a replay, a recomputation or a call that is already watched."""
-    return not loop.runtime.precision.depth and not in_backward()
+    return not loop.run.precision.depth and not in_backward()
 
 
 def _is_redirected(module: nn.Module) -> bool:
@@ -99,39 +85,36 @@ def _is_redirected(module: nn.Module) -> bool:
     return forward is None
 
 
-class _Call(Interceptor):
-    """Stands in for `module(...)`, so that the whole call, with its hooks, can be replayed."""
+class _Entry:
+    """Takes `module(...)`, so that the whole call, with its hooks, can be replayed."""
 
-    def __init__(self, module: nn.Module, loop: UserLoop, narrow: tuple[torch.dtype, ...]) -> None:
-        self.module, self.loop, self.narrow = module, loop, narrow
-        self.previous = vars(module).get(CALL_SLOT)
+    def __init__(self, loop: UserLoop, widens: bool) -> None:
+        self._loop, self._widens = loop, widens
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        runtime, call = self.loop.runtime, self.previous or call_impl(self.module)
-        if torch.compiler.is_compiling() or self._runs_loss_code():
-            return call(*args, **kwargs)
-        if _is_outermost(self.loop):
-            return self._watched(self.module, *args, **kwargs)
-        with nullcontext() if in_mixed_precision(runtime.tree.device.type) else runtime.autocast():
-            return call(*args, **kwargs)
+    def take(self, module: nn.Module, proceed: Proceed, args: Any, kwargs: dict[str, Any]) -> Any:
+        run = self._loop.run
+        if torch.compiler.is_compiling() or self._runs_loss_code(module):
+            return proceed(*args, **kwargs)
+        if _is_outermost(self._loop):
+            return self._loop.call(module, args, kwargs)  # which comes back here, under autocast
+        with NO_CONTEXT if in_mixed_precision(run.tree.device.type) else run.autocast():
+            return proceed(*args, **kwargs)
 
-    def outside(self, wrapper: nn.Module) -> Callable[..., Any] | None:
-        return partial(self._watched, wrapper) if _is_outermost(self.loop) else None
+    def take_compiled(self, module: nn.Module, wrapper: nn.Module) -> Proceed | None:
+        if not _is_outermost(self._loop):
+            return None
+        return lambda *args, **kwargs: self._loop.call(wrapper, args, kwargs)
 
-    def _runs_loss_code(self) -> bool:
+    def _runs_loss_code(self, module: nn.Module) -> bool:
         """TRL puts its loss code in place of `forward` for one call, to run it inside DDP.
 
         Accelerate's autocast is a part of `forward`, so it goes too, unlike DeepSpeed's. Masters
         keep it, since they stand for weights that would have computed in half without it.
         """
-        return bool(self.narrow) and _is_redirected(self.module) and not has_masters(self.module)
-
-    def _watched(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        with self.loop.autocast():  # its watcher takes the call, and passes it back
-            return module(*args, **kwargs)
+        return self._widens and _is_redirected(module) and not has_masters(module)
 
 
-class _Method:
+class _Method(MethodStandIn):
     """Stands in for a method that is called directly. In a copy of the model it has no loop.
 
     Like Accelerate's own autocast, it is in a deep copy and not in a pickle, unless a promotion
@@ -146,11 +129,20 @@ class _Method:
         self, module: nn.Module, name: str, loop: UserLoop, narrow: tuple[torch.dtype, ...]
     ) -> None:
         self.module, self.name, self.narrow = module, name, narrow
-        self.previous: Callable[..., Any] | None = vars(module).get(name)
+        self.previous: Callable[..., Any] | None = None
         self.loop = loop
-        regions = loop.runtime.regions
-        as_found = loop.runtime.settings.as_found and not has_masters(module)
+        regions = loop.run.regions
+        as_found = loop.run.settings.as_found and not has_masters(module)
         self.precision = regions.tree.device.type, ALL_HALF if as_found else regions.dtype
+
+    @property
+    @override
+    def goes_into_copies(self) -> bool:
+        return True
+
+    @override
+    def go_inert(self) -> None:
+        self.had_promotions, self.loop = self.__getstate__()["had_promotions"], None
 
     @property
     def __wrapped__(self) -> Any:
@@ -167,7 +159,7 @@ class _Method:
         return (self.previous or self.__wrapped__)(*args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
-        promoted = self.loop.runtime.regions.has_promotions if self.loop else self.had_promotions
+        promoted = self.loop.run.regions.has_promotions if self.loop else self.had_promotions
         return vars(self) | {"loop": None, "had_promotions": promoted}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -186,7 +178,9 @@ class _Method:
         loop = None if torch.compiler.is_compiling() else self.loop
         if loop is None:
             return cast(self._run(None, args, kwargs), self.narrow, torch.float32)
-        with weight_cache.switched(loop.runtime.precision.cache_enabled):
+        cache_enabled = loop.run.precision.cache_enabled
+        is_as_wanted = cache_enabled in (None, torch.is_autocast_cache_enabled())
+        with NO_CONTEXT if is_as_wanted else weight_cache.switched(cache_enabled):
             return cast(self._run(loop, args, kwargs), self.narrow, torch.float32)
 
     def _run(self, loop: UserLoop | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

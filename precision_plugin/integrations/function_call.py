@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from precision_plugin.calls.gate import Proceed
 from precision_plugin.drivers.user_loop.loop import UserLoop
 from precision_plugin.numerics.weight_cache import CacheState
 from precision_plugin.numerics.wrappers import in_mixed_precision
@@ -32,13 +33,19 @@ class FunctionCall(nn.Module):
             return self.function(*args, **kwargs)
         # The contexts that watch this call must not keep the cache alive from one model call to
         # the next. See [Note: weight cache].
-        with self.loop.runtime.precision.outside_autocast(), self._outside.restored():
+        with self.loop.run.precision.outside_autocast(), self._outside.restored():
             return self.function(*args, **kwargs)
 
     def watched(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.loop.watcher.is_paused:  # in a replay, or in a call that is already watched
             return self.function(*args, **kwargs)
-        inside = self.in_autocast or in_mixed_precision(self.loop.runtime.tree.device.type)
+        inside = self.in_autocast or in_mixed_precision(self.loop.run.tree.device.type)
         self._outside = None if inside else CacheState.now()
-        with self.loop.autocast():
-            return self.loop.watcher.call(self, *args, **kwargs)
+        return self.loop.call(self, args, kwargs)
+
+    def take(self, module: nn.Module, proceed: Proceed, args: Any, kwargs: dict[str, Any]) -> Any:
+        """As the handler of a gate, this makes the function the whole call of a module."""
+        return self.watched(*args, **kwargs)
+
+    def take_compiled(self, module: nn.Module, wrapper: nn.Module) -> None:
+        return None

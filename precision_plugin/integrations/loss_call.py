@@ -53,7 +53,7 @@ class LossCall:
         if self._model.training in self._modes_seen:
             return chain_undo()
         self._modes_seen.add(self._model.training)
-        return self._loop.runtime.isolation.capture_everything().restore
+        return self._loop.run.isolation.capture_everything().restore
 
     def _run(self, inputs: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._model.training:

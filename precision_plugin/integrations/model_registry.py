@@ -12,7 +12,7 @@ from precision_plugin.numerics import masters
 from precision_plugin.numerics.device_memory import Placement
 from precision_plugin.policy import master_weights, validation
 from precision_plugin.settings import Settings
-from precision_plugin.training.run import Runtime
+from precision_plugin.training.run import Run
 
 
 class ModelRegistry:
@@ -26,16 +26,16 @@ class ModelRegistry:
         """Those of the framework, which last until the guard is closed."""
         self.model_patches = self.patches.child()
         """Those of the present models."""
-        self.loop = UserLoop(self._new_runtime())
+        self.loop = UserLoop(self._new_run())
         self.guard = guard_for(self.loop)
 
     @property
-    def runtime(self) -> Runtime:
-        return self.loop.runtime
+    def run(self) -> Run:
+        return self.loop.run
 
     def upcast(self, model: nn.Module, placement: Placement | None = None) -> None:
         """Call before the framework wraps it in DDP."""
-        log, step = self.runtime.log, self.runtime.run.step
+        log, step = self.run.log, self.run.counters.step
         placement = placement or Placement(self._device)
         master_weights.prepare(ModelTree(model), self._settings, log, step, placement=placement)
 
@@ -44,8 +44,8 @@ class ModelRegistry:
         name = next(known, f"model_{len(self.models) + 1}" if self.models else ROOT)
         self.models[name] = wrapped
         self.set_optimizers(self.optimizers)
-        self.runtime.add_model(name, wrapped)
-        masters.widen_twins(self.runtime.tree)  # now, since a reference may be used before a step
+        self.run.add_model(name, wrapped)
+        masters.widen_twins(self.run.tree)  # now, since a reference may be used before a step
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
         validation.check_optimizer(optimizer)
@@ -53,16 +53,16 @@ class ModelRegistry:
 
     def set_optimizers(self, optimizers: list[Optimizer]) -> None:
         self.optimizers = optimizers
-        self.runtime.set_optimizers(optimizers, more_to_come=True)
+        self.run.set_optimizers(optimizers, more_to_come=True)
 
     def start_afresh(self) -> None:
         """Let go of the models and optimizers. The user's handle stays the same."""
-        self.runtime.release_models()
+        self.run.release_models()
         self.model_patches.close()
         self.models, self.optimizers = {}, []
-        self.loop.switch_to(self._new_runtime())
+        self.loop.switch_to(self._new_run())
 
-    def _new_runtime(self) -> Runtime:
+    def _new_run(self) -> Run:
         placeholder = nn.Module()
         placeholder.register_buffer("anchor", torch.empty(0, device=self._device))
-        return Runtime(placeholder, self._settings, patches=self.patches, more_to_come=True)
+        return Run(placeholder, self._settings, patches=self.patches, more_to_come=True)

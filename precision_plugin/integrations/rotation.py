@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from precision_plugin.base.patches import Patches
-from precision_plugin.training.run import Runtime
+from precision_plugin.training.run import Run
 
 
 class Folders(NamedTuple):
@@ -44,7 +44,7 @@ class Folders(NamedTuple):
 
 @contextmanager
 def guarded_rotation(
-    runtime: Runtime, config: Any, limit_name: str, folders: Folders | None
+    run: Run, config: Any, limit_name: str, folders: Folders | None
 ) -> Iterator[None]:
     """Surround a save, on every rank. Damaged weights are rolled back first.
 
@@ -52,12 +52,12 @@ def guarded_rotation(
     switched off and applied here, to the other folders.
 
     Args:
-        runtime: The run that is being saved.
+        run: The run that is being saved.
         config: The framework's object that holds the limit, under `limit_name`.
         limit_name: Such as "save_total_limit".
         folders: None if this rank deletes nothing.
     """
-    hold, limit, sound = runtime.rollback.hold, getattr(config, limit_name), runtime.before_save()
+    hold, limit, sound = run.rollback.hold, getattr(config, limit_name), run.before_save()
     before = folders.oldest_first() if folders else []
     with Patches() as patches:
         if not sound or hold.before_step is not None:
@@ -67,7 +67,7 @@ def guarded_rotation(
         return
     after = folders.oldest_first()
     if folders.newest in after:
-        hold.note_saved(folders.newest, runtime.run.step)
+        hold.note_saved(folders.newest, run.counters.step)
     for folder in set(before) - set(after):
         hold.note_removed(folder)
     if sound and hold.before_step is not None and limit and limit > 0:

@@ -5,19 +5,19 @@ from typing import Any
 
 import torch
 
-from precision_plugin.training.run import Runtime
+from precision_plugin.training.run import Run
 
 
-def to_stock(runtime: Runtime) -> dict[str, Any]:
-    scaled = runtime.regions.dtype == torch.float16
+def to_stock(run: Run) -> dict[str, Any]:
+    scaled = run.regions.dtype == torch.float16
     return {
-        "scale": runtime.run.scale.value if scaled else runtime.settings.init_scale,
-        "growth_factor": runtime.settings.scale_factors[0],
-        "backoff_factor": runtime.settings.scale_factors[1],
-        "growth_interval": runtime.settings.growth_interval,
-        "_growth_tracker": runtime.run.scale.good_steps,
+        "scale": run.counters.scale.value if scaled else run.settings.init_scale,
+        "growth_factor": run.settings.scale_factors[0],
+        "backoff_factor": run.settings.scale_factors[1],
+        "growth_interval": run.settings.growth_interval,
+        "_growth_tracker": run.counters.scale.good_steps,
     }
 
 
-def from_stock(runtime: Runtime, state: Mapping[str, Any]) -> None:
-    runtime.run.set_scale(state["scale"], state["_growth_tracker"])
+def from_stock(run: Run, state: Mapping[str, Any]) -> None:
+    run.counters.set_scale(state["scale"], state["_growth_tracker"])

@@ -14,11 +14,10 @@ from typing_extensions import override
 
 from precision_plugin.base.model import unwrap
 from precision_plugin.base.patches import Patches
-from precision_plugin.drivers.step_result import StepResult
 from precision_plugin.drivers.user_loop.loop import UserLoop
 from precision_plugin.guard import Guard
 from precision_plugin.integrations.accelerate.adapter import protect_accelerator
-from precision_plugin.integrations.companions import take_in_companions
+from precision_plugin.integrations.auxiliary_models import take_in_auxiliary_models
 from precision_plugin.integrations.loss_call import LossCall
 from precision_plugin.integrations.model_registry import ModelRegistry
 from precision_plugin.integrations.rotation import Folders, guarded_rotation
@@ -27,6 +26,7 @@ from precision_plugin.numerics import export
 from precision_plugin.plans.saved_plan import FILE_NAME
 from precision_plugin.policy import validation
 from precision_plugin.rollback.training_state import Stateful
+from precision_plugin.training.step import StepResult
 
 PRIVATE_NAMES = ("_save_checkpoint", "_inner_training_loop", "_save_scaler", "_load_scaler")
 _STATE_FILE = "safe_precision.pt"
@@ -43,8 +43,8 @@ def protect_trainer(trainer: Any, keywords: Mapping[str, Any]) -> Guard:
             # Now, since a checkpoint would be rounded into half weights before they are prepared.
             registry.upcast(model := _with_wrappers(trainer))
             accelerator.take_in(model)
-            take_in_companions(trainer, registry.loop, registry.model_patches)
-            registry.runtime.precision.check_plan()
+            take_in_auxiliary_models(trainer, registry.loop, registry.model_patches)
+            registry.run.precision.check_plan()
         _TrainerAdapter(trainer, registry)
     except BaseException:
         registry.guard.close()
@@ -68,7 +68,7 @@ class _LossTally:
         self.stock_is_wrong = self.last_was_dropped = False
 
     def add(self, result: StepResult, loop: UserLoop) -> None:
-        self.last_was_dropped = loop.runtime.run.last_was_undone
+        self.last_was_dropped = loop.run.counters.last_was_undone
         self.stock_is_wrong |= self.last_was_dropped or loop.healed_late
         if not self.last_was_dropped and math.isfinite(result.loss):
             self._sum, self._counted = self._sum + result.loss, self._counted + 1
@@ -100,20 +100,20 @@ class _TrainerAdapter(TrainerCallback):
 
     @override
     def on_train_begin(self, args: Any, *_: Any, **__: Any) -> None:
-        runtime, scheduler = self._loop.runtime, self._trainer.lr_scheduler
+        run, scheduler = self._loop.run, self._trainer.lr_scheduler
         schedulers = [scheduler] if isinstance(scheduler, Stateful) else []
         owners = [self._trainer]
-        host = replace(runtime.host, log_dir=args.output_dir, has_logger=bool(args.report_to))
-        runtime.bind(replace(host, owners=owners, schedulers=schedulers))
+        host = replace(run.host, log_dir=args.output_dir, has_logger=bool(args.report_to))
+        run.bind(replace(host, owners=owners, schedulers=schedulers))
         for optimizer in self._registry.optimizers:
             validation.check_needs_no_closure(optimizer)
-        take_in_companions(self._trainer, self._loop, self._registry.model_patches)
+        take_in_auxiliary_models(self._trainer, self._loop, self._registry.model_patches)
         self._tally = _LossTally()
 
     @override
     def on_train_end(self, *_: Any, **__: Any) -> None:
-        self._loop.runtime.before_save()  # no next step would notice damage
-        self._loop.runtime.finish()
+        self._loop.run.before_save()  # no next step would notice damage
+        self._loop.run.finish()
         self._losses.clear()
 
     def _compute_loss(
@@ -141,8 +141,8 @@ class _TrainerAdapter(TrainerCallback):
         """The stock log shows a skipped step as a loss of 0.0, or as the mean so far."""
         if "train_loss" in logs and self._tally.stock_is_wrong:
             logs["train_loss"] = self._tally.mean  # in place: `train` returns this dict
-        if ("loss" in logs or "train_loss" in logs) and self._loop.runtime.settings.log_metrics:
-            logs = logs | self._loop.runtime.metrics()
+        if ("loss" in logs or "train_loss" in logs) and self._loop.run.settings.log_metrics:
+            logs = logs | self._loop.run.metrics()
         if "loss" in logs:
             steps, self._since_log = self._since_log, _LossTally()
             if steps.stock_is_wrong:
@@ -153,11 +153,11 @@ class _TrainerAdapter(TrainerCallback):
 
     def _save_checkpoint(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """Damaged weights are rolled back, and no older folder makes way for doubtful ones."""
-        runtime, options, state = self._loop.runtime, self._trainer.args, self._trainer.state
+        run, options, state = self._loop.run, self._trainer.args, self._trainer.state
         prefix, folders = Path(options.output_dir, "checkpoint-"), None
         if options.should_save:
             folders = Folders(prefix, state.global_step, True, lambda: state.best_model_checkpoint)
-        with guarded_rotation(runtime, options, "save_total_limit", folders), Patches() as patches:
+        with guarded_rotation(run, options, "save_total_limit", folders), Patches() as patches:
             patches.set(self, "_in_checkpoint", True)
             original(*args, **kwargs)
 

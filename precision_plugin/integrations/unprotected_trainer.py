@@ -63,7 +63,7 @@ def leave_unprotected(trainer: Any, keywords: Mapping[str, Any], found: Obstacle
     registry = idle_run(found.reason, compat.given_dtype(accelerator), missing=missing)
     scaler_skips = accelerator.scaler is not None and accelerator.scaler.is_enabled()
     if found.can_skip and not scaler_skips:
-        trainer.add_callback(skipper := _Skipper(registry.runtime.log))
+        trainer.add_callback(skipper := _Skipper(registry.run.log))
         registry.patches.on_close(trainer.pop_callback, skipper)
     accelerator.guard = registry.guard
     return registry.guard

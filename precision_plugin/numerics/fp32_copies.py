@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 from precision_plugin.base.parallel import is_sharded
+from precision_plugin.base.torch_internals import values_are_out_of_reach
 from precision_plugin.numerics.finite import is_plain
 from precision_plugin.numerics.masters import HALF
-from precision_plugin.numerics.recording import values_are_out_of_reach
 
 Slot = tuple[nn.Module, str, str]
 """A module, "_parameters" or "_buffers", and a key of that dict."""

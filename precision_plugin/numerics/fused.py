@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 from torch.optim import Adam, AdamW, Optimizer
-from torch.optim.optimizer import _global_optimizer_pre_hooks
+
+from precision_plugin.base.torch_internals import has_step_pre_hooks
 
 _SMALLEST_FACTOR = 1e-30
 """The kernel divides by an fp32 number."""
@@ -22,7 +23,7 @@ def can_multiply(optimizers: Sequence[Optimizer], factor: float) -> bool:
         return False
     return (
         all(group["fused"] for group in optimizer.param_groups)
-        and not (optimizer._optimizer_step_pre_hooks or _global_optimizer_pre_hooks)
+        and not has_step_pre_hooks(optimizer)
         and factor > _SMALLEST_FACTOR
     )
 

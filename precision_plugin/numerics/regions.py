@@ -103,7 +103,7 @@ class Regions:
     @property
     def is_attached(self) -> bool:
         """It is not, if another guard has used the model since."""
-        return all(wrapper.live for wrapper in self._wrappers)
+        return not self._wrappers or all(wrapper.live for wrapper in self._wrappers)
 
     def autocast(self) -> torch.autocast:
         """Return the context for a forward. The code in it is the root's own ops.
@@ -112,13 +112,23 @@ class Regions:
         """
         if not self.is_attached:
             self.apply(self.plan)
+        return autocast(self.tree.device.type, self._autocast_dtype())
+
+    def is_entered(self) -> bool:
+        """Whether autocast is now just as `autocast()` would leave it."""
+        kind, dtype = self.tree.device.type, self._autocast_dtype()
+        same_dtype = torch.get_autocast_dtype("cpu" if dtype == ALL_HALF else kind) == dtype
+        return (
+            same_dtype and torch.is_autocast_enabled(kind) == (dtype in HALF) and self.is_attached
+        )
+
+    def _autocast_dtype(self) -> torch.dtype:
         kind, untouched = self.tree.device.type, self._is_idle or not self.in_force
         if self.as_found and untouched and torch.is_autocast_enabled(kind):
-            return autocast(kind, torch.get_autocast_dtype(kind))
+            return torch.get_autocast_dtype(kind)
         if not (self._needs_autocast or self.plan or self.excluded):
-            return autocast(self.tree.device.type, ALL_HALF)
-        promoted = ROOT in self.in_force
-        return autocast(self.tree.device.type, torch.float32 if promoted else self.dtype)
+            return ALL_HALF
+        return torch.float32 if ROOT in self.in_force else self.dtype
 
     def covers(self, plan: Plan, name: str, scope: Scope) -> bool:
         """Whether promoting `name` with `scope` would change nothing, or is known not to work."""

@@ -70,7 +70,7 @@ def find_twins(modules: Mapping[str, nn.Module], roots: Collection[str]) -> dict
 def beside_the_roots(tree: ModelTree, module: nn.Module) -> ModelTree:
     """Return a new tree in which to look for twins between `module` and the trained models."""
     both = ModelTree(tree.roots)
-    both.companions[_CANDIDATE] = module
+    both.auxiliaries[_CANDIDATE] = module
     both.refresh()
     return both
 

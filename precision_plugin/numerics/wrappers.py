@@ -21,8 +21,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from precision_plugin.base import stand_ins
 from precision_plugin.base.nested import map_tensors
-from precision_plugin.base.stand_ins import StandIn
+from precision_plugin.base.stand_ins import StandIn, forward_key
 from precision_plugin.errors import PrecisionError
 from precision_plugin.numerics import quantised
 from precision_plugin.numerics.fixed_casts import NoHalfCasts
@@ -77,28 +78,10 @@ def cast(value: Any, sources: tuple[torch.dtype, ...], target: torch.dtype) -> A
     return map_tensors(convert, value)
 
 
-def forward_key(module: nn.Module) -> str:
-    """Return the attribute that holds a module's own `forward`.
-
-    A hook of Accelerate's moves it aside, and loads offloaded weights only for the length of its
-    call. So ours go inside the hook, which is also where a hook that comes later leaves them.
-    """
-    return "_old_forward" if "_old_forward" in vars(module) else "forward"
-
-
-def put_back(module: nn.Module, key: str, previous: Callable[..., Any] | None) -> None:
-    """Give an attribute back to what had it before ours, which may be a method of the class."""
-    if previous is None and key == "_old_forward":  # the hook came after us
-        previous = MethodType(type(module).forward, module)
-    if previous is None:
-        del vars(module)[key]
-    else:
-        vars(module)[key] = previous
-
-
 class Wrapper(StandIn):
     """Stands in for one module's `forward`."""
 
+    stays_in_front = True
     is_promotion = True
     """It is not, if it only marks a run in which all is fp32 as it is."""
 
@@ -153,15 +136,14 @@ class Wrapper(StandIn):
         raise NotImplementedError
 
     def attach(self) -> Self:
-        vars(self.module)[forward_key(self.module)] = self.entry
+        stand_ins.attach(self.module, forward_key(self.module), self.entry)
         self.live = True
         return self
 
     def detach(self) -> None:
         """Leave the module, or go inert where another library has wrapped this in turn."""
         self.live = False
-        if wrapper_on(self.module) is self:
-            put_back(self.module, forward_key(self.module), self.previous)
+        stand_ins.detach(self.module, "forward", self)
 
 
 def _rebound(maker: Wrapper | None, module: nn.Module) -> Wrapper:

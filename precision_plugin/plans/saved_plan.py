@@ -37,7 +37,7 @@ class SavedPlan:
         """Companions are left out. They get their promotions back as twins, or by healing."""
 
         def is_own(name: str) -> bool:
-            return name.partition(".")[0] not in tree.companions
+            return name.partition(".")[0] not in tree.auxiliaries
 
         weights = {
             join(name, key): None if nn.parameter.is_lazy(weight) else true_shape(weight)

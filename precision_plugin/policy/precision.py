@@ -2,17 +2,18 @@
 
 import os
 from collections.abc import Collection, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 
 from precision_plugin.base import torch_internals
 from precision_plugin.base.model import ModelTree
+from precision_plugin.base.patches import NO_CONTEXT
 from precision_plugin.base.ranks import Ranks
-from precision_plugin.errors import PrecisionError, SettingsError
-from precision_plugin.numerics import weight_cache
+from precision_plugin.errors import SettingsError
 from precision_plugin.numerics.exclusions import excluded_names
 from precision_plugin.numerics.masters import has_masters
 from precision_plugin.numerics.regions import Plan, Regions, merged
@@ -22,16 +23,6 @@ from precision_plugin.plans.saved_plan import SavedPlan
 from precision_plugin.policy import validation
 from precision_plugin.policy.dtype_selection import DtypeSelection, half_dtype_of
 from precision_plugin.settings import Settings
-
-
-@contextmanager
-def _in_double() -> Iterator[None]:
-    before = torch.get_default_dtype()
-    torch.set_default_dtype(torch.float64)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(before)
 
 
 class Precision:
@@ -70,7 +61,7 @@ class Precision:
     @property
     def has_moved(self) -> bool:
         """Whether the model is on another device than it was at the last scan."""
-        return any(weight.device != device for weight, device in self._anchor)
+        return self._anchor is not None and self._anchor.device != self._anchor_device
 
     def rescan(self, complete: bool = True) -> None:
         """Read the model again, since it has moved or gained a part. Promotions are kept."""
@@ -97,55 +88,30 @@ class Precision:
     def give_way(self, modules: Collection[nn.Module], to_training: bool) -> None:
         """There is no need: `Regions` puts its wrappers back when it is next used."""
 
-    def check_open(self) -> None:
-        if self.closed:
-            raise PrecisionError("This guard has been closed. Make a new one.")
+    def autocast(self) -> AbstractContextManager[None]:
+        """Return the context for a forward."""
+        return _Autocast(self, in_double=self._settings.preferred == torch.float64)
 
-    @contextmanager
-    def autocast(self) -> Iterator[None]:
-        assumed = torch_internals.swap_backward_autocast("off") if self.depth == 0 else None
-        cache_enabled = self.cache_enabled if self.depth == 0 else None
-        self.depth += 1
-        try:
-            with (
-                self._default_dtype(),
-                weight_cache.switched(cache_enabled),
-                self.regions.autocast(),
-            ):
-                yield
-        finally:
-            self.depth -= 1
-            if assumed is not None:
-                torch_internals.swap_backward_autocast(assumed)
+    def is_in_autocast(self) -> bool:
+        """Whether one of our contexts is open, and entering another would change nothing."""
+        return self.depth > 0 and self.regions.is_entered()
 
-    @contextmanager
-    def outside_autocast(self) -> Iterator[None]:
-        """For a backward, which autocast would put back in half even for a promoted module.
-
-        A `torch.autocast` would keep the casts of a recomputation alive. See [Note: weight cache].
-        """
+    def outside_autocast(self) -> AbstractContextManager[None]:
+        """For a backward, which autocast would put back in half even for a promoted module."""
         kind = self.tree.device.type
-        before = torch.is_autocast_enabled(kind)
-        torch.set_autocast_enabled(kind, False)
-        try:
-            yield
-        finally:
-            torch.set_autocast_enabled(kind, before)
+        return _switched_off(kind) if torch.is_autocast_enabled(kind) else NO_CONTEXT
 
     def close(self) -> None:
         if not self.closed:  # or it would remove the wrappers of a later guard
             self.regions.close()
         self.closed = True
 
-    def _default_dtype(self) -> AbstractContextManager[None]:
-        """Under a framework that is set to fp64, the tensors that a forward makes are fp64 too."""
-        return _in_double() if self._settings.preferred == torch.float64 else nullcontext()
-
     def _read_model(self, complete: bool) -> list[str]:
         """Check the model, and return the names of the modules that `exclude` matches."""
         self.tree.refresh()
         validation.check_model(self.tree, self._settings)
-        self._anchor = [(p, p.device) for p in list(self.tree.parameters.values())[:1]]
+        self._anchor = next(iter(self.tree.parameters.values()), None)
+        self._anchor_device = None if self._anchor is None else self._anchor.device
         return excluded_names(self._settings.exclude, self.tree, strict=complete)
 
     def _match_saved(self, complete: bool) -> Plan:
@@ -179,3 +145,48 @@ class Precision:
         as_found = self._settings.as_found and not any(map(has_masters, self.tree.tops.values()))
         needs_autocast = self._needs_autocast and not as_found
         return Regions(self.tree, self.dtype, self._excluded, needs_autocast, as_found)
+
+
+class _Autocast:
+    """`Regions.autocast`, with the rest of the state that a forward must find."""
+
+    __slots__ = ("_before", "_entered", "_in_double", "_precision")
+
+    def __init__(self, precision: Precision, in_double: bool) -> None:
+        """Under a framework that is set to fp64, the tensors that a forward makes are fp64 too."""
+        self._precision, self._in_double = precision, in_double
+
+    def __enter__(self) -> None:
+        precision, assumed, default_dtype = self._precision, None, None
+        cache_enabled = torch.is_autocast_cache_enabled()
+        if precision.depth == 0 and precision.cache_enabled is not None:
+            torch.set_autocast_cache_enabled(precision.cache_enabled)
+        self._entered = precision.regions.autocast()
+        self._entered.__enter__()
+        if precision.depth == 0:
+            assumed = torch_internals.swap_backward_autocast("off")
+        if self._in_double:
+            default_dtype = torch.get_default_dtype()
+            torch.set_default_dtype(torch.float64)
+        precision.depth += 1
+        self._before = cache_enabled, assumed, default_dtype
+
+    def __exit__(self, *error: Any) -> None:
+        cache_enabled, assumed, default_dtype = self._before
+        self._precision.depth -= 1
+        self._entered.__exit__(*error)
+        torch.set_autocast_cache_enabled(cache_enabled)
+        if assumed is not None:
+            torch_internals.swap_backward_autocast(assumed)
+        if default_dtype is not None:
+            torch.set_default_dtype(default_dtype)
+
+
+@contextmanager
+def _switched_off(device_type: str) -> Iterator[None]:
+    """A `torch.autocast` would keep a recomputation's casts alive. See [Note: weight cache]."""
+    torch.set_autocast_enabled(device_type, False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_enabled(device_type, True)

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from precision_plugin.base.model import ModelTree
 from precision_plugin.base.parallel import is_a, is_sharded
-from precision_plugin.base.ranks import Ranks
+from precision_plugin.base.ranks import Ranks, process_rank
 from precision_plugin.errors import SettingsError
 from precision_plugin.numerics import masters
 from precision_plugin.policy import master_weights
@@ -88,16 +88,16 @@ def check_needs_no_closure(optimizer: Optimizer) -> None:
         )
 
 
-def check_even_inputs(tree: ModelTree) -> None:
-    if tree.wrappers.is_joining:
+def check_step(tree: ModelTree, settings: Settings, ranks: Ranks) -> None:
+    """Refuse what shows only once a step begins."""
+    if ranks.size == 1 and not settings.alone and process_rank() is not None:
+        raise SettingsError("Make the guard after init_process_group, so that the ranks agree.")
+    if tree.wrappers.ddp and tree.wrappers.is_joining:
         raise SettingsError(
             "Uneven inputs, with DistributedDataParallel.join() or join_uneven_inputs(), are not "
             "supported: every rank must take part in the verdict on each step. Give the ranks the "
             "same number of batches, as DistributedSampler does."
         )
-
-
-def check_not_capturing(tree: ModelTree) -> None:
     if tree.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         raise SettingsError(
             "A protected step cannot be captured in a CUDA graph, since it reads its loss on the "

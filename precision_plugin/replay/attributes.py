@@ -40,8 +40,8 @@ class SavedAttributes:
         self._end_hook: int | None = None
         self._hooks: list[tuple[Any, Any]] = []
 
-    def seal(self) -> None:
-        """The first run has ended. Hooks that are registered from now on are not its own."""
+    def end_first_run(self) -> None:
+        """Hooks that are registered from now on are not its own."""
         if self._end_hook is None:
             self._end_hook = RemovableHandle.next_id
 

@@ -1,20 +1,29 @@
 """Keep what the real run left, so that it can still stand after a diagnosis."""
 
 from collections.abc import Iterable
+from typing import Self
 
 from torch import Tensor
 
+from precision_plugin.replay.inputs import Inputs
 from precision_plugin.replay.replay import Replay
+from precision_plugin.replay.save_point import Isolation
 
 
 class FirstRun:
     """The model, the generators and the batch as the real run left them, and its gradients."""
 
-    def __init__(self, replay: Replay, weights: Iterable[Tensor]) -> None:
+    def __init__(
+        self, isolation: Isolation, batches: Iterable[Inputs] = (), weights: Iterable[Tensor] = ()
+    ) -> None:
         """The gradients of `weights` are held, not copied: a replay's backward makes new ones."""
-        self._point = replay.isolation.capture_everything()
-        self._undo_inputs = [batch.inputs.capture_containers() for batch in replay.batches]
+        self._point = isolation.capture_everything()
+        self._undo_inputs = [inputs.capture() for inputs in batches]
         self._gradients = [(weight, weight.grad) for weight in weights]
+
+    @classmethod
+    def of(cls, replay: Replay, weights: Iterable[Tensor] = ()) -> Self:
+        return cls(replay.isolation, [batch.inputs for batch in replay.batches], weights)
 
     def restore(self) -> None:
         for undo in (*self._undo_inputs, self._point.restore):

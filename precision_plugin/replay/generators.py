@@ -3,7 +3,7 @@
 import ctypes
 import random
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -30,25 +30,38 @@ class _NumpyState:
 
 
 _NUMPY = _NumpyState()
+_CPU_ALONE = [torch.device("cpu")]
 
 
 def get_states(devices: Sequence[torch.device]) -> dict[str, Any]:
-    states = {"cpu": torch.get_rng_state(), "python": random.getstate()}
-    for key, device in _accelerators(devices).items():
-        states[key] = state_of(device)
+    states = {"cpu": torch.default_generator.get_state(), "python": random.getstate()}
+    if devices != _CPU_ALONE:
+        states |= {key: state_of(device) for key, device in _accelerators(devices).items()}
     if numpy_random := sys.modules.get("numpy.random"):
         states["numpy"] = _NUMPY.state(numpy_random)
     return states
 
 
-def set_states(devices: Sequence[torch.device], states: dict[str, Any]) -> None:
-    torch.set_rng_state(states["cpu"])
-    random.setstate(states["python"])
+def set_states(
+    devices: Sequence[torch.device],
+    states: dict[str, Any],
+    only: Callable[[str], bool] | None = None,
+) -> None:
+    """`only` picks generators by their keys in `states`."""
+    chosen = set(filter(only, states))
+    if "cpu" in chosen:
+        torch.set_rng_state(states["cpu"])
+    if "python" in chosen:
+        random.setstate(states["python"])
     for key, device in _accelerators(devices).items():
-        if key in states:
+        if key in chosen:
             torch.get_device_module(device).set_rng_state(states[key], device)
-    if "numpy" in states and (numpy_random := sys.modules.get("numpy.random")):
+    if "numpy" in chosen and (numpy_random := sys.modules.get("numpy.random")):
         numpy_random.set_state(states["numpy"])
+
+
+def is_torchs(key: str) -> bool:
+    return key not in ("python", "numpy")
 
 
 def state_of(device: torch.device) -> torch.Tensor:

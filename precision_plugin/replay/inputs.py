@@ -5,145 +5,132 @@ two are undone from shallow copies, which are cheap. The third needs a real copy
 copied on first use, and after that only if they have been seen to change.
 """
 
-from collections import deque
-from collections.abc import Callable, Iterable, Mapping
-from functools import partial
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from precision_plugin.replay.containers import attributes_of, differs, refill, shallow_copy
-from precision_plugin.replay.undo import chain_undo
-from precision_plugin.replay.values import SavedValue, holds_step_state, is_generator
-
-_MAX_DEPTH = 8
-_MAX_CONTAINERS = 10_000
-_PLAIN = (int, float, str, bytes, type(None))
+from precision_plugin.replay.state import FROM_A_BATCH, SavedState
+from precision_plugin.replay.tensors import EditDetector, SavedTensor, can_be_saved
+from precision_plugin.replay.undo import Undo
 
 
-class InplaceEditTracker:
-    """Remembers whether a forward edits its input tensors in place."""
+class Edits(Enum):
+    """What a forward does to its input tensors."""
 
-    def __init__(self, edits_inputs: bool | None = None) -> None:
-        self.edits_inputs = edits_inputs
+    UNKNOWN = auto()
+    NONE_SEEN = auto()
+    IN_PLACE = auto()
 
-    def note(self, edited: bool) -> None:
-        self.edits_inputs = self.edits_inputs or edited
+
+@dataclass(slots=True)
+class EditHistory:
+    """What the runs of one loss function, or of one kind of call, have shown."""
+
+    edits: Edits = Edits.UNKNOWN
 
 
 class Inputs:
     """The state of some named values, taken before a forward sees them."""
 
-    def __init__(self, values: Mapping[str, Any], edit_tracker: InplaceEditTracker) -> None:
+    def __init__(self, values: Mapping[str, Any], history: EditHistory | None = None) -> None:
+        """Without a `history`, no tensor is copied until `keep_copies` is given one."""
         self.values = values
-        self.fields: list[tuple[str, Tensor]] = []
+        self._state = SavedState(values, FROM_A_BATCH, set())
+        self.fields = self._state.fields
         """Each tensor, with the expression that reaches it."""
-        self._edit_tracker = edit_tracker
-        self._containers: list[tuple[Any, Any]] = []
-        self._generators: list[SavedValue] = []
-        self._seen: set[int] = set()
-        for name, value in values.items():
-            self._visit(name, value, _MAX_DEPTH)
-        # An inference tensor has no version counter, and cannot be edited outside inference mode.
-        self._watched = [tensor for _, tensor in self.fields if not tensor.is_inference()]
-        self._versions = [tensor._version for tensor in self._watched]
-        copying = edit_tracker.edits_inputs is not False
-        self._copies = [
-            t.clone() if copying and not t.requires_grad else None for t in self._watched
-        ]
+        # A tensor of `inference_mode`, such as a static cache, counts no edits.
+        self._counted = [tensor for _, tensor in self.fields if not tensor.is_inference()]
+        self._versions = [tensor._version for tensor in self._counted]
+        self._history = history or EditHistory()
+        self._copies: list[SavedTensor] | None = None
+        self._detector: EditDetector | None = None
+        self._copied_late = False
+        if history is not None and history.edits is not Edits.NONE_SEEN:
+            self.keep_copies(history)
+
+    def keep_copies(self, history: EditHistory, by_checksum: bool = False) -> None:
+        """Call before the first run. `by_checksum` also finds edits that no counter shows."""
+        self._history = history
+        if by_checksum or history.edits is not Edits.NONE_SEEN:
+            self._copies = _copies_of([tensor for _, tensor in self.fields])
+            self._detector = EditDetector(self._copies) if by_checksum else None
 
     def note_edits(self) -> None:
-        """Call after the first forward."""
-        self._edit_tracker.note(bool(self._edited()))
+        """Call after the first run. With checksums, this waits for the device."""
+        if self._detector is not None:
+            self._detector.mark_edited()
+        if self._bumped() or (self._copies and any(each.edited for each in self._copies)):
+            self._history.edits = Edits.IN_PLACE
+        elif self._history.edits is Edits.UNKNOWN:
+            self._history.edits = Edits.NONE_SEEN
 
     @property
     def untouched(self) -> bool:
-        return not self._edited() and not any(differs(*pair) for pair in self._containers)
+        """Whether a later step may replay this batch. A loader may have reused its memory."""
+        return not (self._is_edited or self._bumped() or self._state.containers_have_changed())
 
     @property
     def can_be_restored(self) -> bool:
-        edited = self._edited()
-        self._edit_tracker.note(bool(edited))
-        return all(self._copies[index] is not None for index in edited)
+        self.note_edits()
+        if self._copies is None or self._copied_late:
+            return not (self._bumped() or any(each.edited for each in self._copies or ()))
+        return {id(each.tensor) for each in self._copies} >= set(map(id, self._bumped()))
 
     def restore(self) -> bool:
         """Returns False if a tensor was edited in place, and there is no copy of it."""
+        if self._copies is None:
+            # The first replay will show whether the first run edited those that have no counter.
+            self._copies, self._copied_late = _copies_of(self._uncounted()), True
+            self._detector = EditDetector(self._copies)
         if not self.can_be_restored:
             return False
-        for index in self._edited():
-            if (original := self._copies[index]) is not None:
-                with torch.no_grad():
-                    self._versions[index] = self._watched[index].copy_(original)._version
-        self.restore_containers()
+        for each in self._copies if self._is_edited else ():
+            each.restore()
+        self._versions = [tensor._version for tensor in self._counted]
+        self._state.restore()
         return True
 
-    def restore_containers(self) -> None:
-        _refill(self._containers)
-        for generator in self._generators:
-            generator.restore()
+    @contextmanager
+    def as_given(self) -> Iterator[None]:
+        """For the length of the block, the containers hold what they did before the forward."""
+        now = self._state.saved_again()
+        self._state.restore()
+        try:
+            yield
+        finally:
+            now.restore()
 
-    def capture_containers(self) -> Callable[[], None]:
-        """Return what puts the lists, dicts and objects as they are now, after a forward."""
-        now = [(live, shallow_copy(live)) for live, _ in self._containers]
-        drawn_from = [SavedValue(each.value, set()).restore for each in self._generators]
-        return chain_undo(partial(_refill, now), *drawn_from)
+    def capture(self) -> Undo:
+        """Return what puts the inputs as they are now, after a run."""
+        self.note_edits()
+        state, tensors = self._state.saved_again(), [tensor for _, tensor in self.fields]
+        copies = _copies_of(tensors if self._is_edited else self._uncounted())
 
-    def _edited(self) -> list[int]:
-        return [i for i, t in enumerate(self._watched) if t._version != self._versions[i]]
+        def undo() -> None:
+            state.restore()
+            for each in copies if self._is_edited else ():
+                each.restore()
 
-    def _visit(self, path: str, value: Any, depth: int) -> None:
-        if isinstance(value, Tensor):
-            self.fields.append((path, value))
-            return
-        if is_generator(value):
-            self._generators.append(SavedValue(value, self._seen))
-            return
-        if isinstance(value, _PLAIN) or id(value) in self._seen or not is_data(value):
-            return
-        if depth == 0 or len(self._containers) >= _MAX_CONTAINERS:
-            return
-        if not isinstance(value, tuple):  # a tuple's id may be that of a dead one
-            self._seen.add(id(value))
-        members = self._save_items(value)
-        if type(value) not in (dict, list, tuple):
-            members += self._save_attributes(value, members)
-        for suffix, member in members:
-            self._visit(path + suffix, member, depth - 1)
+        return undo
 
-    def _save_items(self, value: Any) -> list[tuple[str, Any]]:
-        if isinstance(value, dict | list | set | deque):
-            self._containers.append((value, shallow_copy(value)))
-        if isinstance(value, dict):
-            return [(f"[{k!r}]", each) for k, each in value.items() if not isinstance(each, _PLAIN)]
-        if not isinstance(value, list | tuple | deque):
-            return []
-        if len(value) > 64 and isinstance(value[0], _PLAIN):
-            return []  # token ids or texts
-        names = getattr(value, "_fields", None)
-        return [(f".{names[i]}" if names else f"[{i}]", each) for i, each in enumerate(value)]
+    @property
+    def _is_edited(self) -> bool:
+        return self._history.edits is Edits.IN_PLACE
 
-    def _save_attributes(self, value: Any, items: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
-        """Some dicts show their `items` as attributes too."""
-        known, members = {id(each) for _, each in items}, []
-        # A mapping such as UserDict keeps its items in an attribute that nobody types.
-        named = isinstance(value, dict) or not isinstance(value, Mapping)
-        for attributes in attributes_of(value):
-            self._containers.append((attributes, saved := shallow_copy(attributes)))
-            members += [
-                (f".{k}" if named else "", v) for k, v in saved.items() if id(v) not in known
-            ]
-        return members
+    def _bumped(self) -> list[Tensor]:
+        pairs = zip(self._counted, self._versions, strict=True)
+        return [tensor for tensor, version in pairs if tensor._version != version]
+
+    def _uncounted(self) -> list[Tensor]:
+        return [tensor for _, tensor in self.fields if tensor.is_inference()]
 
 
-def is_data(value: Any) -> bool:
-    """A batch may be callable, as a graph of torch_geometric is. Code and models are not data."""
-    if not callable(value):
-        return True
-    cls: type = type(value)
-    return not isinstance(value, nn.Module) and holds_step_state(cls)
-
-
-def _refill(pairs: Iterable[tuple[Any, Any]]) -> None:
-    for live, saved in pairs:
-        refill(live, saved)
+def _copies_of(tensors: list[Tensor]) -> list[SavedTensor]:
+    saved = [SavedTensor(tensor) for tensor in tensors if can_be_saved(tensor)]
+    for each in saved:
+        each.keep_copy()
+    return saved

@@ -1,10 +1,19 @@
-"""Run the micro-batches of a step again, from the state in which they first ran."""
+"""Run the micro-batches of a step again, from the state in which they first ran.
 
-import math
+[Note: replays]
+A replay is one of two things. A *probe* is an experiment: it runs eagerly, with no hooks of a
+framework's, and all that it did is undone. An *attempt* runs as training does, and if it is good,
+its gradients and effects are the step's. Before either, the model, the batch and the generators go
+back to how the first run found them: see [Note: save points].
+
+All the ranks replay together, and each outcome is shared before anyone looks at it. So the code
+above this makes the same decisions everywhere, and has no distributed logic of its own.
+"""
+
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
@@ -13,25 +22,25 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from precision_plugin.base import error_kinds
-from precision_plugin.base.error_sites import ErrorSite
 from precision_plugin.base.model import ModelTree
-from precision_plugin.base.ranks import ALONE, Ranks, could_not_be_shared, process_rank, site_of
+from precision_plugin.base.ranks import Ranks, could_not_be_shared, process_rank
 from precision_plugin.errors import PrecisionError
 from precision_plugin.numerics import gradients
 from precision_plugin.replay.draws import RngReplay
 from precision_plugin.replay.graphless import Graphless
 from precision_plugin.replay.inputs import Inputs
 from precision_plugin.replay.origin import Kind, Origin
+from precision_plugin.replay.outcome import Outcome, run_checked
 from precision_plugin.replay.replaying import replaying
 from precision_plugin.replay.save_point import Isolation, SavePoint
-from precision_plugin.replay.undo import Undo, chain_undo
+from precision_plugin.replay.undo import Undo, nothing
 
 
 class InputsChanged(PrecisionError):
     """An input was edited in place and there is no copy of it, so a replay would prove nothing."""
 
 
-@dataclass
+@dataclass(slots=True)
 class MicroBatch:
     """One forward and backward. This is all that an adapter has to provide for a replay."""
 
@@ -44,7 +53,7 @@ class MicroBatch:
     """Backpropagates a scaled loss, with whatever hooks the framework runs around that."""
     bare_backward: Callable[[Tensor], object] = Tensor.backward
     """Does so for an experiment, with none that can be left out."""
-    restore_state: Undo = field(default_factory=chain_undo)
+    restore_state: Undo = nothing
     """Puts the model back likewise, unless it just follows on from the micro-batch before."""
 
     def from_any_state(self) -> "MicroBatch":
@@ -62,74 +71,8 @@ class MicroBatch:
         return None if loss is None else loss.detach()
 
 
-@contextmanager
-def synchronized_errors(
-    tree: ModelTree,
-    ranks: Ranks,
-    replayable: Callable[[Exception], bool] = error_kinds.may_be_precision,
-) -> Iterator[None]:
-    """Raise a replayable error on every rank, and reset DDP and FSDP for another pass."""
-    try:
-        with ranks.raising_together(replayable):
-            yield
-    except Exception as error:
-        if replayable(error):
-            tree.wrappers.reset(with_ddp=ranks is not ALONE)
-        raise
-
-
 def scaled(loss: Tensor, scale: float) -> Tensor:
     return loss if scale == 1 else gradients.widened(loss) * scale
-
-
-@dataclass
-class Outcome:
-    """How one run went."""
-
-    loss: float = math.nan
-    norm: float = math.nan
-    """The norm of the gradients, still scaled."""
-    error: Exception | None = None
-    origins: list[Origin] = field(default_factory=list)
-    """After a traced run that failed, the likeliest cause first."""
-    site: ErrorSite | None = None
-    """Where `error` was raised."""
-    stack: str = ""
-    """Its traceback, after a probe has let go of the frames."""
-    loss_is_excused: bool = False
-    """Whether only the gradients count."""
-
-    def repeats(self, first: "Outcome") -> bool:
-        """Whether this replay raised the same type at the same line as the `first` run did."""
-        return bool(first.site and self.site and first.site.is_repeated_by(self.site))
-
-    @property
-    def forward_ok(self) -> bool:
-        return self.error is None and (math.isfinite(self.loss) or self.loss_is_excused)
-
-    @property
-    def gradients_ok(self) -> bool:
-        return self.error is None and math.isfinite(self.norm)
-
-    @property
-    def ok(self) -> bool:
-        return self.forward_ok and math.isfinite(self.norm)
-
-
-def run_checked(
-    tree: ModelTree,
-    ranks: Ranks,
-    work: Callable[[], Outcome],
-    replayable: Callable[[Exception], bool] = error_kinds.may_be_precision,
-) -> Outcome:
-    """Do `work`, which ends with a collective of `ranks`. A replayable error is an outcome too."""
-    try:
-        with synchronized_errors(tree, ranks, replayable):
-            return work()
-    except Exception as error:
-        if not replayable(error):
-            raise
-        return Outcome(error=error, site=site_of(error))
 
 
 class Tracer(Protocol):

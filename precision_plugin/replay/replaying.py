@@ -6,6 +6,8 @@ from contextlib import contextmanager
 
 import torch
 
+from precision_plugin.base.torch_internals import get_flag, set_flag
+
 _KEY = "precision_plugin.replaying"
 
 
@@ -28,8 +30,7 @@ def is_replaying() -> bool:
     """
     if torch.compiler.is_compiling():
         return _thread.replaying
-    # Autograd hands this thread-local store on to the threads that run a backward.
-    return bool(torch._C._is_key_in_tls(_KEY) and torch._C._get_obj_in_tls(_KEY))
+    return get_flag(_KEY)
 
 
 @contextmanager
@@ -49,7 +50,4 @@ def catch_up() -> None:
 
 def _set(value: bool) -> None:
     _thread.replaying = value
-    if value or not hasattr(torch._C, "_remove_obj_from_tls"):
-        torch._C._stash_obj_in_tls(_KEY, value)
-    else:
-        torch._C._remove_obj_from_tls(_KEY)
+    set_flag(_KEY, value)

@@ -1,11 +1,15 @@
-"""One isolation for every replay: what a step can write is saved, and put back.
+"""Save what a step can write in the model, so that a replay can put it back.
 
-Nobody knows that an attempt will fail, and copying everything on every step is too slow. So:
+[Note: save points]
+Nobody knows that a run will fail, and copying everything in every step is too slow. So:
 
     every step          attributes one level deep, hooks, small buffers, metrics and logs,
                         and the places that steps are known to write
-    first step, audits  everything, and then a comparison that shows which places were written
+    first step, audits  everything, and then a comparison that learns which places were written
     before a replay     everything, with tensors copied only when an op is about to edit them
+
+A place that is first written by the very run that fails cannot be put back. It is listed in
+`Isolation.missed`, and the message says so.
 """
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
@@ -15,6 +19,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from precision_plugin.base.model import ModelTree, join, unwrap
+from precision_plugin.numerics.finite import is_plain
 from precision_plugin.replay import rnn_dropout, undo
 from precision_plugin.replay.attributes import (
     PATCHED,
@@ -22,11 +27,12 @@ from precision_plugin.replay.attributes import (
     SavedAttributes,
     keeps_its_attributes,
 )
-from precision_plugin.replay.tensors import CopyOnWrite, EditDetector, SavedTensor
-from precision_plugin.replay.undo import Undo, chain_undo
-from precision_plugin.replay.values import CONSTANT_TYPES, SavedValue
+from precision_plugin.replay.buffers import LARGEST_SAVED, SmallBuffers, is_always_saved
+from precision_plugin.replay.state import CONSTANT_TYPES, FROM_AN_ATTRIBUTE, SavedState
+from precision_plugin.replay.tensors import CopyOnWrite, EditDetector, SavedTensor, can_be_saved
+from precision_plugin.replay.undo import Undo, chain_undo, nothing
 
-_MANY_MODULES = 256
+_MANY_MODULES = 64
 """Above this, a step saves the attributes of torch's own layers only where they are written."""
 _FIRST_COPIES = 16 * 2**20
 """How many bytes of tensors are copied while it is not yet known which a step edits."""
@@ -41,6 +47,28 @@ class Place(NamedTuple):
     key: str
 
 
+class SavedValue:
+    """The state below one place, with its tensors."""
+
+    def __init__(self, value: Any, seen: set[int]) -> None:
+        self._state = SavedState({"": value}, FROM_AN_ATTRIBUTE, seen)
+        found = {id(each): each for _, each in self._state.fields if id(each) not in seen}
+        seen.update(found)
+        self.tensors = [SavedTensor(t) for t in found.values() if is_plain(t) and can_be_saved(t)]
+
+    def __bool__(self) -> bool:
+        return bool(self.tensors) or not self._state.is_empty
+
+    def has_changed(self) -> bool:
+        """An edit of a tensor in place counts once its `SavedTensor` has been told."""
+        return self._state.has_changed() or any(t.edited or t.repointed for t in self.tensors)
+
+    def restore(self) -> None:
+        self._state.restore()
+        for each in self.tensors:
+            each.restore()
+
+
 class Isolation:
     """Makes save points for a model, and remembers which places its steps write."""
 
@@ -50,12 +78,16 @@ class Isolation:
         """Objects outside the model whose attributes a step may write, such as a Trainer."""
         self.registered: Sequence[nn.Module] = ()
         """Modules outside the model that the user has named, whose metrics a step may update."""
-        self.capture_logs: Callable[[], Undo] = chain_undo
+        self.capture_logs: Callable[[], Undo] | None = None
+        """Captures what a forward can log to a framework."""
+        self.may_rewind: Callable[[str], bool] | None = None
+        """Which of the global generators are ours to set, by name. None means all."""
         self.missed: list[str] = []
         """The names of places that the latest attempt wrote, and that were not saved for it."""
         self._written: dict[Place, bool] = {}
         """For each place that steps write, whether they edit its tensors in place."""
-        self._studied: set[Hashable] = set()
+        self._learned: set[Hashable] = set()
+        """The modules and modes whose writes have been looked for. None is the whole model."""
         self.rescan()
 
     def rescan(self) -> None:
@@ -67,38 +99,58 @@ class Isolation:
         self._written = {
             p: edits for p, edits in self._written.items() if p.holder in self._holders
         }
-        self._studied.clear()
-        self._subtrees: dict[nn.Module, list[nn.Module]] = {}
+        self._learned.clear()
+        self._buffers: dict[nn.Module | None, SmallBuffers] = {}
+        self._subtrees: dict[nn.Module | None, list[nn.Module]] = {}
         self._rewritten: set[int] = set()
         """The ids of the holders whose attributes a run has been seen to set."""
         self._saved_each_step: dict[nn.Module | None, list[nn.Module]] = {}
 
     def capture_rng(self) -> Undo:
-        return undo.capture_rng(self.tree.devices, self._rnns)
+        return undo.capture_rng(self.tree.devices, self._rnns, self.may_rewind)
 
-    def capture_statistics(self, modules: Collection[nn.Module] | None = None) -> Undo:
+    def capture_statistics(self, module: nn.Module | None = None) -> Undo:
         """Capture what a skipped step must not count in: small buffers, metrics and logs."""
-        buffers = undo.capture_buffers(self.tree.names if modules is None else modules)
-        return chain_undo(buffers, undo.capture_metrics(self._metrics), self.capture_logs())
+        if module not in self._buffers:
+            self._buffers[module] = SmallBuffers(self.modules_in(module))
+        undo_buffers = self._buffers[module].capture()
+        if not self._metrics and self.capture_logs is None:
+            return undo_buffers
+        undo_logs = nothing if self.capture_logs is None else self.capture_logs()
+        return chain_undo(undo_buffers, undo.capture_metrics(self._metrics), undo_logs)
+
+    def capture_effects(self) -> Undo:
+        """Capture the generators and the statistics."""
+        return chain_undo(self.capture_rng(), self.capture_statistics())
+
+    def release(self) -> None:
+        """Let go of the buffers, which the user may be about to move off the device."""
+        self._buffers.clear()
 
     def capture(
-        self, module: nn.Module | None = None, study: bool = False, stepped: Collection[Tensor] = ()
+        self,
+        module: nn.Module | None = None,
+        learn: bool = False,
+        stepped: Collection[Tensor] = (),
+        statistics: Undo | None = None,
     ) -> "SavePoint":
-        """Call before the first run of the whole model, or of one module, and `seal` after it.
+        """Call before the first run of the whole model, or of one module.
 
-        The first such run, and any with `study`, shows which places are written. The weights that
-        an optimizer has `stepped` by then are left out.
+        Args:
+            learn: Whether to find out which places the run writes. The first such run always does.
+            stepped: Weights that an optimizer will update during the run, which are left out.
+            statistics: A capture of them that is still current.
         """
         self.missed = []
-        modules = self._modules_in(module)
+        modules = self.modules_in(module)
         unit = None if module is None else (id(module), module.training)
-        study = study or unit not in self._studied
-        point = SavePoint(self, modules, modules if study else self._likely_written(module))
-        if study:
-            is_first = unit not in self._studied
-            self._studied.add(unit)
+        is_first = unit not in self._learned
+        saved = modules if learn or is_first else self._likely_written(module, modules)
+        point = SavePoint(self, modules, saved, statistics or self.capture_statistics(module))
+        if learn or is_first:
+            self._learned.add(unit)
             point.save(self._all_places(point.holders), stepped)
-            point.study(is_first)
+            point.watch_for_writes(is_first)
         elif self._written:
             within = set(map(id, point.holders))
             point.save([place for place in self._written if place.holder in within], stepped)
@@ -106,7 +158,7 @@ class Isolation:
 
     def capture_everything(self) -> "SavePoint":
         """Call before replays, and run them under the result's `copy_on_write`."""
-        point = SavePoint(self, self.tree.names, self.tree.names)
+        point = SavePoint(self, self.tree.names, self.tree.names, self.capture_statistics())
         point.save(self._all_places(point.holders))
         point.save_hooks_and_generators()
         return point
@@ -143,25 +195,30 @@ class Isolation:
         sharded = self.tree.parameters.values() if self.tree.wrappers.shards_weights else ()
         return {*self._holders, *map(id, sharded)}  # ZeRO 3 also keeps them in attributes
 
-    def _modules_in(self, module: nn.Module | None) -> Collection[nn.Module]:
+    def modules_in(self, module: nn.Module | None) -> Collection[nn.Module]:
         """A framework's function may call any model. Wrappers such as DDP are left out."""
-        if module is None or unwrap(module) not in self.tree.names:
-            return self.tree.names
         if module not in self._subtrees:
-            self._subtrees[module] = [m for m in self.tree.subtree(module) if m in self.tree.names]
+            names = self.tree.names
+            is_a_part = module is not None and unwrap(module) in names
+            found = self.tree.subtree(module) if module is not None and is_a_part else names
+            self._subtrees[module] = [each for each in found if each in names]
         return self._subtrees[module]
 
-    def _likely_written(self, module: nn.Module | None) -> Collection[nn.Module]:
-        if len(modules := self._modules_in(module)) <= _MANY_MODULES:
+    def is_whole_model(self, module: nn.Module) -> bool:
+        return len(self.modules_in(module)) == len(self.tree.names)
+
+    def _likely_written(
+        self, module: nn.Module | None, modules: Collection[nn.Module]
+    ) -> Collection[nn.Module]:
+        if len(modules) <= _MANY_MODULES:
             return modules
-        key = None if modules is self.tree.names else module
-        if key not in self._saved_each_step:
-            self._saved_each_step[key] = [
+        if module not in self._saved_each_step:
+            self._saved_each_step[module] = [
                 each
                 for each in modules
                 if id(each) in self._rewritten or not keeps_its_attributes(each)
             ]
-        return self._saved_each_step[key]
+        return self._saved_each_step[module]
 
     def _all_places(self, holders: Sequence[Any]) -> Iterator[Place]:
         """Weights come last, as the least likely to be written."""
@@ -172,7 +229,7 @@ class Isolation:
                 if type(own[key]) not in CONSTANT_TYPES:
                     yield Place(id(holder), key)
             for key, buffer in own.get("_buffers", {}).items():
-                if buffer is not None and not undo.is_always_saved(buffer):
+                if buffer is not None and not is_always_saved(buffer):
                     yield Place(id(holder), key)
         # FSDP and ZeRO 3 swap the weights themselves in every forward.
         for holder in () if self.tree.wrappers.shards_weights else walked:
@@ -183,16 +240,20 @@ class SavePoint:
     """The state before one run of the user's code. `restore` may be called any number of times."""
 
     def __init__(
-        self, isolation: Isolation, modules: Collection[nn.Module], saved: Collection[nn.Module]
+        self,
+        isolation: Isolation,
+        modules: Collection[nn.Module],
+        saved: Collection[nn.Module],
+        restore_statistics: Undo,
     ) -> None:
-        """It has the buffers and hooks of all `modules`, and the attributes of the `saved` ones."""
+        """It has the hooks of all `modules`, and the attributes of the `saved` ones."""
         self._isolation = isolation
         self.holders = [*saved, *isolation.owners]
-        self.restore_statistics = isolation.capture_statistics(modules)
+        self.restore_statistics = restore_statistics
         self._attributes = SavedAttributes(self.holders, modules)
         self._values: dict[Place, SavedValue] = {}
         self._detector: EditDetector | None = None
-        self._restore_rng = chain_undo()
+        self._restore_rng: Undo = nothing
 
     def restore(self) -> None:
         self.restore_attributes()
@@ -205,9 +266,9 @@ class SavePoint:
         for value in self._values.values():
             value.restore()
 
-    def seal(self) -> None:
-        """Call when the first run has ended, or has raised."""
-        self._attributes.seal()
+    def end_first_run(self) -> None:
+        """Call when it has returned, or has raised."""
+        self._attributes.end_first_run()
         if self._detector is None:
             return
         self._detector.mark_edited()
@@ -235,11 +296,11 @@ class SavePoint:
                 for each in value.tensors if self._isolation.edits_in_place(place) else ():
                     each.keep_copy()
 
-    def study(self, is_first: bool) -> None:
-        """Get ready to learn, at `seal`, what the run writes."""
+    def watch_for_writes(self, is_first: bool) -> None:
+        """Get ready to learn, at `end_first_run`, what the run writes."""
         room, host_room = _FIRST_COPIES, _FIRST_HOST_COPIES * is_first
         for each in self._tensors():
-            if each.data.numel() <= undo.LARGEST_SAVED and each.data.nbytes <= room:
+            if each.data.numel() <= LARGEST_SAVED and each.data.nbytes <= room:
                 room -= each.data.nbytes
                 each.keep_copy()
             elif each.data.nbytes <= host_room and not each.tensor.requires_grad:

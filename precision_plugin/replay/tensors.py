@@ -47,8 +47,9 @@ class SavedTensor:
 
 
 def can_be_saved(tensor: Tensor) -> bool:
-    """An activation that a module holds on to is replaced by the next step, not edited."""
-    return is_plain(tensor) and tensor.grad_fn is None and has_memory(tensor)
+    """An activation is replaced by the next step, and an edit of it is in its graph for good."""
+    is_dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
+    return is_dense and tensor.grad_fn is None and not tensor.is_meta and has_memory(tensor)
 
 
 class EditDetector:

@@ -34,7 +34,7 @@ def buffer_widened(finding: Finding) -> str:
 
 def not_healed(finding: Finding, tree: ModelTree | None = None) -> str:
     advice = _advice(finding, tree)
-    return f"{_fault(finding)}\n  Healing is off, so training goes on as it is. {advice}"
+    return f"{_fault(finding)}\n  Healing is off, so nothing was changed. {advice}"
 
 
 def advised(finding: Finding, tree: ModelTree | None = None) -> str:

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from precision_plugin.base import nested
 from precision_plugin.replay.containers import attributes_of
-from precision_plugin.replay.inputs import Inputs, is_data
+from precision_plugin.replay.inputs import Inputs
+from precision_plugin.replay.state import is_data
 
 FORMAT = 1
 MAX_FILES = 5
@@ -69,10 +70,10 @@ def _copy_what_fits(micro_batches: MicroBatches, room: int) -> dict[str, object]
 
 def _as_given(inputs: Inputs, copies: dict[int, Tensor]) -> Any:
     """Return the batch, or the arguments of a model call, as they were before the forward."""
-    put_back = inputs.capture_containers()
-    inputs.restore_containers()
-    values = {name: _in_builtins(each, copies, _MAX_DEPTH) for name, each in inputs.values.items()}
-    put_back()
+    with inputs.as_given():
+        values = {
+            name: _in_builtins(each, copies, _MAX_DEPTH) for name, each in inputs.values.items()
+        }
     if not values or any(name != "batch" and name.isidentifier() for name in values):
         return values  # keyword arguments
     return next(iter(values.values())) if len(values) == 1 else tuple(values.values())

@@ -16,6 +16,8 @@ from precision_plugin.settings import Settings
 
 logger = logging.getLogger("precision_plugin")
 
+_MOST_UNSUMMED = 1000
+
 
 class RunFolder:
     """No failure to write ends a run. It holds only plain data, so it can be pickled."""
@@ -27,6 +29,8 @@ class RunFolder:
         self._counts = counts
         self._writer = JsonlWriter()
         self._spans = Downsampler()
+        self._unsummed: list[tuple[int, float, float, float]] = []
+        """The figures of the latest steps. While there is no file, they can wait."""
         self._batches: BatchStore | None = None
         self._exclude: list[str] = []
         self._rules: dict[str, str] = {}
@@ -47,6 +51,7 @@ class RunFolder:
         has_logger: bool,
     ) -> None:
         """A framework's own folder gets a file at once only if its logger is writing ours too."""
+        self._sum_up_steps()
         self._rules, header = rules, choice | ({"rules": rules} if rules else {})
         folder = settings.log_dir or _local(default_dir)
         lazy = settings.log_dir is None and not (has_logger and settings.log_metrics)
@@ -58,10 +63,13 @@ class RunFolder:
 
     def add_step(self, step: int, loss: float, scale: float, grad_norm: float) -> None:
         self._steps, self._any_applied = step + 1, True
-        if span := self._spans.add(step, loss, scale, grad_norm):
-            self._write(span)
+        self._unsummed.append((step, loss, scale, grad_norm))
+        is_read = self._writer.path is not None and not self._writer.is_lazy
+        if is_read or len(self._unsummed) >= _MOST_UNSUMMED:
+            self._sum_up_steps()
 
     def add_incident(self, row: dict[str, Any]) -> None:
+        self._sum_up_steps()
         self._steps, self._has_news = row["step"] + 1, True
         if row["action"] == "promote" and row["module"] is not None:
             self._promoted[row["module"]] = None
@@ -74,6 +82,7 @@ class RunFolder:
 
     def set_promoted(self, step: int, promoted: list[str]) -> None:
         if promoted != list(self._promoted):
+            self._sum_up_steps()
             self._promoted = dict.fromkeys(promoted)
             self._write({"type": "promoted", "step": step, "promoted": promoted})
 
@@ -86,6 +95,7 @@ class RunFolder:
         """Sum up, unless nothing has happened since the last time. None is for "not known"."""
         if not self._has_news:
             return
+        self._sum_up_steps()
         self._steps, self._has_news = steps, False
         if promoted is not None:
             self._promoted = dict.fromkeys(promoted)
@@ -107,6 +117,11 @@ class RunFolder:
         """End a run that nobody closed. A fork's copy of it has nothing to add."""
         if os.getpid() == owner_pid:
             self.end(self._steps, None)
+
+    def _sum_up_steps(self) -> None:
+        figures, self._unsummed = self._unsummed, []
+        if spans := [span for each in figures if (span := self._spans.add(*each))]:
+            self._write(*spans)
 
     def _write(self, *rows: dict[str, Any] | None) -> None:
         for row in filter(None, rows):

@@ -4,9 +4,6 @@ from collections.abc import Sequence
 
 import torch
 
-from precision_plugin.auditing.findings import Finding
-from precision_plugin.diagnosis.search import NoRepair
-from precision_plugin.reporting import audit_messages, messages
 from precision_plugin.settings import DTYPE_NAMES
 
 _NAMED = 5
@@ -51,21 +48,9 @@ def non_finite_weights(names: Sequence[str]) -> str:
     )
 
 
-def no_repair(finding: NoRepair, missed: Sequence[str], weights: Sequence[str]) -> str:
-    """`weights` names those that are not finite."""
-    origin = finding.origin
-    if origin is not None and origin.field in weights:
-        return non_finite_weights([origin.field or ""])
-    return messages.no_repair(finding, missed)
-
-
 def not_healed(cause: str, raised: bool) -> str:
     sequel = "its exception was raised" if raised else "its output was returned as it is"
     return f"{cause}\n  The call was not healed, and {sequel}."
-
-
-def not_cured(finding: Finding) -> str:
-    return f"{audit_messages.advised(finding)}\n  Healing is off, so nothing was changed."
 
 
 def inside_compiled_function(model: str) -> str:

@@ -51,11 +51,13 @@ class BufferWrites:
         self._intervals_changed.update(n for n in seen if before[n] != self._checksums[n])
 
     def note_step_begins(self) -> None:
-        self._between_steps.update(self._changed())
+        if self._slots:
+            self._between_steps.update(self._changed())
 
     def note_step_ends(self) -> None:
         self._steps += 1
-        self._in_steps.update(self._changed())
+        if self._slots:
+            self._in_steps.update(self._changed())
 
     def is_statistic(self, name: str) -> bool:
         """Whether forwards write it again and again. BatchNorm does, but bumps no version."""

@@ -23,7 +23,7 @@ from precision_plugin.replay.undo import Undo
 from precision_plugin.reporting import rollback_messages as messages
 from precision_plugin.rollback.divergence import (
     DivergenceTest,
-    Verdict,
+    ReplayVerdict,
     learning_rate_of,
     margins_needed,
 )
@@ -72,7 +72,7 @@ class _Loss:
         self.first: float | None = None
         """That of the untrained model, or of the weights that were loaded or accepted."""
         self.rise: LossRise | None = None
-        self.verdict: Verdict | None = None
+        self.verdict: ReplayVerdict | None = None
 
     def see(self, step: int, loss: float, baseline: Baseline | None) -> LossRise | None:
         """Return the rise that this step adds to, if its loss is raised."""

@@ -34,7 +34,7 @@ def margins_needed(lasted: int, table: dict[int, int] = _WITH_REPLAY) -> float:
     return min((count for steps, count in table.items() if lasted >= steps), default=math.inf)
 
 
-class Verdict(NamedTuple):
+class ReplayVerdict(NamedTuple):
     """What replays made of a high loss. They run the user's code, so it is kept for that cause."""
 
     found: bool | None
@@ -87,7 +87,7 @@ class DivergenceTest:
         pairs = losses.kept, losses.latest
         return all(_far_worse(new, old, margins * max(margin, old)) for new, old in pairs)
 
-    def judge(self, replay: Replay, margins: float, earlier: Verdict | None) -> Verdict:
+    def judge(self, replay: Replay, margins: float, earlier: ReplayVerdict | None) -> ReplayVerdict:
         """As `by_replay`. An `earlier` verdict stands until the loss falls back or doubles.
 
         One from the first high step does not, since that step's own update may do the damage.
@@ -104,7 +104,9 @@ class DivergenceTest:
             return earlier._replace(found=self.by_replay(replay, margins))
         found = self.by_replay(replay, margins)
         is_close = found is False and self.is_not_refuted(replay, monitor.margin)
-        return Verdict(found, is_close, self.snapshot.step, margins, monitor.excess, monitor.step)
+        return ReplayVerdict(
+            found, is_close, self.snapshot.step, margins, monitor.excess, monitor.step
+        )
 
     def is_not_refuted(self, replay: Replay | None, gap: float) -> bool:
         """False if a replay shows that the snapshot is not better by `gap` on both batches."""
@@ -146,8 +148,13 @@ class DivergenceTest:
         """Whether the weights are far larger than they were. Alone, this proves nothing."""
         return self.state.largest_weight() > _OUTGROWN * max(self.snapshot.largest_weight, 1)
 
-    @signals_deferred()
     def _compare(self, replay: Replay, gap: float, tolerance: float) -> _Losses | bool | None:
+        with signals_deferred(self.state.ranks):  # the model will hold the snapshot's weights
+            return self._compare_by_replays(replay, gap, tolerance)
+
+    def _compare_by_replays(
+        self, replay: Replay, gap: float, tolerance: float
+    ) -> _Losses | bool | None:
         """Return None if replay cannot tell, and False if the old batch is not `gap` worse now.
 
         The snapshot must still get its old loss, within `tolerance`.

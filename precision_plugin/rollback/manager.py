@@ -1,8 +1,7 @@
 """Keep good states, tell when a run needs one, and put it back."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import NoReturn, TypeVar
 
@@ -64,12 +63,9 @@ class RollbackManager:
         self._state.buffer_writes.note_step_begins()
         self._edits.note_step_begins()
 
-    @contextmanager
-    def updating(self) -> Iterator[None]:
-        """Around an optimizer's step. Any other change of the weights is an edit of the user's."""
-        with self._edits.updating():
-            yield
-        self._edits.note_update()
+    def run_update(self, step: Callable[[], T]) -> T:
+        """Call an optimizer's step. Any other change of the weights is an edit of the user's."""
+        return self._edits.run_update(step)
 
     def note_step_ends(self) -> None:
         self._checkpointer.note_step_ends()
@@ -124,12 +120,17 @@ class RollbackManager:
         return DroppedStep("rollback", cause, buffers=() if name else (*buffers,))
 
     def check_divergence(
-        self, step: int, loss: float, norm: float, replay: Replay | None, key: Hashable = None
+        self,
+        step: int,
+        loss: float,
+        norm: float,
+        evidence: Callable[[], Replay | None],
+        key: Hashable = None,
     ) -> DroppedStep | None:
         """Look at a finite loss before its update is applied. `key` tells one loss from another."""
         if self.is_suspended():
             return None
-        check = partial(self._check_divergence, step, loss, norm, replay, key)
+        check = partial(self._check_divergence, step, loss, norm, evidence(), key)
         return self._failsafe.attempt(Means.DIVERGENCE_CHECK, check, routine=True)
 
     def _check_divergence(

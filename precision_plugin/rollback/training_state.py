@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter, is_
 from typing import Any, Protocol, runtime_checkable
 
 import torch
@@ -30,6 +31,13 @@ class Stateful(Protocol):
     def load_state_dict(self, state: Any, /) -> Any: ...
 
 
+_requires_grad = attrgetter("requires_grad")
+
+
+def _are_the_same(first: list[Tensor], second: list[Tensor]) -> bool:
+    return first is second or (len(first) == len(second) and all(map(is_, first, second)))
+
+
 class TrainingState:
     """Trained weights, buffers, optimizers and registered objects. Frozen weights are left out.
 
@@ -53,20 +61,35 @@ class TrainingState:
         self.checksums: dict[str, int] = {}
         """Those of the frozen weights, at the latest call of `frozen_checksums`."""
         self.buffer_writes = BufferWrites()
-        self._group_sizes: list[int] = []
+        self.outsiders: list[Tensor] = []
+        """The trained weights that no optimizer holds."""
+        self._listed: list[Tensor] = []
+        """What the optimizers held when they were last looked at, which the next two are from."""
+        self._unique: list[Tensor] = []
+        self._in_model_order: list[Tensor] | None = None
+        self._scanned: list[Tensor] = []
+        """What they held at the last `rescan`."""
         self._exempt: set[str] = set()
         self._seen: set[str] = set()
 
     def optimized(self) -> list[Tensor]:
-        """Return the weights whose gradients are about to be used."""
-        groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
-        unique = {id(p): p for g in groups for p in g["params"]}  # a tensor is slow to hash
-        return list((unique or self.trained).values())
+        """Return the weights whose gradients are about to be used. Do not edit the list."""
+        listed: list[Tensor] = []
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                listed += group["params"]
+        if not _are_the_same(listed, self._listed):
+            self._listed, self._in_model_order = listed, None
+            self._unique = list({id(p): p for p in listed}.values())  # a tensor is slow to hash
+        return self._unique or list(self.trained.values())
 
     def in_model_order(self) -> list[Tensor]:
         """Return them as `model.parameters()` would. The last bits of a norm depend on that."""
-        optimized = set(map(id, self.optimized()))
-        return [weight for weight in self.trained.values() if id(weight) in optimized]
+        optimized = self.optimized()
+        if self._in_model_order is None:
+            ids = set(map(id, optimized))
+            self._in_model_order = [weight for weight in self.trained.values() if id(weight) in ids]
+        return self._in_model_order
 
     def visible(self) -> list[Tensor]:
         """Return the weights whose gradients the user can see, and so must find unscaled."""
@@ -92,14 +115,20 @@ class TrainingState:
         self.tree.wrappers.discard_gradients()
 
     @property
+    def gradients_survive_replays(self) -> bool:
+        """DeepSpeed and FSDP hold gradients in places from which they cannot be set aside."""
+        return bool(self.visible()) and not self.tree.wrappers.fsdp
+
+    @property
     def has_sharded_optimizer(self) -> bool:
         """Whether one has no `state_dict` until the ranks have gathered it."""
         return any(is_a(each, "ZeroRedundancyOptimizer") for each in self.optimizers)
 
     def has_grown(self) -> bool:
         """Whether a weight was unfrozen, or given to an optimizer, since the last scan."""
-        unfrozen = any(p.requires_grad for p in self.frozen.values())
-        return unfrozen or self._sizes() != self._group_sizes
+        self.optimized()
+        unfrozen = any(map(_requires_grad, self.frozen.values()))
+        return unfrozen or not _are_the_same(self._listed, self._scanned)
 
     def rescan(self) -> None:
         weights = dict(self.tree.parameters)
@@ -109,12 +138,15 @@ class TrainingState:
         known = set(self.trained.values())
         self.trained = {name: p for name, p in weights.items() if p.requires_grad or p in known}
         self.frozen = {name: p for name, p in weights.items() if name not in self.trained}
-        self._group_sizes, self.checksums = self._sizes(), {}
+        held = set(map(id, self.optimized()))
+        self.outsiders = [p for p in self.trained.values() if id(p) not in held]
+        self._scanned, self._in_model_order, self.checksums = self._listed, None, {}
         devices = {p.device for p in self.trained.values()}
         self.only_device = devices.pop() if len(devices) == 1 else None
 
     def thaw(self, names: list[str]) -> None:
         self.trained |= {name: self.frozen.pop(name) for name in names if name in self.frozen}
+        self._in_model_order = None
 
     def frozen_checksums(self) -> dict[str, int]:
         """Also count as trained any that changed since the last call, as a teacher's do."""
@@ -231,9 +263,6 @@ class TrainingState:
             for group, loaded in zip(groups, optimizer.param_groups, strict=True):
                 group.update({key: value for key, value in loaded.items() if key not in keep})
             optimizer.param_groups = groups  # others may hold these very dicts
-
-    def _sizes(self) -> list[int]:
-        return [len(g["params"]) for optimizer in self.optimizers for g in optimizer.param_groups]
 
     def _optimizer_tensors(self) -> Iterator[tuple[str, Tensor]]:
         for name, weight in self.trained.items():

@@ -7,12 +7,13 @@ corrects, or as the edits just before it.
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from operator import attrgetter
+from typing import TypeVar
 
 from torch import Tensor
 
-from precision_plugin.rollback.weight_samples import WeightSample, can_be_sampled
+from precision_plugin.rollback.weight_samples import WeightSample, WeightSampler, can_be_sampled
 
 _SAMPLED = 24
 """How many weights are sampled, spread over the model, until another is seen to be edited."""
@@ -21,6 +22,9 @@ _LAST_SAMPLED = 4
 _HABIT_UPDATES = 10
 """Edits that are at most this many updates apart are a habit."""
 _TIMES_UPKEEP = 3
+
+_version_of = attrgetter("_version")
+T = TypeVar("T")
 
 
 class WeightEdits:
@@ -38,7 +42,7 @@ class WeightEdits:
 
     def reset(self) -> None:
         """Start again, with whichever weights are being optimized at the next update."""
-        self._sampled: list[Tensor] | None = None
+        self._sampler: WeightSampler | None = None
         self._counted: list[Tensor] = []
         self._versions: list[int] = []
         self._newly_edited: list[Tensor] = []
@@ -63,23 +67,24 @@ class WeightEdits:
         if self._updating:
             return
         self._found, self._measured = self._before_forward, None
-        if (versions := [each._version for each in self._counted]) != self._versions:
+        if (versions := list(map(_version_of, self._counted))) != self._versions:
             pairs = zip(self._counted, versions, self._versions, strict=True)
             self._newly_edited += [weight for weight, now, then in pairs if now != then]
             self._versions = versions
 
     def note_own_writes(self) -> None:
         """Call after a replay, which may have swapped the weights out and back."""
-        self._versions = [each._version for each in self._counted]
+        self._versions = list(map(_version_of, self._counted))
 
-    @contextmanager
-    def updating(self) -> Iterator[None]:
-        """Around an optimizer's step. Call `note_update` if it went through."""
+    def run_update(self, step: Callable[[], T]) -> T:
+        """Call an optimizer's step. Any other change of the weights is an edit of the user's."""
         before, self._updating = self._updating, True
         try:
-            yield
+            result = step()
         finally:
             self._updating = before
+        self.note_update()
+        return result
 
     @property
     def awaits_update(self) -> bool:
@@ -89,10 +94,10 @@ class WeightEdits:
         """Take the weights as they are now for the optimizer's work."""
         if self._found is not None:
             self._follow_habit(size=self._measure()[0])
-        if self._sampled is not None and self._newly_edited:
+        if self._sampler is not None and self._newly_edited:
             edited = dict.fromkeys(self._newly_edited)
             self._counted = [each for each in self._counted if each not in edited]
-            self._sampled += edited
+            self._sampler = WeightSampler([*self._sampler.weights, *edited])
         self._left = self._before_forward = self._sample()
         self._found, self._measured, self._newly_edited = None, None, []
         self.note_own_writes()
@@ -108,14 +113,15 @@ class WeightEdits:
         return self.is_deliberate() or self._compare(self._sample(), self._before_forward)[1]
 
     def _sample(self) -> WeightSample:
-        if self._sampled is None:
+        if self._sampler is None:
             weights = list(filter(can_be_sampled, self._weights()))
             # Odd, or it would take every layer's bias and none of its matrices.
             spread = weights[:: math.ceil(len(weights) / _SAMPLED) | 1]
             chosen = dict.fromkeys([*spread, *weights[-_LAST_SAMPLED:]])
-            self._sampled, self._counted = list(chosen), [p for p in weights if p not in chosen]
+            self._sampler = WeightSampler(list(chosen))
+            self._counted = [weight for weight in weights if weight not in chosen]
             self.note_own_writes()
-        return WeightSample(self._sampled)
+        return self._sampler.take()
 
     def _measure(self) -> tuple[float, bool]:
         self._measured = self._measured or self._compare(self._found, self._left)

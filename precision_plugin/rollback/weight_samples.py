@@ -8,12 +8,16 @@ from operator import attrgetter
 import torch
 from torch import Tensor
 
-from precision_plugin.base.parallel import local
+from precision_plugin.base.parallel import is_sharded, local
+from precision_plugin.base.torch_internals import without_autocast
 from precision_plugin.numerics.finite import is_plain
 
 _VALUES = 4096
 """How many are taken in all, unless that leaves too few for each weight."""
 _LEAST_EACH = 64
+_MOST_BYTES_HELD = 64 * 2**20
+"""A view keeps the memory of a model that has moved away, so only a small model's are kept. A step
+of a larger one takes long enough to make them anew."""
 
 
 def can_be_sampled(weight: Tensor) -> bool:
@@ -22,26 +26,56 @@ def can_be_sampled(weight: Tensor) -> bool:
     return is_plain(piece) and inexact and not piece.is_inference() and 0 not in piece.stride()
 
 
-class WeightSample:
-    """Evenly spaced values. No view is kept, since it would hold a model that has moved away."""
+class WeightSampler:
+    """Takes evenly spaced values of some weights."""
 
     def __init__(self, weights: Sequence[Tensor]) -> None:
-        each = max(_VALUES // max(len(weights), 1), _LEAST_EACH)
+        self.weights = list(weights)
+        self._any_sharded = any(map(is_sharded, weights))
+        self._views: list[list[Tensor]] = []
+        """In runs that are on one device."""
         self._lengths: list[int] = []
+        self._addresses: list[int] | None = None
+        """Those of the weights, if the views are being kept."""
+
+    def take(self) -> "WeightSample":
+        pieces = list(map(local, self.weights)) if self._any_sharded else self.weights
+        addresses = list(map(Tensor.data_ptr, pieces))
+        if addresses != self._addresses:
+            self._make_views(pieces)
+            held = sum(piece.untyped_storage().nbytes() for piece in pieces)
+            self._addresses = addresses if held <= _MOST_BYTES_HELD else None
+        sample = WeightSample(self._views, self._lengths)
+        if self._addresses is None:
+            self._views = []
+        return sample
+
+    def _make_views(self, pieces: Sequence[Tensor]) -> None:
+        each, views = max(_VALUES // max(len(pieces), 1), _LEAST_EACH), []
+        for piece in pieces:
+            size = piece.numel()
+            stride = size // each | 1  # odd, or it would keep to one column of most matrices
+            views.append(piece.detach().as_strided((size // stride,), (stride,)))
+        self._lengths = list(map(len, views))
+        self._views = [list(group) for _, group in groupby(views, attrgetter("device"))]
+
+
+class WeightSample:
+    """The values at one moment."""
+
+    def __init__(self, views: list[list[Tensor]], lengths: list[int]) -> None:
+        self._lengths = lengths
         self._parts: list[Tensor] = []
         self._arrivals: list[torch.cuda.Event] = []
-        views = []
-        with torch.no_grad():
-            for piece in map(local, weights):
-                size = piece.numel()
-                stride = size // each | 1  # odd, or it would keep to one column of most matrices
-                self._lengths.append(size // stride)
-                views.append(piece.as_strided((size // stride,), (stride,)))
-            for device, group in groupby(views, attrgetter("device")):
-                values = torch.cat(list(group))
-                self._parts.append(values.to("cpu", non_blocking=values.is_cuda))
-                if values.is_cuda:
-                    self._arrivals.append(torch.cuda.current_stream(device).record_event())
+        with without_autocast():
+            for group in views:
+                values = torch.cat(group)
+                if not values.is_cpu:
+                    device, is_cuda = values.device, values.is_cuda
+                    values = values.to("cpu", non_blocking=is_cuda)
+                    if is_cuda:
+                        self._arrivals.append(torch.cuda.current_stream(device).record_event())
+                self._parts.append(values)
 
     def equals(self, other: "WeightSample") -> bool:
         """Compare the bits, so that a NaN which is still there is no change."""

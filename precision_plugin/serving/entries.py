@@ -4,39 +4,34 @@
 """
 
 import functools
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import nn
-from torch._dynamo.eval_frame import skip_code
+from typing_extensions import override
 
-from precision_plugin.base.stand_ins import Attachment, StandIn, filter_copies, stop_filtering
-from precision_plugin.base.torch_internals import CALL_SLOT, Interceptor
-from precision_plugin.numerics.wrappers import (
-    autocast,
+from precision_plugin.base import stand_ins
+from precision_plugin.base.patches import Patches
+from precision_plugin.base.stand_ins import (
     forward_key,
-    in_mixed_precision,
-    put_back,
-    wrapper_behind,
 )
+from precision_plugin.base.torch_internals import (
+    call_impl,
+    never_compile_alone,
+)
+from precision_plugin.calls import gate
+from precision_plugin.calls.gate import ALWAYS_PASS, CallGate, MethodStandIn, Nesting, Proceed
+from precision_plugin.numerics.wrappers import autocast, in_mixed_precision, wrapper_behind
 from precision_plugin.reporting import serving_messages
 from precision_plugin.reporting.incidents import logger
 
-Handler = Callable[[nn.Module, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+Serve = Callable[[nn.Module, Proceed, tuple[Any, ...], dict[str, Any]], Any]
 """Is given a module, what calls it, and the arguments."""
 
-
-class Nesting(threading.local):
-    """Whether this thread is within a call that the server has taken."""
-
-    def __init__(self, inside: bool = False) -> None:
-        self.inside = inside
-
-
-_DETACHED = Nesting(inside=True)
+compile_behind = gate.compile_behind
+"""Released pickles of a model find it under this name."""
 
 
 @dataclass
@@ -73,90 +68,52 @@ def _warn_once(model: str) -> None:
     logger.warning("%s", serving_messages.inside_compiled_function(model), extra={"own": True})
 
 
-class Entries:
-    """The entries of one server.
+class Entry:
+    """Takes the calls of one model.
 
-    Every module gets a `Slot`, since any may be the outermost: `generate` calls the encoder, and
-    `vae.decode` the decoder. A model and its children also get a `Forward`, for a direct call of
-    that method, and because `torch.compile` looks past the slot of a module that has none.
+    Any of its modules may be the outermost: `generate` calls the encoder, and `vae.decode` the
+    decoder. The model and its children also get a `Forward`, for a direct call of that method, and
+    because `torch.compile` looks past the slot of a module that has none.
     """
 
-    def __init__(self, handle: Handler) -> None:
-        self.handle = handle
-        self.nesting = Nesting()
-        self._slots: dict[nn.Module, Slot] = {}
-        self._forwards: dict[nn.Module, Forward] = {}
+    def __init__(self, serve: Serve, nesting: Nesting, patches: Patches) -> None:
+        self.serve, self.nesting, self.fallback = serve, nesting, Fallback()
+        self.gate = CallGate(self, patches, for_training=False, nesting=nesting)
 
-    def __contains__(self, module: nn.Module) -> bool:
-        return module in self._slots
+    def attach(self, module: nn.Module, with_forward: bool) -> None:
+        self.gate.route(module)
+        has_forward = type(module).forward is not nn.Module.forward
+        if with_forward and has_forward and module in self.gate.modules:
+            key = forward_key(module)
+            for stale in [
+                each for each in stand_ins.chain(module, key) if isinstance(each, Forward)
+            ]:
+                stand_ins.detach(module, key, stale)  # it came with a copy of a served model
+            self.gate.route_method(module, key, Forward(module, self))
 
-    def attach(self, module: nn.Module, fallback: Fallback, with_forward: bool) -> None:
-        """Call while no promotion's wrapper is attached, as for `keep_only`."""
-        if module in self._slots or isinstance(module, torch.jit.ScriptModule):
-            return
-        own = vars(module)
-        own[CALL_SLOT] = self._slots[module] = Slot(module, self, fallback)
-        if with_forward and type(module).forward is not nn.Module.forward:
-            own[forward_key(module)] = self._forwards[module] = Forward(module, self, fallback)
-            if type(module).compile is nn.Module.compile:
-                own.setdefault("compile", Attachment(compile_behind, module))
-            filter_copies(module)
+    def take(self, module: nn.Module, proceed: Proceed, args: Any, kwargs: dict[str, Any]) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return self.fallback.run(proceed, args, kwargs)
+        return self.serve(module, proceed, args, kwargs)
 
-    def keep_only(self, modules: Any) -> None:
-        """Leave all other modules, or go inert where another library has wrapped us in turn."""
-        for entries in (self._forwards, self._slots):
-            for module in [each for each in entries if each not in modules]:
-                entry, own = entries.pop(module), vars(module)
-                entry.nesting, entry.handle = _DETACHED, None
-                key = CALL_SLOT if isinstance(entry, Slot) else forward_key(module)
-                if own.get(key) is entry:
-                    put_back(module, key, entry.previous)
-                if getattr(own.get("compile"), "func", None) is compile_behind:
-                    del own["compile"]
-                stop_filtering(module)
-
-    def hidden_by(self, module: nn.Module) -> list[Any]:
-        """Return what the entries of `module` stand in front of."""
-        found = (self._slots.get(module), self._forwards.get(module))
-        return [each.previous for each in found if each is not None]
+    def take_compiled(self, module: nn.Module, wrapper: nn.Module) -> Proceed:
+        return lambda *args, **kwargs: self.take(module, call_impl(wrapper), args, kwargs)
 
 
-class Slot(Interceptor):
-    """Stands in for `module(...)`, so that the whole call, with its hooks, can be replayed."""
-
-    __slots__ = ("fallback", "handle", "module", "nesting", "previous")
-
-    is_for_training = False
-
-    def __init__(self, module: nn.Module, entries: Entries, fallback: Fallback) -> None:
-        self.module, self.fallback, self.nesting = module, fallback, entries.nesting
-        self.handle: Handler | None = entries.handle
-        self.previous = vars(module).get(CALL_SLOT)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        call = self.previous or self.module._call_impl
-        if self.nesting.inside:
-            return call(*args, **kwargs)
-        return _hand_over(self, call, args, kwargs)
-
-    def outside(self, wrapper: nn.Module) -> Callable[..., Any] | None:
-        if self.nesting.inside:
-            return None
-        return lambda *args, **kwargs: _hand_over(self, wrapper._call_impl, args, kwargs)
-
-
-class Forward(StandIn):
+class Forward(MethodStandIn):
     """Stands in for a module's `forward`. In a copy of a promoted model it has no server."""
 
     # With no `__dict__`, since `functools.wraps` would copy it to another library's wrapper.
     __slots__ = ("__weakref__", "fallback", "handle", "module", "nesting", "previous")
 
-    def __init__(self, module: nn.Module, entries: Entries, fallback: Fallback) -> None:
-        self.module, self.fallback, self.nesting = module, fallback, entries.nesting
-        self.handle: Handler | None = entries.handle
-        self.previous: Callable[..., Any] | None = vars(module).get(forward_key(module))
-        if isinstance(self.previous, Forward) and self.previous.handle is None:
-            self.previous = self.previous.previous  # a copy's, which this one replaces
+    def __init__(self, module: nn.Module, entry: Entry) -> None:
+        self.module, self.fallback, self.nesting = module, entry.fallback, entry.nesting
+        self.handle: Serve | None = entry.serve
+        self.previous: Callable[..., Any] | None = None
+
+    @override
+    def go_inert(self) -> None:
+        self.nesting, self.handle = ALWAYS_PASS, None
 
     @property
     def __wrapped__(self) -> Any:
@@ -164,12 +121,15 @@ class Forward(StandIn):
         return self.previous or type(self.module).forward.__get__(self.module)
 
     @property
+    @override
     def goes_into_copies(self) -> bool:
-        return self.nesting is not _DETACHED and self.fallback.has_promotions
+        return self.nesting is not ALWAYS_PASS and self.fallback.has_promotions
 
     def __getstate__(self) -> dict[str, Any]:
         fallback = (
-            replace(self.fallback, unchecked=None) if self.nesting is not _DETACHED else Fallback()
+            replace(self.fallback, unchecked=None)
+            if self.nesting is not ALWAYS_PASS
+            else Fallback()
         )
         return {"module": self.module, "previous": self.previous, "fallback": fallback}
 
@@ -197,20 +157,4 @@ class Forward(StandIn):
         return self.previous(*args, **kwargs)
 
 
-def _hand_over(slot: Slot, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    if torch.compiler.is_dynamo_compiling() or slot.handle is None:
-        return slot.fallback.run(call, args, kwargs)
-    return slot.handle(slot.module, call, args, kwargs)
-
-
-def compile_behind(module: nn.Module, /, *args: Any, **kwargs: Any) -> None:
-    """`module.compile()` takes the slot that we are in. Stay in front of what it puts there."""
-    slot = vars(module).get(CALL_SLOT)
-    type(module).compile(module, *args, **kwargs)
-    if isinstance(slot, Slot):
-        slot.previous, vars(module)[CALL_SLOT] = vars(module)[CALL_SLOT], slot
-
-
-# After a graph break, this code would be compiled anew for each module, until dynamo gave up.
-for _shared in (Slot.__call__, Forward.__call__, Forward._original):
-    skip_code(_shared.__code__)
+never_compile_alone(Forward.__call__, Forward._original)

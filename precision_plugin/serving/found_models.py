@@ -13,14 +13,13 @@ from torch import nn
 
 from precision_plugin.base.model import unwrap
 from precision_plugin.base.patches import PERMANENT
-from precision_plugin.base.torch_internals import CALL_SLOT, Interceptor, intercept_late_wrappers
-from precision_plugin.calls import claims
+from precision_plugin.calls import ownership
+from precision_plugin.calls.gate import CallGate, Proceed, is_free, taker_of_compiled
 from precision_plugin.errors import SettingsError
 from precision_plugin.numerics.masters import HALF
 from precision_plugin.replay.replaying import is_replaying
 from precision_plugin.reporting.incidents import logger
 from precision_plugin.settings import Settings
-from precision_plugin.training.run import Runtime
 
 _METHODS = ("to", "half", "bfloat16", "cuda", "requires_grad_", "eval")
 
@@ -51,14 +50,13 @@ def serve_unasked(model: nn.Module, settings: Settings) -> Callable[[], None]:
 
 
 def _mark(model: nn.Module, settings: Settings) -> None:
-    if vars(model).get(CALL_SLOT) is not None or isinstance(model, torch.jit.ScriptModule):
+    if not is_free(model) or isinstance(model, torch.jit.ScriptModule):
         return
     if any(weight.dtype in HALF for weight in model.parameters()):
         modules = [each for each in model.modules() if not isinstance(each, torch.jit.ScriptModule)]
-        if not any(map(claims.is_held, modules)):
-            claims.take_over(set(modules), to_training=False)  # from the marks of its parts
-            claims.add(_Marked(model, modules, settings))
-            PERMANENT.share(intercept_late_wrappers)
+        if not any(map(ownership.is_held, modules)):
+            ownership.take_over(set(modules), to_training=False)  # from the marks of its parts
+            ownership.add(_Marked(model, modules, settings))
 
 
 class _Marked:
@@ -66,53 +64,33 @@ class _Marked:
 
     def __init__(self, model: nn.Module, modules: list[nn.Module], settings: Settings) -> None:
         self._model, self._settings = model, settings
-        free = (module for module in modules if vars(module).get(CALL_SLOT) is None)
-        self._slots = {module: _Mark(self, module) for module in free}
-        for module, slot in self._slots.items():
-            vars(module)[CALL_SLOT] = slot
+        self._gate = CallGate(self, PERMANENT, for_training=False)
+        for module in filter(is_free, modules):
+            self._gate.route(module)
 
     def holds(self, module: nn.Module) -> bool:
         return False
 
     def give_way(self, modules: Collection[nn.Module], to_training: bool) -> None:
-        if any(module in modules for module in self._slots):
-            self._remove()
+        if any(module in modules for module in self._gate.modules):
+            self._gate.close()
 
-    def decide(self) -> None:
-        if not self._slots:
-            return
-        self._remove()
+    def take(self, module: nn.Module, proceed: Proceed, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Decide, and then pass the call to whatever has taken our place."""
+        if torch.compiler.is_compiling():
+            return proceed(*args, **kwargs)
+        self._decide()
+        return module(*args, **kwargs)
+
+    def take_compiled(self, module: nn.Module, wrapper: nn.Module) -> Proceed | None:
+        if torch.compiler.is_compiling():
+            return None
+        self._decide()
+        return taker_of_compiled(wrapper)
+
+    def _decide(self) -> None:
+        self._gate.close()
         trains = torch.is_grad_enabled() and any(p.requires_grad for p in self._model.parameters())
         if not trains:
-            Runtime.any_used = True
+            ownership.note_protected()
             serve_unasked(self._model, self._settings)
-
-    def _remove(self) -> None:
-        slots, self._slots = self._slots, {}
-        for module, slot in slots.items():
-            slot.marked = None
-            if vars(module).get(CALL_SLOT) is slot:
-                del vars(module)[CALL_SLOT]
-
-
-class _Mark(Interceptor):
-    """Has the decision made, and then passes the call to whatever has taken its place."""
-
-    is_for_training = False
-
-    def __init__(self, marked: _Marked, module: nn.Module) -> None:
-        self.marked: _Marked | None = marked
-        self._module = module
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self.marked is None or torch.compiler.is_compiling():
-            return self._module._call_impl(*args, **kwargs)
-        self.marked.decide()
-        return self._module(*args, **kwargs)
-
-    def outside(self, wrapper: nn.Module) -> Callable[..., Any] | None:
-        if self.marked is None or torch.compiler.is_compiling():
-            return None
-        self.marked.decide()
-        slot = vars(self._module).get(CALL_SLOT)
-        return slot.outside(wrapper) if isinstance(slot, Interceptor) else None

@@ -1,6 +1,6 @@
 """The precision of models whose weights, and not the hardware, decide the dtype."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -8,15 +8,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from precision_plugin.base import nested
 from precision_plugin.base.model import ROOT, ModelTree, unwrap
 from precision_plugin.base.ranks import ALONE
 from precision_plugin.errors import SettingsError
 from precision_plugin.numerics.masters import HALF
+from precision_plugin.numerics.regions import Regions
 from precision_plugin.numerics.wrappers import ALL_HALF, autocast
 from precision_plugin.policy.precision import Precision
 from precision_plugin.replay.replaying import is_replaying
 from precision_plugin.reporting import serving_messages
-from precision_plugin.serving.contexts import needs_autocast
 from precision_plugin.serving.weights import MainWeight
 from precision_plugin.settings import Settings
 
@@ -146,3 +147,17 @@ class ServedPrecision(Precision):
     @staticmethod
     def _list_modules(tree: ModelTree) -> list[nn.Module]:
         return [module for root in tree.roots.values() for module in root.modules()]
+
+
+def needs_autocast(regions: Regions, module: nn.Module, arguments: Iterable[Any]) -> bool:
+    """Half weights need it only to take fp32: from a promoted module in them, or before them.
+
+    A vector of fp32 is a timestep or the like, which the model would be given in any case.
+    """
+    if module in regions.wrapped:
+        return True
+    return bool(regions.wrapped) and any(map(_is_wide, nested.tensors(tuple(arguments))))
+
+
+def _is_wide(tensor: Tensor) -> bool:
+    return tensor.dtype == torch.float32 and tensor.ndim > 1

@@ -1,4 +1,4 @@
-"""The dtype and device of a model, which may be cast or moved at any time."""
+"""What a served model's weights say: its dtype and device, their damage, and that it is trained."""
 
 from typing import Any
 
@@ -9,6 +9,8 @@ from precision_plugin.base.model import ModelTree, join
 from precision_plugin.numerics import quantised
 from precision_plugin.numerics.finite import can_overflow, is_plain, non_finite
 from precision_plugin.numerics.masters import HALF
+from precision_plugin.reporting import serving_messages
+from precision_plugin.reporting.incidents import logger
 
 
 class MainWeight:
@@ -61,3 +63,33 @@ def non_finite_weights(tree: ModelTree) -> list[str]:
 
 def _rank(tensor: Any) -> tuple[bool, int]:
     return tensor.dtype not in HALF, 0 if nn.parameter.is_lazy(tensor) else -tensor.numel()
+
+
+class BackwardWarning:
+    """Warns once, when a gradient arrives at a weight. One for an input alone is no training."""
+
+    def __init__(self) -> None:
+        self._watched: set[nn.Module] = set()
+        self._handles: list[Any] = []
+        self._has_warned = False
+
+    def watch(self, module: nn.Module) -> None:
+        """Call before a forward that records a graph."""
+        if not (self._has_warned or module in self._watched):
+            trainable = [
+                weight
+                for weight in module.parameters()
+                if weight.requires_grad and not nn.parameter.is_lazy(weight)
+            ]
+            self._handles += [p.register_post_accumulate_grad_hook(self._warn) for p in trainable]
+            self._watched.update([module] if trainable else [])
+
+    def close(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+        self._watched, self._handles = set(), []
+
+    def _warn(self, weight: Tensor) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            logger.warning("%s", serving_messages.TRAINED_WITHOUT_GUARD, extra={"own": True})

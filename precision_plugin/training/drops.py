@@ -20,7 +20,7 @@ from precision_plugin.rollback.guard_state import GuardState
 from precision_plugin.rollback.manager import RollbackManager
 from precision_plugin.rollback.training_state import TrainingState
 from precision_plugin.settings import Settings
-from precision_plugin.training.run_state import RunState
+from precision_plugin.training.counters import Counters
 
 PERSISTENT = 3
 """After this many dropped steps in a row, suspect the random draw and the size of the weights."""
@@ -31,7 +31,7 @@ class DropHandler:
     """Carries out verdicts, and counts them against `max_skips` and `max_rollbacks`."""
 
     settings: Settings
-    run: RunState
+    counters: Counters
     precision: Precision
     state: TrainingState
     rollback: RollbackManager
@@ -54,10 +54,10 @@ class DropHandler:
 
     def escalate(self, drop: DroppedStep) -> DroppedStep:
         """Return a rollback in its place, if steps keep being dropped and the weights are huge."""
-        persistent = self.run.dropped_in_a_row + 1 >= PERSISTENT and not drop.on_weak_evidence
+        persistent = self.counters.dropped_in_a_row + 1 >= PERSISTENT and not drop.on_weak_evidence
         if drop.action == "rollback" or not persistent:
             return drop
-        return self.rollback.check_outgrown(self.run.step) or drop
+        return self.rollback.check_outgrown(self.counters.step) or drop
 
     def end_step(self, drop: DroppedStep) -> None:
         """Skip or roll back a step whose traces have been erased."""
@@ -66,7 +66,7 @@ class DropHandler:
                 self.roll_back(drop)
                 self._skip(drop)
             elif drop.on_weak_evidence and drop.action == "rollback" and self._is_spent():
-                self.rollback.stop_being_eager(self.run.step)
+                self.rollback.stop_being_eager(self.counters.step)
                 self._skip(drop)
             elif drop.action == "rollback":
                 self.roll_back(drop)
@@ -74,41 +74,45 @@ class DropHandler:
                 self._skip(drop)
         finally:
             self.rollback.note_step_ends()
-            self.run.count_dropped(undone=True)
+            self.counters.count_dropped(undone=True)
 
     def roll_back(self, drop: DroppedStep) -> None:
         """Go back to a snapshot, or put back only the `buffers` that the drop names."""
-        run, settings = self.run, self.settings
+        counters, settings = self.counters, self.settings
         if drop.buffers:
-            step = self.rollback.restore_buffers(run.step, drop)
+            step = self.rollback.restore_buffers(counters.step, drop)
             text = messages.buffers_restored(drop.cause, len(drop.buffers), step)
-            self.log.record(run.step, "restore", text)
+            self.log.record(counters.step, "restore", text)
             return
-        on_trial, spent = run.budgets.lr_on_trial, run.spend_rollback()
+        on_trial, spent = counters.budgets.lr_on_trial, counters.spend_rollback()
         step = self._restore(drop, again=spent > 1)
         can_back_off = spent <= settings.max_rollbacks and settings.lr_backoff != 1
         if backing_off := can_back_off and (spent > 1 or on_trial):
-            run.back_off()
-        factor, for_good = run.lr_factor if backing_off else 1, backing_off and on_trial
+            counters.back_off()
+        factor, for_good = counters.lr_factor if backing_off else 1, backing_off and on_trial
         text = messages.rolled_back(drop.cause, step, drop.may_be_meant, factor, for_good)
-        self.log.record(run.step, "rollback", text)
+        self.log.record(counters.step, "rollback", text)
         if spent > settings.max_rollbacks:
             self._stop(
                 f"{spent} rollbacks with no healthy stretch between them "
                 f"(max_rollbacks={settings.max_rollbacks}). The latest cause: {drop.cause}\n"
-                f"  {messages.advice(self.state.optimizers, run.lr_factor)}"
+                f"  {messages.advice(self.state.optimizers, counters.lr_factor)}"
             )
 
     def _is_spent(self) -> bool:
-        return self.run.budgets.rollbacks >= self.settings.max_rollbacks
+        return self.counters.budgets.rollbacks >= self.settings.max_rollbacks
 
     def _skip(self, drop: DroppedStep) -> None:
-        run, limit = self.run, self.settings.max_skips
-        self.log.record(run.step, "skip", f"{drop.cause}\n  The step was skipped.", drop.origin)
+        counters, limit = self.counters, self.settings.max_skips
+        self.log.record(
+            counters.step, "skip", f"{drop.cause}\n  The step was skipped.", drop.origin
+        )
         if drop.on_weak_evidence or self.rollback.is_suspended():
             return
-        if (spent := run.spend_skip()) > limit:
-            normal = self.settings.divergence == "warn" or self.rollback.loss_is_normal(run.step)
+        if (spent := counters.spend_skip()) > limit:
+            normal = self.settings.divergence == "warn" or self.rollback.loss_is_normal(
+                counters.step
+            )
             if not normal or self.find_nonfinite_state(self.state.ranks):
                 self._restore(drop, again=False)
             self._stop(
@@ -118,15 +122,15 @@ class DropHandler:
 
     def _restore(self, drop: DroppedStep, again: bool) -> int:
         """Go back to a snapshot, and return its step."""
-        saved = self.rollback.restore(self.run.step, drop.cause, again)
-        self.run.restore_scale(saved.scale)
+        saved = self.rollback.restore(self.counters.step, drop.cause, again)
+        self.counters.restore_scale(saved.scale)
         torch.clear_autocast_cache()  # an autocast may be open, with casts of the lost weights
         self.precision.regions.apply(saved.plan)
-        self.log.note_promoted(self.run.step, promoted_in(saved.plan))
+        self.log.note_promoted(self.counters.step, promoted_in(saved.plan))
         return saved.step
 
     def _stop(self, why: str) -> NoReturn:
         # Whoever resumes it has been told, and starts with full budgets.
-        budgets = Budgets(lr_ceiling=self.run.budgets.lr_ceiling)
+        budgets = Budgets(lr_ceiling=self.counters.budgets.lr_ceiling)
         where = self.rollback.save_before_stopping(replace(self.guard_state(), budgets=budgets))
-        raise RecoveryError(f"step {self.run.step}: {why}\n  {where}")
+        raise RecoveryError(f"step {self.counters.step}: {why}\n  {where}")

@@ -7,13 +7,13 @@ from typing import Any
 from torch import nn
 
 from precision_plugin.base.parallel import Sharding
-from precision_plugin.replay.undo import Undo, chain_undo
+from precision_plugin.replay.undo import Undo
 from precision_plugin.rollback.training_state import Stateful
 
 
 @dataclass(frozen=True, kw_only=True)
 class Host:
-    """An adapter describes its framework with one of these, and hands it to `Runtime.bind`."""
+    """An adapter describes its framework with one of these, and hands it to `Run.bind`."""
 
     wrappers: Sequence[nn.Module] = ()
     """What the framework has put around the models, such as DDP."""
@@ -23,7 +23,7 @@ class Host:
     """False where a model's own `forward` is a one-shot redirection, as under Lightning's DDP."""
     owners: Sequence[Any] = ()
     """Objects outside the model whose attributes a step may write, such as a Trainer."""
-    capture_logs: Callable[[], Undo] = chain_undo
+    capture_logs: Callable[[], Undo] | None = None
     """Captures what a forward can log to the framework."""
     schedulers: Sequence[Any] = ()
     """They are saved and resumed, but not rolled back."""

@@ -1,7 +1,10 @@
-"""Gradients that overflow the loss scale. Their step is dropped just as stock drops it.
+"""What is not finite in a run that stock trains well, and so is treated as stock treats it.
 
-Nothing is run again and nothing is undone: schedulers, metrics and running statistics move, and
-`grad` holds what the backward left. Only an optimizer whose gradients overflowed stands still.
+Gradients that overflow the loss scale cost their step. Nothing is run again and nothing is undone:
+schedulers, metrics and running statistics move, and `grad` holds what the backward left. Only an
+optimizer whose gradients overflowed stands still.
+
+A loss that is not finite costs nothing, if its gradients are sound.
 """
 
 import math
@@ -15,10 +18,10 @@ from precision_plugin.base.ranks import Ranks
 from precision_plugin.numerics import gradients
 from precision_plugin.policy import validation
 from precision_plugin.reporting import messages
-from precision_plugin.reporting.incidents import IncidentLog
+from precision_plugin.reporting.incidents import IncidentLog, logger
 from precision_plugin.rollback.dropped_step import DroppedStep
 from precision_plugin.rollback.training_state import TrainingState
-from precision_plugin.training.run_state import RunState
+from precision_plugin.training.counters import Counters
 
 OVERFLOW = DroppedStep("rescale", "the gradients overflowed the loss scale.")
 
@@ -26,8 +29,10 @@ OVERFLOW = DroppedStep("rescale", "the gradients overflowed the loss scale.")
 class Overflows:
     """Knows which optimizers must not step, from an overflow until their steps are dropped."""
 
-    def __init__(self, run: RunState, state: TrainingState, ranks: Ranks, log: IncidentLog) -> None:
-        self._run, self._state, self._ranks, self._log = run, state, ranks, log
+    def __init__(
+        self, counters: Counters, state: TrainingState, ranks: Ranks, log: IncidentLog
+    ) -> None:
+        self._counters, self._state, self._ranks, self._log = counters, state, ranks, log
         self._spoilt: dict[Optimizer, RemovableHandle] = {}
         self._leftovers: list[Tensor] = []
         """The weights whose gradients a dropped step has left as they were."""
@@ -47,7 +52,7 @@ class Overflows:
     @property
     def are_routine(self) -> bool:
         """Whether one that came now would be taken at its word, with no replay."""
-        return not (self._run.scale.is_suspect or self.are_redone)
+        return not (self._counters.scale.is_suspect or self.are_redone)
 
     def note(self) -> None:
         """A backward has overflowed. This looks now, since clipping by value would hide it."""
@@ -87,8 +92,10 @@ class Overflows:
 
     def discard_leftovers(self) -> None:
         """Call before a backward. A loop that never zeroes a gradient must not keep a NaN in it."""
+        if not self._leftovers:
+            return
         weights, self._leftovers = self._leftovers, []
-        if weights and not math.isfinite(gradients.read(self._ranks, (), weights)[1]):
+        if not math.isfinite(gradients.read(self._ranks, (), weights)[1]):
             gradients.discard(weights)
 
     def _stop_bare_step(self, optimizer: Optimizer, *_: Any) -> None:
@@ -98,11 +105,33 @@ class Overflows:
         self._was_bypassed = True
 
     def _lower_scale(self) -> None:
-        before = self._run.scale.value
-        self._run.update_scale(overflowed=True)
-        text = messages.rescaled(before, self._run.scale.value, ", and the step was dropped")
-        self._log.record(self._run.step, "rescale", text)
+        before = self._counters.scale.value
+        self._counters.update_scale(overflowed=True)
+        text = messages.rescaled(before, self._counters.scale.value, ", and the step was dropped")
+        self._log.record(self._counters.step, "rescale", text)
 
 
 def _weights_of(optimizer: Optimizer) -> list[Tensor]:
     return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
+class HarmlessLosses:
+    """Remembers which of NaN, inf and -inf the run has had, so that each is looked into once."""
+
+    def __init__(self, log: IncidentLog) -> None:
+        self._log = log
+        self._kinds: set[str] = set()
+
+    def includes(self, loss: float) -> bool:
+        return str(loss) in self._kinds
+
+    def add(self, step: int, loss: float, fault: DroppedStep | None = None) -> None:
+        """A `fault` of precision that was not healed is an incident. A mean over nothing is not."""
+        if self.includes(loss):
+            return
+        self._kinds.add(str(loss))
+        if fault is None or fault.in_fp32_too:
+            logger.warning("step %d: %s", step, messages.harmless_loss(loss, None))
+        else:
+            text = messages.harmless_loss(loss, fault.cause)
+            self._log.record(step, "warning", text, fault.origin)

@@ -1,71 +1,54 @@
-"""One optimizer step in progress. All three drivers run their work through it."""
+"""One optimizer step: what is known of it so far, and the ledger that judges and ends it."""
 
 import math
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 from torch import Tensor
 
 from precision_plugin.base import error_kinds
-from precision_plugin.numerics import gradients
-from precision_plugin.replay.replay import MicroBatch, Outcome, Replay, run_checked
-from precision_plugin.replay.save_point import SavePoint
-from precision_plugin.replay.undo import Undo, chain_undo
+from precision_plugin.errors import RecoveryError
+from precision_plugin.replay.outcome import Outcome
+from precision_plugin.replay.replay import MicroBatch, Replay
+from precision_plugin.replay.save_point import Isolation
+from precision_plugin.replay.undo import Undo, chain_undo, nothing
+from precision_plugin.reporting.incidents import IncidentLog
 from precision_plugin.rollback.dropped_step import DroppedStep
+from precision_plugin.rollback.manager import RollbackManager
 from precision_plugin.rollback.snapshots import ReferenceBatch
-from precision_plugin.training.auditor import AuditedPass
-from precision_plugin.training.run import Runtime
+from precision_plugin.rollback.training_state import TrainingState
+from precision_plugin.training.counters import Counters
+from precision_plugin.training.drops import DropHandler
+from precision_plugin.training.overflows import Overflows
+from precision_plugin.training.promotions import PromotionLog
+from precision_plugin.training.update import Updater
 
 
-class Attempt:
-    """How to undo a step, what of it can be run again, and how it ends.
+class Step:
+    """A driver fills this in as the step's forwards and backwards are made."""
 
-    A driver calls `run` for each forward and backward, triages what fails, and calls `commit`.
-    One whose framework does other things in between calls the parts of `commit` itself.
-    """
-
-    def __init__(self, runtime: Runtime) -> None:
-        runtime.begin_step()
-        self.runtime = runtime
-        self.undo_effects = chain_undo()
+    def __init__(self, scale: float) -> None:
+        self.undo_effects: Undo = nothing
         """Takes the step out of the running statistics, the metrics and the logs."""
-        self.undo_rng = chain_undo()
+        self.undo_rng: Undo = nothing
         """Rewinds the generators, unless the user's code between the runs may have drawn data."""
         self.batches: list[MicroBatch] | None = []
         """What computes the step's loss again, or None if nothing can."""
         self.loss = math.nan
         self.norm = math.nan
         """That of the unscaled gradients, before any clipping."""
+        self.torchs_norm: Tensor | None = None
+        """That of the gradients as they are, if it was read in the way of torch's clipping."""
+        self.scale = scale
         self.drop: DroppedStep | None = None
-        self._scale = runtime.run.scale.value
-        self._is_audited = False
+        """Why it will not be applied."""
 
-    def begin(self, stepped: Collection[Tensor] = ()) -> SavePoint:
-        """Save the state before the first run. `stepped` are weights that the run may update."""
-        runtime = self.runtime
-        self._is_audited = runtime.auditor.is_due()
-        point = runtime.isolation.capture(study=self._is_audited, stepped=stepped)
-        self.undo_effects, self.undo_rng = point.restore_statistics, runtime.capture_rng()
-        return point
-
-    def begin_audit(self, replay: Callable[[], Replay]) -> AuditedPass | None:
-        """If the loss function is due for an audit, return the pass that is to watch it."""
-        if not self._is_audited:
-            return None
-        runtime = self.runtime
-        return runtime.auditor.begin(None, runtime.tree.with_wrappers(), replay(), backward=True)
-
-    def run(
-        self,
-        work: Callable[[], Outcome],
-        replayable: Callable[[Exception], bool] = error_kinds.may_be_precision,
-    ) -> Outcome:
-        """Do `work` on all ranks. An exception that is worth a replay becomes the outcome."""
-        return run_checked(self.runtime.tree, self.runtime.ranks, work, replayable)
-
-    def note(self, outcome: Outcome) -> None:
-        """Take the loss and the norm from a run made at the present loss scale."""
-        self._scale = self.runtime.run.scale.value
-        self.loss, self.norm = outcome.loss, outcome.norm / self._scale
+    def note(self, outcome: Outcome, scale: float) -> None:
+        """Take the figures of a run that was made at this loss scale."""
+        self.loss, self.norm, self.scale = outcome.loss, outcome.norm / scale, scale
+        self.torchs_norm = outcome.torchs_norm
 
     @property
     def has_overflowed(self) -> bool:
@@ -76,89 +59,139 @@ class Attempt:
         """Whether the step is to be undone. One that has only overflowed takes its course."""
         return self.drop is not None and not self.drop.is_overflow
 
-    def factor(self, max_norm: float | None = None) -> float | Tensor:
-        """Return the one number that both unscales and clips the gradients."""
-        runtime = self.runtime
-        if max_norm is None or self.drop is not None:
-            return 1 / runtime.run.scale.value
-        weights = runtime.state.in_model_order()
-        return gradients.unscale_and_clip_factor(
-            weights, self.norm, max_norm, runtime.run.scale.value
-        )
 
-    def undo(self) -> None:
-        """Discard the gradients, and put back what the forwards have changed."""
-        self.runtime.state.discard_gradients()
-        self.undo_effects()
+@dataclass(eq=False)
+class Ledger:
+    """Every step ends here, in one of three ways.
+
+        applied     the optimizer steps, and the step counts towards trusting a snapshot
+        overflowed  as in stock: no update and a lower scale, but all else takes its course
+        lost        its traces are erased, and it is skipped or rolled back
+
+    A driver calls `commit`. One whose framework does other things in between calls its parts.
+    """
+
+    counters: Counters
+    state: TrainingState
+    isolation: Isolation
+    updater: Updater
+    rollback: RollbackManager
+    drops: DropHandler
+    overflows: Overflows
+    promotions: PromotionLog
+    log: IncidentLog
+    rescue_dir: str | None = None
+    """Where to save if the device dies and no `checkpoint_dir` is set."""
+    latest: Sequence[MicroBatch] | None = None
+    """The batches of the last step that was applied, until the next begins."""
 
     def commit(
-        self, apply: Callable[[], object], factor: float | Tensor = 1.0, key: Hashable = None
+        self, step: Step, apply: Callable[[], object], factor: float | Tensor, key: Hashable = None
     ) -> bool:
         """Call `apply` with the gradients multiplied by `factor`, unless the step is dropped."""
-        self.check_divergence(key)
-        if self.drop is None:
-            with self.runtime.on_error(self.runtime.state.discard_gradients):
-                self.runtime.update(apply, factor)
-        self.end(key)
-        return self.drop is None
+        self.check_divergence(step, key)
+        if step.drop is None:
+            try:
+                self.updater.update(apply, factor)
+            except BaseException as error:
+                self.clean_up_after(error, self.state.discard_gradients)
+                raise
+        self.end(step, key)
+        return step.drop is None
 
-    def check_divergence(self, key: Hashable = None) -> None:
+    def check_divergence(self, step: Step, key: Hashable = None) -> None:
         """Judge the loss before its update. `key` is its optimizer, if there may be several.
 
         A run that blows up overflows too, so the loss of an overflow is judged like any other.
         """
-        runtime = self.runtime
-        if self.is_lost or not math.isfinite(self.loss):
+        if step.is_lost or not math.isfinite(step.loss):
             return
-        with runtime.on_error(self.undo):
-            step, evidence = runtime.run.step, self._evidence()
-            found = runtime.rollback.check_divergence(step, self.loss, self.norm, evidence, key)
-        if found is not None and (self.drop is None or found.action == "rollback"):
-            self.drop = found  # a skip would gain nothing on an overflow, and the scale must fall
+        evidence = partial(self.evidence, step.batches)
+        try:
+            found = self.rollback.check_divergence(
+                self.counters.step, step.loss, step.norm, evidence, key
+            )
+        except BaseException as error:
+            self.clean_up_after(error, partial(self.undo, step))
+            raise
+        if found is not None and (step.drop is None or found.action == "rollback"):
+            step.drop = found  # a skip would gain nothing on an overflow, and the scale must fall
 
-    def end(self, optimizer: Hashable = None) -> None:
+    def end(self, step: Step, optimizer: Hashable = None) -> None:
         """Move the scale for the step of one `optimizer`, or of all together, and count it."""
-        runtime = self.runtime
-        if self.drop is None:
-            runtime.run.update_scale(overflowed=False)
-        elif (drop := runtime.drops.escalate(self.drop)).is_overflow:
-            runtime.overflows.drop_step(optimizer)
+        if step.drop is None:
+            self.counters.update_scale(overflowed=False)
+        elif (drop := self.drops.escalate(step.drop)).is_overflow:
+            self.overflows.drop_step(optimizer)
         else:
-            self.drop = drop
-        self.count()
+            step.drop = drop
+        self.count(step)
 
-    def count(self, *after_undo: Undo) -> None:
+    def count(self, step: Step, *after_undo: Undo) -> None:
         """Count a step that took its course, or else erase its traces and act on its `drop`."""
-        runtime, run, drop = self.runtime, self.runtime.run, self.drop
-        if drop is not None and not drop.is_overflow:
-            self._erase(drop, after_undo)
+        counters, rollback = self.counters, self.rollback
+        if step.drop is not None and not step.drop.is_overflow:
+            self._erase(step, step.drop, after_undo)
             return
-        runtime.promotions.share_if_any()
-        replay = self._evidence() if math.isfinite(self.loss) else None
-        reference = ReferenceBatch(replay.batches, self.loss) if replay else None
-        runtime.rollback.note_applied(run.step, reference)
-        runtime.latest = None if runtime.rollback.snapshots.off else replay
-        if drop is None:
-            runtime.log.note_step(run.step, self.loss, self._scale, self.norm)
-            run.count_applied()
+        self.promotions.share_if_any()
+        batches = None
+        if step.batches and math.isfinite(step.loss):
+            batches = [each.from_any_state() for each in step.batches]
+        rollback.note_applied(
+            counters.step, ReferenceBatch(batches, step.loss) if batches else None
+        )
+        self.latest = None if rollback.snapshots.off else batches
+        if step.drop is None:
+            self.log.note_step(counters.step, step.loss, step.scale, step.norm)
+            counters.count_applied()
         else:
-            run.count_dropped(undone=False)
+            counters.count_dropped(undone=False)
 
-    def _erase(self, drop: DroppedStep, after_undo: Sequence[Undo]) -> None:
-        runtime = self.runtime
-        chain_undo(self.undo, *after_undo, runtime.tree.wrappers.forget_step)()
-        runtime.overflows.forget()
+    def undo(self, step: Step) -> None:
+        """Discard the gradients, and put back what the forwards have changed."""
+        self.state.discard_gradients()
+        step.undo_effects()
+
+    def evidence(self, batches: Sequence[MicroBatch] | None) -> Replay | None:
+        """Return what computes the loss of some batches under whichever weights the model has."""
+        if not batches:
+            return None
+        batches = [each.from_any_state() for each in batches]
+        return Replay(self.isolation, self.state.ranks, batches, nothing, self.state.measured)
+
+    def clean_up_after(self, error: BaseException, *clean_ups: Undo) -> None:
+        """Call before letting an exception through, so that nothing is left half done.
+
+        If it means that the device has died, what can still be saved is saved instead.
+        """
+        if error_kinds.is_fatal(error):
+            self.rollback.save_after_device_error(self.counters.step, self.rescue_dir)
+        elif not isinstance(error, RecoveryError):
+            chain_undo(*clean_ups)()
+
+    def _erase(self, step: Step, drop: DroppedStep, after_undo: Sequence[Undo]) -> None:
+        self.undo(step)
+        chain_undo(*after_undo, self.state.tree.wrappers.forget_step)()
+        self.overflows.forget()
         if drop.action == "rollback":
-            runtime.promotions.provisional.clear()
-        runtime.promotions.share()
+            self.promotions.provisional.clear()
+        self.promotions.share()
         # With any other cause, the same random numbers might bring the same fault.
         if drop.action == "rollback" or (drop.origin and drop.origin.field):
-            self.undo_rng()
-        runtime.drops.end_step(drop)
-        runtime.be_wary()
+            step.undo_rng()
+        self.drops.end_step(drop)
+        self.counters.expect_a_fault()
 
-    def _evidence(self) -> Replay | None:
-        """Return what computes the step's loss under whichever weights the model then has."""
-        if not self.batches:
-            return None
-        return self.runtime.replay([each.from_any_state() for each in self.batches], chain_undo())
+
+@dataclass(frozen=True)
+class StepResult:
+    """How one call of `Guard.step` went."""
+
+    applied: bool
+    """Whether the optimizer stepped."""
+    loss: float
+    """With several ranks, their mean."""
+    grad_norm: float
+    """The norm of the unscaled gradients, before clipping. NaN if the step was not applied."""
+    outputs: list[Any] = field(default_factory=list)
+    """For each micro-batch, what `loss_fn` returned beside its loss, detached."""

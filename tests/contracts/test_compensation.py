@@ -41,9 +41,9 @@ def test_a_rollback_is_exact(steps):
     for batch in batches(steps):
         guard.step(model, batch)
         history.append(everything(model, optimizer))
-    back_to = guard._runtime.rollback.snapshots.good.step
+    back_to = guard._run.rollback.snapshots.good.step
     model.hot.weight.data[0] = torch.nan
-    assert not guard._runtime.check_state()
+    assert not guard._run.check_state()
     guard.step(model, batches(steps)[back_to])
     assert_identical(everything(model, optimizer), history[back_to])
 
@@ -54,7 +54,7 @@ def by_guard(model, optimizer, resume, **settings):
     assert first == (4 if resume else 0)
     for batch in batches(8)[first:7]:
         guard.step(model, batch)
-    guard._runtime.finish()
+    guard._run.finish()
 
 
 def by_lightning(model, optimizer, resume, **settings):

@@ -92,7 +92,7 @@ def _run(wrap, resume):
     ending = everything(model, optimizer)
     if dist.get_rank() == 1:
         local(model.hot.weight).data[0] = torch.nan
-    guard._runtime.check_state()
+    guard._run.check_state()
     if not resume:
         assert_identical(everything(model, optimizer), history[8])
     guard.close()

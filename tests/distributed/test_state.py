@@ -48,11 +48,11 @@ def _roll_back(wrap):
     for batch in data_of(dist.get_rank()):
         history.append(own_state(model, optimizer))
         guard.step(wrapped, batch)
-    held = nested.tensors(guard._runtime.rollback.snapshots.good.copy.value["optimizers"])
+    held = nested.tensors(guard._run.rollback.snapshots.good.copy.value["optimizers"])
     size = sum(tensor.nbytes for tensor in held if not tensor.is_meta and tensor.ndim == 2)
     if dist.get_rank() == 1:
         local(optimizer.state[model.hot.weight]["exp_avg"])[0] = math.inf
-    guard._runtime.check_state()
+    guard._run.check_state()
     torch.testing.assert_close(own_state(model, optimizer), history[8], atol=0, rtol=0)
     return size
 

@@ -133,7 +133,7 @@ def test_a_snapshot_that_overlaps_a_step_holds_the_state_from_before_it():
     for _ in range(6):
         before = copy.deepcopy([model.state_dict(), optimizer.state_dict()["state"]])
         guard.step(lambda: model(x).square().mean())
-    held = guard._runtime.rollback.snapshots.good.copy.value
+    held = guard._run.rollback.snapshots.good.copy.value
     assert all(tensor.is_pinned() for tensor in held["model"].values())
     after = [held["model"], held["optimizers"][0]["state"]]
     torch.testing.assert_close(after, before, atol=0, rtol=0, check_device=False)

@@ -141,7 +141,8 @@ def attachments(model):
     slots = ("forward", "_compiled_call_impl", "_forward_hooks", "_forward_pre_hooks")
     slots += ("_backward_hooks", "_load_state_dict_pre_hooks")
     found = [(n, slot, vars(m).get(slot)) for n, m in model.named_modules() for slot in slots]
-    return [(n, slot) for n, slot, x in found if x and not type(x).__module__.endswith(".entry")]
+    made_by = lambda x: type(getattr(x, "handler", x)).__module__  # noqa: E731
+    return [(n, slot) for n, slot, x in found if x and not made_by(x).endswith(".entry")]
 
 
 class Compiler:

@@ -24,5 +24,5 @@ class Run:
         for batch in batches(until)[self.guard.state_dict()["step"] :]:
             self.guard.step(lambda b: self.model(b) * np.random.uniform(1, 2), batch)
             self.ema.update_parameters(self.model)
-        self.guard._runtime.rollback.store.wait()
+        self.guard._run.rollback.store.wait()
         return self

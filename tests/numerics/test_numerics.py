@@ -12,7 +12,7 @@ from precision_plugin.diagnosis.falling_scale import highest_finite
 from precision_plugin.numerics import gradients
 from precision_plugin.numerics.finite import non_finite
 from precision_plugin.numerics.loss_scale import LossScale
-from precision_plugin.replay.replay import Outcome
+from precision_plugin.replay.outcome import Outcome
 from tests.helpers.kit import DEVICE
 
 rows = st.lists(st.lists(st.floats(width=32), max_size=40), min_size=1, max_size=3)

@@ -29,7 +29,7 @@ def promote_in(models, trained):
 
 def runs_in_fp32(guard, model):
     dtypes = output_dtypes(model)
-    with guard._runtime.autocast(), torch.no_grad():
+    with guard._run.autocast(), torch.no_grad():
         model(batches(1)[0])
     return dtypes["hot"] == torch.float32
 

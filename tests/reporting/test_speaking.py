@@ -84,7 +84,7 @@ def test_the_root_is_not_offered_as_a_rule(caplog):
 
 def test_an_unclosed_run_is_summed_up_with_the_promotions_last_noted(caplog):
     guard = trained(batches(1), build(gain=LOUD))
-    guard._runtime.log.note_promoted(1, ["head"])
+    guard._run.log.note_promoted(1, ["head"])
     del guard
     gc.collect()
     assert summaries(caplog)[0].endswith('exclude=["head"]')

@@ -90,7 +90,7 @@ class Faults(RuleBasedStateMachine):
 
     @invariant()
     def what_is_kept_and_saved_is_finite(self):
-        rollback = self.guard._runtime.rollback
+        rollback = self.guard._run.rollback
         rollback.store.wait()
         assert finite([snapshot.copy.value for snapshot in rollback.snapshots._kept])
         assert finite([torch.load(file) for file in self.folder.rglob("state.pt")])

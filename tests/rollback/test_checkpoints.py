@@ -119,7 +119,7 @@ os.chmod({folder!r}, 0o555)
 resumed = Run({folder!r})
 if os.geteuid() == 0:  # root writes anywhere
     os.seteuid(65534)
-resumed.guard._runtime.rollback.store.check_access()
+resumed.guard._run.rollback.store.check_access()
 print(resumed.guard.resume())
 """,
         )

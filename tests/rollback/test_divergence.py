@@ -319,7 +319,7 @@ def test_a_teacher_that_follows_the_weights_is_rolled_back_with_them():
             teacher.hot.weight.data.lerp_(student.hot.weight.data, 0.1)
     assert actions(guard) == ["rollback"]
     assert teacher.hot.weight.isfinite().all()
-    held = guard._runtime.rollback.snapshots.good.copy.value["model"]
+    held = guard._run.rollback.snapshots.good.copy.value["model"]
     assert [name for name in held if not name.startswith("student")] == ["teacher.hot.weight"]
 
 

@@ -33,7 +33,7 @@ def test_a_hard_last_batch_does_not_cost_the_checkpoint():
     data[-1]["y"] *= 3
     model, guard = guarded(**settings)
     train(guard, model, data)
-    assert not guard._runtime.rollback.loss_is_normal(60)
+    assert not guard._run.rollback.loss_is_normal(60)
     guard.close()
     assert guarded(**settings)[1].resume() == 60
 
@@ -59,7 +59,7 @@ def test_the_next_step_finishes_a_rollback_that_was_interrupted():
     with pytest.raises(KeyboardInterrupt):
         guard.step(model, batch)
     counter.updates = guard.step(model, batch).applied + counter.updates
-    (optimizer,) = guard._runtime.state.optimizers
+    (optimizer,) = guard._run.state.optimizers
     assert actions(guard) == ["rollback"]
     assert counter.updates == optimizer.state[model.head.bias]["step"]
 

@@ -29,7 +29,7 @@ def train_and_poison(model, guard):
 
 
 def held(guard):
-    kept = guard._runtime.rollback.snapshots._kept
+    kept = guard._run.rollback.snapshots._kept
     return [
         t
         for each in kept

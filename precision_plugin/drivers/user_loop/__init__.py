@@ -1,1 +1,1 @@
-"""A loop that the user owns, where only the model calls can be run again."""
+"""A loop that the user owns, where only the model calls can be run again. Start at `loop.py`."""

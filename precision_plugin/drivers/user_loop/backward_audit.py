@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 from precision_plugin.auditing.measurement import Measurement
 from precision_plugin.base import error_kinds
-from precision_plugin.base.ranks import Ranks
-from precision_plugin.drivers.user_loop.backwards import Redo, Unchecked
-from precision_plugin.drivers.user_loop.call import Call
+from precision_plugin.drivers.user_loop.backwards import Redo
+from precision_plugin.drivers.user_loop.calls import LoopCall
 from precision_plugin.drivers.user_loop.surrogate import SurrogateLoss
-from precision_plugin.replay.replay import MicroBatch, Outcome, Replay
-from precision_plugin.rollback.dropped_step import DroppedStep
-from precision_plugin.training.auditor import AuditedPass, Auditor, Conclusion
+from precision_plugin.healing.auditor import AuditedPass, Auditor, Conclusion
+from precision_plugin.replay.first_run import FirstRun
+from precision_plugin.replay.outcome import Outcome
+from precision_plugin.replay.replay import MicroBatch
+from precision_plugin.training.step_healer import Verdict
 from precision_plugin.training.triage import UNDIAGNOSED
 
 
@@ -26,17 +27,21 @@ class _Watched(NamedTuple):
 class BackwardAudit:
     """Goes on with a call's audit in its backward, and keeps the figures until the ranks meet."""
 
-    def __init__(self, auditor: Auditor) -> None:
-        self._auditor = auditor
-        self.watched: _Watched | None = None
+    def __init__(self, auditor: Auditor, redo: Redo) -> None:
+        self._auditor, self._redo, self._ranks = auditor, redo, redo.state.ranks
+        self._watched: _Watched | None = None
+
+    @property
+    def has_watched(self) -> bool:
+        return self._watched is not None
 
     @contextmanager
     def watching(
-        self, calls: list[Call], surrogate: SurrogateLoss | None, scale: float
+        self, calls: list[LoopCall], surrogate: SurrogateLoss | None, scale: float
     ) -> Iterator[None]:
         """One backward serves the audit of one call, the first. The others wait a step."""
         audits = {call: call.audit for call in calls if call.audit is not None}
-        chosen = next(iter(audits)) if surrogate is not None and self.watched is None else None
+        chosen = next(iter(audits)) if surrogate is not None and self._watched is None else None
         for call, audit in audits.items():
             call.audit = None
             if call is not chosen:
@@ -49,34 +54,46 @@ class BackwardAudit:
                 with audit.watching(scale):
                     yield
             finally:
-                self.watched = _Watched(audit, audit.measurement(), surrogate.micro_batch(chosen))
+                self._watched = _Watched(audit, audit.measurement(), surrogate.micro_batch(chosen))
 
-    def has_suspect(self, ranks: Ranks) -> bool:
-        assert self.watched is not None
-        return self._auditor.needs_replays(self.watched.audit, self.watched.measurement, ranks)
-
-    def settle(self, replay: Replay) -> Conclusion:
-        assert self.watched is not None
-        return self._auditor.settle(self.watched.audit, self.watched.measurement, replay, True)
+    def conclude(self) -> Outcome | None:
+        """Test any suspects. If the gradients were then made again, return that outcome."""
+        assert self._watched is not None
+        auditor, (audit, measurement, batch) = self._auditor, self._watched
+        if not auditor.needs_replays(audit, measurement, self._ranks):
+            return None
+        redo, survive = self._redo.on_all_ranks(), self._redo.state.gradients_survive_replays
+        if redo is None and not survive:
+            self.postpone()
+            return None
+        conclusion = auditor.examine(audit.schedule, measurement, self._redo.of([batch]), True)
+        lost = conclusion is Conclusion.REPLAYED and not survive
+        if redo is None or not (lost or conclusion is Conclusion.HEALED):
+            return None
+        first_run = FirstRun(self._redo.isolation)
+        try:
+            return auditor.redo(redo, backward=True)
+        finally:
+            first_run.restore()
 
     def after_error(
-        self, failed: Outcome, redo: Redo, unchecked: Unchecked, is_first: bool
-    ) -> Outcome | DroppedStep:
+        self, failed: Outcome, surrogate: SurrogateLoss | None, is_first: bool
+    ) -> Verdict:
         """Return `failed`, unless it was the audit that made the backward raise.
 
         A backward frees its graph as it goes, so only a redo of the calls can make it again.
         """
-        runtime, watched, surrogate = redo.runtime, self.watched, unchecked.surrogates[-1]
+        redo, ranks, watched = self._redo, self._ranks, self._watched
         assert failed.error is not None
-        is_replayable = runtime.ranks.all(bool(watched and surrogate and surrogate.is_usable()))
+        is_replayable = ranks.all(bool(watched and surrogate and surrogate.is_usable()))
         if watched is None or surrogate is None or not is_replayable:
             if error_kinds.is_out_of_memory(failed.error):
                 raise failed.error
             return failed
         replay = redo.on_all_ranks()
-        if replay is None and runtime.ranks.all(is_first and surrogate.covers_the_loss):
+        if replay is None and ranks.all(is_first and surrogate.covers_the_loss):
             replay = redo.of([surrogate.micro_batch(each, True) for each in surrogate.calls])
-        now = runtime.isolation.capture_everything()
+        first_run = FirstRun(redo.isolation)
         try:
             if replay is not None:
                 outcome = self._auditor.redo_unwatched(failed, replay, backward=True)
@@ -84,12 +101,12 @@ class BackwardAudit:
             if not self._auditor.may_have_caused(failed.error, redo.of([watched.batch]), True):
                 return failed
         finally:
-            now.restore()
+            first_run.restore()
         # It is not retried, so the next step shows whether the exception is the user's after all.
-        self.watched = None
-        self._auditor.note_failure(failed.error, runtime.ranks)
+        self._watched = None
+        self._auditor.note_failure(failed.error, ranks)
         return UNDIAGNOSED
 
     def postpone(self) -> None:
-        if self.watched is not None:
-            self._auditor.postpone(self.watched.audit)
+        if self._watched is not None:
+            self._auditor.postpone(self._watched.audit)

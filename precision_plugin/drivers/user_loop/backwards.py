@@ -1,59 +1,72 @@
 """What a window remembers of its backwards: those that await a check, and how to redo them."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Sequence
 
 from torch import Tensor
 
-from precision_plugin.drivers.user_loop.call import Call
+from precision_plugin.drivers.user_loop.calls import LoopCall
 from precision_plugin.drivers.user_loop.surrogate import SurrogateLoss
 from precision_plugin.numerics import gradients
 from precision_plugin.replay.replay import MicroBatch, Replay
-from precision_plugin.replay.undo import Undo
-from precision_plugin.training.run import Runtime
+from precision_plugin.replay.save_point import Isolation
+from precision_plugin.replay.undo import Undo, chain_undo
+from precision_plugin.rollback.training_state import TrainingState
+from precision_plugin.training.update import Updater
 
 
-@dataclass
 class Unchecked:
     """What has been backpropagated since the last check."""
 
-    losses: list[Tensor] = field(default_factory=list)
-    calls: list[Call] = field(default_factory=list)
-    surrogates: list[SurrogateLoss | None] = field(default_factory=list)
-    is_linear: bool = True
-    """Whether the gradients for the calls' outputs hold whatever those outputs are."""
-    error: Exception | None = None
-    """Raised on this rank while the others were out of reach."""
+    def __init__(self) -> None:
+        self.losses: list[Tensor] = []
+        self.calls: list[LoopCall] = []
+        self.surrogates: list[SurrogateLoss | None] = []
+        self.is_linear = True
+        """Whether the gradients for the calls' outputs hold whatever those outputs are."""
+        self.error: Exception | None = None
+        """Raised on this rank while the others were out of reach."""
 
 
-@dataclass
 class Redo:
     """What would make the present gradients again."""
 
-    runtime: Runtime
-    undo_effects: Undo
-    batches: list[MicroBatch] | None = field(default_factory=list)
-    """None if nothing can."""
-    is_whole: bool = True
-    """Whether they go back to the first backward."""
-    carried: gradients.Stash = field(default_factory=list)
-    """The gradients that were there before them."""
+    def __init__(
+        self, state: TrainingState, updater: Updater, isolation: Isolation, undo_effects: Undo
+    ) -> None:
+        self.state, self.isolation = state, isolation
+        self._updater, self._undo_effects = updater, undo_effects
+        self.batches: list[MicroBatch] | None = []
+        """None if nothing can."""
+        self.is_whole_step = True
+        """False if the step has earlier backwards, whose gradients are in `carried`."""
+        self.carried: gradients.Stash = []
+        """The gradients that were there before the batches."""
 
     def rewind(self) -> None:
-        self.runtime.state.discard_gradients()
-        self.undo_effects()
+        self.state.discard_gradients()
+        self._undo_effects()
 
-    def measured(self) -> list[gradients.HasGradient]:
-        state, outside = self.runtime.state, self.runtime.outside_optimizers()
-        return [*state.measured(), *(outside if outside and state.visible() else ())]
+    def measured(self) -> Sequence[gradients.HasGradient]:
+        measured, outside = self.state.measured(), self._updater.outside_optimizers()
+        return [*measured, *outside] if outside and self.state.visible() else measured
 
     def on_all_ranks(self) -> Replay | None:
-        counts = set(self.runtime.ranks.gather(len(self.batches or ())))
+        counts = set(self.state.ranks.gather(len(self.batches or ())))
         if not self.batches or len(counts) > 1:
             self.batches = None
             return None
         return self.of(self.batches)
 
     def of(self, batches: Sequence[MicroBatch]) -> Replay:
-        replay = self.runtime.replay(batches, self.rewind, self.measured)
-        return replace(replay, carried=self.carried)
+        ranks = self.state.ranks
+        return Replay(self.isolation, ranks, batches, self.rewind, self.measured, self.carried)
+
+    def of_surrogate(self, surrogate: SurrogateLoss, calls: Iterable[LoopCall]) -> Replay:
+        """Return a replay of some calls, which also measures the gradients of their inputs."""
+        return Replay(
+            self.isolation,
+            self.state.ranks,
+            [surrogate.micro_batch(call) for call in calls],
+            chain_undo(self.rewind, surrogate.leaves.clear),
+            lambda: [*self.state.measured(), *surrogate.leaves],
+        )

@@ -1,132 +1,209 @@
-"""Intercept the outermost calls of modules, where the user's own code does the calling."""
+"""A run's use of the `CallChecker`: when a call is checked, and what a fault means for the step."""
 
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from itertools import compress, repeat
-from operator import is_not
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from precision_plugin.base.torch_internals import CALL_SLOT, Interceptor, intercept_late_wrappers
-from precision_plugin.diagnosis.sites import in_backward
-from precision_plugin.drivers.user_loop.call import Call
-from precision_plugin.drivers.user_loop.call_healer import CallHealer
-from precision_plugin.numerics.wrappers import in_mixed_precision
-from precision_plugin.replay import undo
-from precision_plugin.training.run import Runtime
+from precision_plugin.base import nested, parallel
+from precision_plugin.base.ranks import ALONE
+from precision_plugin.base.torch_internals import next_node_number
+from precision_plugin.calls.call import Call, Checked, named_arguments, signature_of
+from precision_plugin.calls.checker import CallChecker
+from precision_plugin.healing.failsafe import Means
+from precision_plugin.numerics.finite import is_finite
+from precision_plugin.policy.precision import Precision
+from precision_plugin.replay.inputs import Inputs
+from precision_plugin.replay.outcome import Outcome
+from precision_plugin.replay.replay import InputsChanged, Replay
+from precision_plugin.replay.save_point import Isolation
+from precision_plugin.replay.undo import Undo, nothing, unless_drawn_from
+from precision_plugin.reporting import messages
+from precision_plugin.reporting.incidents import logger
+from precision_plugin.rollback.dropped_step import DroppedStep
+from precision_plugin.training.audits import AuditTimes
+from precision_plugin.training.counters import Counters
+from precision_plugin.training.promotions import PromotionLog
+from precision_plugin.training.step import Ledger
+from precision_plugin.training.step_healer import Verdict
+from precision_plugin.training.triage import UNDIAGNOSED, Triage
 
 
-class _Slot(Interceptor):
-    """Hands a module's call to the watcher."""
+@dataclass(eq=False, kw_only=True)
+class LoopCall(Call):
+    """A call by the user's own code, which a backward may follow."""
 
-    __slots__ = ("call", "module")
-
-    def __init__(self, call: Callable[..., Any], module: nn.Module) -> None:
-        self.call, self.module = call, module
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return self.module._call_impl(*args, **kwargs)
-        return self.call(self.module, *args, **kwargs)
-
-    def outside(self, wrapper: nn.Module) -> Callable[..., Any]:
-        return _Slot(self.call, wrapper)
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    first_node: int
+    """Autograd nodes with this sequence number or a later one were made by the call."""
+    ddp: nn.Module | None
+    """The wrapper that made the call. Gradients are averaged only if a replay goes through it."""
+    drop: DroppedStep | None = None
+    """Why the output is not finite, if it could not be healed."""
+    undo_rng: Undo = nothing
+    """After a `drop`, gives back the random numbers that the call drew."""
 
 
-class _Slots:
-    """Those of some modules. The loops run in C, since there may be thousands in each step."""
+class _Trust(Enum):
+    """What a module's calls have shown so far. Its first is always checked, to see if it masks."""
 
-    def __init__(self, slots: dict[nn.Module, _Slot], displaced: dict[nn.Module, Any]) -> None:
-        """`displaced` has what was in each slot before ours, if anything was."""
-        self.by_module, self._displaced = slots, displaced
-        self._slots, self._dicts = list(slots.values()), list(map(vars, slots))
+    CHECKED = auto()
+    EXCUSED = auto()
+    """Its output has been NaN in fp32 too, and did no harm: the loss masked it, or it was a loss
+    with sound gradients. From then on the step judges its calls."""
 
-    def attach(self) -> None:
-        found = map(dict.setdefault, self._dicts, repeat(CALL_SLOT), self._slots)
-        for slot in compress(self._slots, map(is_not, found, self._slots)):
-            own = vars(slot.module)
-            self._displaced[slot.module], own[CALL_SLOT] = own[CALL_SLOT], slot
 
-    def detach(self) -> None:
-        deque(map(dict.pop, self._dicts, repeat(CALL_SLOT), repeat(None)), maxlen=0)
-        for module in [each for each in self._displaced if each in self.by_module]:
-            vars(module)[CALL_SLOT] = self._displaced.pop(module)
+@dataclass(eq=False)
+class LoopCalls:
+    """Makes each outermost call, and remembers what it has learned of each module."""
 
-    def among(self, modules: Iterable[nn.Module]) -> "_Slots":
-        return _Slots(
-            {m: self.by_module[m] for m in modules if m in self.by_module}, self._displaced
+    checker: CallChecker
+    autocast: Callable[[], AbstractContextManager[None]]
+    precision: Precision
+    isolation: Isolation
+    counters: Counters
+    audit_times: AuditTimes
+    triage: Triage
+    promotions: PromotionLog
+    ledger: Ledger
+    _trust: dict[nn.Module, _Trust] = field(default_factory=dict)
+    _warned: set[tuple[nn.Module, str]] = field(default_factory=set)
+    _dtypes_elsewhere: dict[nn.Module, list[torch.dtype]] = field(default_factory=dict)
+    """What a module returns on the other ranks, until they have this rank's promotions."""
+
+    def make(
+        self, module: nn.Module, args: Any, kwargs: dict[str, Any], statistics: Undo | None = None
+    ) -> tuple[LoopCall, Any]:
+        """Return the call and its output. `statistics` is as for `CallChecker.run`."""
+        inputs, trains = Inputs(named_arguments(args, kwargs)), torch.is_grad_enabled()
+        call = LoopCall(
+            module,
+            partial(self._forward, module, args, kwargs),
+            inputs,
+            self.checker.kind_of(module, None if trains else signature_of(inputs)),
+            args=args,
+            kwargs=kwargs,
+            first_node=next_node_number(),
+            ddp=parallel.ddp_around(module),
+        )
+        is_audited = self.audit_times.is_due(call.kind.schedule)
+        call.is_checked = self._needs_a_check(call, is_audited)
+        try:
+            audit_at = self.counters.step if is_audited else None
+            checked = self.checker.run(call, self._heal, audit_at, statistics=statistics)
+            if checked.fault is not None:
+                self._note_unhealed(call, checked.fault, checked.outcome)
+        except BaseException as error:
+            self.ledger.clean_up_after(error, call.restore_statistics)
+            raise
+        if checked.first_dtypes and call.ranks.size < self.triage.state.ranks.size:
+            self._dtypes_elsewhere.setdefault(module, checked.first_dtypes)
+        if self._dtypes_elsewhere:
+            self._cast_as_on_other_ranks(call, checked)
+        return call, checked.output
+
+    def excuse(self, calls: list[LoopCall]) -> None:
+        """What these calls returned has done no harm."""
+        for call in calls:
+            if call.drop is not None and call.drop.in_fp32_too:
+                self._trust[call.module], call.drop = _Trust.EXCUSED, None
+
+    def heal_late(self, calls: list[LoopCall]) -> DroppedStep | None:
+        """Repeat unchecked calls, and heal the first that fails. Its step is lost in any case."""
+        drop = None
+        for call in calls:
+            if not call.is_checked and (drop is None or call.ranks.size > 1):
+                found = self._repeat(call)  # the other ranks need this one, whatever was found
+                drop = drop or found
+        if drop is not None:
+            calls[0].restore()
+        return drop
+
+    def _forward(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self.precision.is_in_autocast():
+            return module(*args, **kwargs)
+        with self.autocast():  # any that is open may date from before a promotion
+            return module(*args, **kwargs)
+
+    def _needs_a_check(self, call: LoopCall, is_audited: bool) -> bool:
+        """No step follows a call that needs no gradient, so that cannot be left for the step."""
+        trust, trains = self._trust.get(call.module), torch.is_grad_enabled()
+        if trust is None:
+            self._trust[call.module] = _Trust.CHECKED
+            return True
+        if trust is _Trust.EXCUSED:  # in an evaluation, only if the input has gaps to hand on
+            return not trains and _inputs_are_finite(call)
+        return self.counters.checks_each_call or is_audited or not trains
+
+    def _heal(
+        self, replay: Replay, failed: Outcome, ending: str = ", and the call was redone"
+    ) -> Verdict:
+        good = self.ledger.rollback.snapshots.good
+        weights_have_changed = good is not None and good.step < self.counters.step
+        provisional = weights_have_changed and torch.is_grad_enabled()
+        return self.triage.judge(
+            replay, failed, backward=False, provisional=provisional, sequel=lambda _: ending
         )
 
+    def _note_unhealed(self, call: LoopCall, drop: DroppedStep, failed: Outcome) -> None:
+        # If the step turns out sound, what the call wrote must stand. If not, the step undoes it.
+        # In an evaluation it stands if nothing was wrong with the input or with half precision.
+        is_own_doing = drop.in_fp32_too and _inputs_are_finite(call)
+        stands = failed.error is None and (torch.is_grad_enabled() or is_own_doing)
+        if not stands or not all(map(is_finite, call.module.buffers())):
+            call.restore()
+        call.drop = drop
+        call.undo_rng = unless_drawn_from(call.restore_rng, self.precision.tree.devices)
+        if failed.error is not None or not torch.is_grad_enabled():
+            self._warn(call.module, drop)
+        if failed.error is not None:
+            raise failed.error  # there is no output to return
 
-class CallWatcher:
-    """Watches the outermost calls of modules, for the length of `watching()` only."""
-
-    def __init__(self, runtime: Runtime, on_call: Callable[[Call, Any], Any] | None = None) -> None:
-        """`on_call` is given each call with its output, and returns the output."""
-        self.runtime = runtime
-        self.active = False
-        self.is_paused = False
-        self._on_call = on_call
-        self._displaced: dict[nn.Module, Any] = {}
-        self._all = _Slots({}, self._displaced)
-        self._below: dict[nn.Module, _Slots] = {}
-        self._listed_for: object = None
-        self.healer = CallHealer(runtime)
-
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        outermost = not self.active
-        with self.runtime.autocast():
+    def _repeat(self, call: LoopCall) -> DroppedStep | None:
+        def again() -> Verdict:
+            replay, _ = call.checked_replay(self.isolation, self.checker.check_of(call))
             try:
-                if outermost:
-                    self.active = True
-                    self.runtime.patches.share(intercept_late_wrappers)
-                    self._list_slots()
-                    self._all.attach()
-                yield
-            finally:
-                if outermost:
-                    self.active = False
-                    self._all.detach()
+                outcome = replay.attempt(None)
+            except InputsChanged:
+                return DroppedStep("skip", messages.INPUTS_CHANGED)
+            if outcome.error is not None:
+                raise outcome.error  # the first run did not
+            return outcome
 
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        """Let calls through."""
-        was_paused, self.is_paused = self.is_paused, True
-        try:
-            yield
-        finally:
-            self.is_paused = was_paused
+        found = self.triage.failsafe.attempt(Means.REPLAY, again, call.ranks) or UNDIAGNOSED
+        if isinstance(found, DroppedStep):
+            return found
+        if found.ok:
+            return None
+        fault = self.checker.heal_for_later(call, found, partial(self._heal, ending=""))
+        return fault or DroppedStep("skip", messages.PROMOTED_TOO_LATE)
 
-    def _list_slots(self) -> None:
-        """Any module may be the outermost call: `generate` calls the encoder, for one."""
-        tree, watch_roots = self.runtime.tree, self.runtime.host.roots_are_replayable
-        if self._listed_for != (tree.wrappers, watch_roots):  # a refresh makes new wrappers
-            found = dict.fromkeys(m for root in tree.tops.values() for m in tree.subtree(root))
-            # Inside DDP's wrapper a call is one rank's own business, and can be replayed alone.
-            unwatched = [*tree.wrappers.ddp, *(() if watch_roots else tree.roots.values())]
-            watched = (m for m in found if m not in unwatched and not undo.is_metric(m))
-            self._all = _Slots({each: _Slot(self.call, each) for each in watched}, self._displaced)
-            self._below, self._listed_for = {}, (tree.wrappers, watch_roots)
+    def _cast_as_on_other_ranks(self, call: LoopCall, checked: Checked[DroppedStep]) -> None:
+        """The user may hand the output to a collective, which needs one dtype on all ranks."""
+        if not self.promotions.has_unshared:
+            self._dtypes_elsewhere.clear()
+        dtypes, own = self._dtypes_elsewhere.get(call.module), checked.dtypes()
+        if dtypes is None or own == dtypes or len(own) != len(dtypes):
+            return
+        remaining = iter(dtypes)
+        checked.output = nested.map_tensors(lambda each: each.to(next(remaining)), checked.output)
+        if call.drop is None and not self.checker.check_of(call).measure(ALONE, checked.output).ok:
+            call.drop = DroppedStep("skip", messages.UNFIT_FOR_OTHER_RANKS)
+            if not torch.is_grad_enabled():
+                self._warn(call.module, call.drop)
 
-    def call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        """Call a module, which need not be in the tree, and heal the call if it fails."""
-        if self.is_paused:
-            return (self._displaced.get(module) or module._call_impl)(*args, **kwargs)
-        if module not in self._below:
-            self._below[module] = self._all.among(self.runtime.tree.subtree(module))
-        # Within the call, its modules are as the user built them, and so cost nothing.
-        below = self._below[module] if self.active else self._all.among(())
-        below.detach()
-        self.is_paused = True
-        try:
-            if in_backward() or not in_mixed_precision(self.runtime.tree.device.type):
-                return module(*args, **kwargs)
-            call, output = self.healer.run(module, args, kwargs)
-            return output if self._on_call is None else self._on_call(call, output)
-        finally:
-            self.is_paused = False
-            below.attach()
+    def _warn(self, module: nn.Module, drop: DroppedStep) -> None:
+        """In training the skip says why. Where no step will, say it here, once."""
+        if (module, drop.cause) not in self._warned:
+            self._warned.add((module, drop.cause))
+            logger.warning("A model call could not be healed: %s", drop.cause, extra={"own": True})
+
+
+def _inputs_are_finite(call: Call) -> bool:
+    return all(is_finite(tensor) for _, tensor in call.inputs.fields)

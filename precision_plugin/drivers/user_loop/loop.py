@@ -1,29 +1,36 @@
 """A loop that the user owns: their forward under our autocast, our backward, our step.
 
-By default gradients are checked and unscaled inside each `backward`, so whatever the user does with
-them afterwards, such as clipping, sees true values.
+    a model call   is checked, and healed before its output is returned     `calls.py`
+    a backward     is checked, and leaves unscaled gradients                `window.py`
+    the step       is applied if they were sound
+
+So whatever the user does with the gradients, such as clipping, sees true values. The code between
+the calls is theirs, and is never run again.
 """
 
 import math
 import weakref
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from precision_plugin.drivers.step_result import StepResult
-from precision_plugin.drivers.user_loop.backward_faults import BackwardFaultTracker
-from precision_plugin.drivers.user_loop.call import Call
-from precision_plugin.drivers.user_loop.calls import CallWatcher
-from precision_plugin.drivers.user_loop.loss_graph import LossGraph, tag, with_graph
+from precision_plugin.base.patches import NO_CONTEXT
+from precision_plugin.base.torch_internals import in_backward
+from precision_plugin.calls.checker import CallChecker
+from precision_plugin.drivers.user_loop.backward_faults import BackwardFaults
+from precision_plugin.drivers.user_loop.calls import LoopCall, LoopCalls
+from precision_plugin.drivers.user_loop.loss_graph import LossGraph, tagged
+from precision_plugin.drivers.user_loop.watcher import CallWatcher
 from precision_plugin.drivers.user_loop.window import Position, Window
 from precision_plugin.errors import PrecisionError
 from precision_plugin.numerics import gradients
-from precision_plugin.training.closure_update import ClosureUpdate
-from precision_plugin.training.run import Runtime
+from precision_plugin.replay.undo import Undo
+from precision_plugin.training.run import Run
+from precision_plugin.training.step import StepResult
 
 T = TypeVar("T")
 
@@ -31,22 +38,36 @@ T = TypeVar("T")
 class UserLoop:
     """Drives steps from the user's own calls of the model, `backward` and `step`."""
 
-    def __init__(self, runtime: Runtime) -> None:
-        self.switch_to(runtime)
+    def __init__(self, run: Run) -> None:
+        self.switch_to(run)
 
-    def switch_to(self, runtime: Runtime) -> None:
+    def switch_to(self, run: Run) -> None:
         """Drive another run from now on. The user's `Guard` holds this loop, and follows."""
-        self.runtime = runtime
-        self.watcher = CallWatcher(runtime, self._note_call)
+        self.run = run
+        checker = CallChecker(
+            run.precision, run.isolation, run.auditor, run.failsafe, run.ranks, audits_backward=True
+        )
+        self._calls = LoopCalls(
+            checker,
+            run.autocast,
+            run.precision,
+            run.isolation,
+            run.counters,
+            run.audit_times,
+            run.triage,
+            run.promotions,
+            run.ledger,
+        )
+        self._backward_faults = BackwardFaults(run.counters, run.triage)
+        self.watcher = CallWatcher(run.tree, run.patches, self._make_call)
         self.last_result: StepResult | None = None
         """That of the latest step, until the next backward."""
         self.healed_late = False
         """Whether the losses that the user was given in that step were not the ones trained on."""
         self._key = f"precision_plugin.{id(self)}"
         self._window: Window | None = None
-        self._pending: weakref.WeakSet[Call] = weakref.WeakSet()
+        self._pending: weakref.WeakSet[LoopCall] = weakref.WeakSet()
         """Calls whose graph is waiting for a backward."""
-        self._backward_faults = BackwardFaultTracker(runtime)
 
     @property
     def in_progress(self) -> bool:
@@ -57,31 +78,49 @@ class UserLoop:
         """Whether the checks so far have found that the coming step will not be applied."""
         return self._window is not None and self._window.drop is not None
 
-    @contextmanager
-    def autocast(self) -> Iterator[None]:
-        if torch.is_grad_enabled():
-            # An earlier window with nothing in it was an evaluation that did not use no_grad.
-            idle = not (self.in_progress or self._pending or self.watcher.active)
-            if self._window is None or idle:
-                self._window = self._new_window()
-        with self.runtime.on_error(), self.watcher.watching():
-            yield
+    def autocast(self, may_train: bool = True) -> AbstractContextManager[None]:
+        """Return the context for the user's forward, in which each model call is checked."""
+        return _Watching(self, may_train)
+
+    def call(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Check one call that has been taken elsewhere. `module` need not be in the tree."""
+        if self.watcher.is_paused or in_backward():
+            with self.run.autocast():
+                return self.watcher.within(module, lambda: module(*args, **kwargs))
+        self.run.refresh_if_moved()
+        window = self.open_step()
+        # If the step began only now, the statistics that it has saved serve the call too.
+        is_whole = window is not None and self.run.isolation.is_whole_model(module)
+        statistics = window.undo_effects if window is not None and is_whole else None
+        return self.watcher.within(module, self._make_call, module, args, kwargs, statistics)
+
+    def open_step(self) -> Window | None:
+        """A forward is about to begin. Return its step, if that begins with it."""
+        if not torch.is_grad_enabled():
+            return None
+        # An earlier window with nothing in it was an evaluation that did not use no_grad.
+        if self._window is not None and (
+            self._window.backwards or self._pending or self.watcher.is_watching
+        ):
+            return None
+        self._window = Window(self.run, self._calls, self._backward_faults)
+        return self._window
 
     def backward(
         self, loss: Tensor, *args: Any, position: Position = Position.UNKNOWN, **kwargs: Any
     ) -> None:
-        window = self._window = self._window or self._new_window()
+        if self._window is None:
+            self._window = Window(self.run, self._calls, self._backward_faults)
         self.last_result = None
-        graph = LossGraph.of(loss, self._key)
+        graph = LossGraph(loss, self._key)
+        # A call is healed eagerly, so a checkpoint must not recompute it compiled.
+        stance = torch.compiler.set_stance("force_eager") if graph.healed else NO_CONTEXT
         try:
-            with (
-                self.runtime.on_error(self._abandon),
-                self.watcher.paused(),
-                self.runtime.precision.outside_autocast(),
-                # A call is healed eagerly, so a checkpoint must not recompute it compiled.
-                torch.compiler.set_stance("force_eager") if graph.healed else nullcontext(),
-            ):
-                window.backward(loss, graph, position, args, kwargs)
+            with self.run.precision.outside_autocast(), stance:
+                self.watcher.unwatched(self._window.backward, loss, graph, position, args, kwargs)
+        except BaseException as error:
+            self.run.ledger.clean_up_after(error, self._abandon)
+            raise
         finally:
             if not kwargs.get("retain_graph"):
                 graph.release()
@@ -90,24 +129,30 @@ class UserLoop:
         """Make the check that backwards have put off. Returns False if there was none."""
         if self._window is None or not self._window.awaits_check:
             return False
-        with self.runtime.on_error(self._abandon), self.watcher.paused(), torch.enable_grad():
-            self._window.check()
+        try:
+            with torch.enable_grad():
+                self.watcher.unwatched(self._window.check)
+        except BaseException as error:
+            self.run.ledger.clean_up_after(error, self._abandon)
+            raise
         return True
 
     def step(
         self, apply: Callable[[], object], max_norm: float | None = None, optimizer: Hashable = None
     ) -> StepResult:
         """Call `apply` if the gradients are sound. Several optimizers may share one backward."""
-        runtime, window = self.runtime, self._window
+        run, window = self.run, self._window
         if window is None or not window.backwards:
             if self.last_result is None:
                 raise PrecisionError("There is nothing to step: call backward(loss) first.")
             return self._step_another(apply, optimizer, self.last_result)
         is_fresh, self._window = self.check(), None
-        with runtime.on_error(runtime.state.discard_gradients):
+        try:
             norm, factor = window.measure(max_norm, is_fresh, optimizer)
-            with self.watcher.paused():
-                window.commit(apply, factor, optimizer)
+            self.watcher.unwatched(run.ledger.commit, window, apply, factor, optimizer)
+        except BaseException as error:
+            run.ledger.clean_up_after(error, run.state.discard_gradients)
+            raise
         return self._conclude(window, norm)
 
     def step_with_closure(
@@ -120,10 +165,10 @@ class UserLoop:
 
         The first loss, from before the call or from the closure, is the one that counts.
         """
-        runtime = self.runtime
-        runtime.overflows.steps_take_closures = True
-        runtime.begin_step()  # a snapshot or a rollback must not happen inside the update
-        update, checked = ClosureUpdate(runtime), []
+        run = self.run
+        run.overflows.steps_take_closures = True
+        run.begin_step()  # a snapshot or a rollback must not happen inside the update
+        update, checked = run.updater.with_closure(), []
 
         def check() -> None:
             is_fresh = self.check()
@@ -132,8 +177,7 @@ class UserLoop:
                 return
             checked.append((window, window.measure(None, is_fresh)[0]))
             if len(checked) == 1:
-                with self.watcher.paused():
-                    window.check_divergence(optimizer)
+                self.watcher.unwatched(run.ledger.check_divergence, window, optimizer)
             if window.drop is not None:
                 update.abandon(window.drop)
             update.proceed()
@@ -147,23 +191,26 @@ class UserLoop:
             check()
             return loss
 
-        with runtime.on_error(runtime.state.discard_gradients):
+        try:
             update.run(begin)
+        except BaseException as error:
+            run.ledger.clean_up_after(error, run.state.discard_gradients)
+            raise
         if not checked:
             raise PrecisionError("There is nothing to step: call backward(loss) in the closure.")
         window, norm = checked[0]
         window.drop = update.drop
-        window.end(optimizer)
+        run.ledger.end(window, optimizer)
         return self._conclude(window, norm)
 
     def clip(self, original: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         """Call a framework's own clipping. What was finite before it needs no check after it."""
         self.check()
-        window, weights = self._window, self.runtime.unscaled_weights()
-        sound = window is not None and window.known_finite(weights)
+        window, weights = self._window, self.run.updater.unscaled_weights()
+        was_finite = window is not None and window.known_finite(weights)
         result = original(*args, **kwargs)
-        if window is not None and sound:
-            window.sound = gradients.fingerprint(weights)
+        if window is not None and was_finite:
+            window.when_finite = gradients.fingerprint(weights)
         return result
 
     def reset(self) -> None:
@@ -174,38 +221,63 @@ class UserLoop:
         self, apply: Callable[[], object], optimizer: Hashable, first: StepResult
     ) -> StepResult:
         """Step a second optimizer with the gradients of the same backward."""
-        runtime, overflows = self.runtime, self.runtime.overflows
+        run, overflows = self.run, self.run.overflows
         if overflows.spoils(optimizer):
             overflows.drop_step(optimizer)
             return replace(first, applied=False, grad_norm=math.nan)
         if not first.applied:
-            if runtime.run.last_was_undone or optimizer is None:
+            if run.counters.last_was_undone or optimizer is None:
                 return first
             if not math.isfinite(norm := overflows.norm_of(optimizer)):
                 return first
             first = replace(first, applied=True, grad_norm=norm)
-        runtime.update(apply)
-        runtime.run.update_scale(overflowed=False)
+        run.updater.update(apply)
+        run.counters.update_scale(overflowed=False)
         return first
-
-    def _new_window(self) -> Window:
-        return Window(self.runtime, self.watcher.healer, self._backward_faults)
 
     def _conclude(self, window: Window, norm: float) -> StepResult:
         applied, self.healed_late = window.drop is None, window.healed_late
         self.last_result = StepResult(applied, window.loss, norm if applied else math.nan)
         return self.last_result
 
-    def _note_call(self, call: Call, output: Any) -> Any:
-        if not torch.is_grad_enabled():
-            return output
-        if tag(call, output := with_graph(output), self._key):
-            self._pending.add(call)
+    def _make_call(
+        self, module: nn.Module, args: Any, kwargs: dict[str, Any], statistics: Undo | None = None
+    ) -> Any:
+        call, output = self._calls.make(module, args, kwargs, statistics)
+        if torch.is_grad_enabled():
+            output, is_tagged = tagged(call, output, self._key)
+            if is_tagged:
+                self._pending.add(call)
         return output
 
     def _abandon(self) -> None:
-        self.runtime.state.discard_gradients()
-        self.runtime.overflows.forget()
+        self.run.state.discard_gradients()
+        self.run.overflows.forget()
         if self._window is not None:
             self._window.undo_effects()
         self._window = None
+
+
+class _Watching:
+    """Our autocast, with the watcher's slots in the modules."""
+
+    __slots__ = ("_autocast", "_is_outermost", "_loop", "_may_train")
+
+    def __init__(self, loop: UserLoop, may_train: bool) -> None:
+        self._loop, self._may_train = loop, may_train
+
+    def __enter__(self) -> None:
+        loop, run = self._loop, self._loop.run
+        if self._may_train and not loop.watcher.is_paused:
+            loop.open_step()
+        self._autocast, self._is_outermost = run.autocast(), not loop.watcher.is_watching
+        self._autocast.__enter__()
+        if self._is_outermost:
+            loop.watcher.start(run.host.roots_are_replayable)
+
+    def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
+        if self._is_outermost:
+            self._loop.watcher.stop()
+        self._autocast.__exit__(kind, error, trace)
+        if error is not None:
+            self._loop.run.ledger.clean_up_after(error)

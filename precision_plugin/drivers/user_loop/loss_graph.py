@@ -1,14 +1,15 @@
 """Connect a loss that the user computed to the model calls that it came from."""
 
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from precision_plugin.base import nested
-from precision_plugin.drivers.user_loop.call import Call
+from precision_plugin.base.torch_internals import runs_only_torchs_code
+from precision_plugin.drivers.user_loop.calls import LoopCall
 
 _LINEAR = ("Add", "Sub", "Neg", "Sum", "Mean", "ToCopy", "View", "Stack", "Squeeze", "Clone")
 
@@ -16,7 +17,7 @@ _LINEAR = ("Add", "Sub", "Neg", "Sum", "Mean", "ToCopy", "View", "Stack", "Squee
 class Output(NamedTuple):
     """One tensor that a model call returned."""
 
-    call: Call
+    call: LoopCall
     position: int
     is_scalar: bool
     is_half: bool
@@ -31,70 +32,71 @@ class Gradients(NamedTuple):
     weights: list[Tensor]
 
 
-def tag(call: Call, output: Any, key: str) -> bool:
+def tagged(call: LoopCall, output: Any, key: str) -> tuple[Any, bool]:
     """Note the call on its outputs' autograd nodes, so that it lives as long as its graph.
 
-    Each guard has its own `key`. To one guard, another's model is just the user's code.
+    Return the output, and whether it has any such node. Each guard has its own `key`: to one guard,
+    another's model is just the user's code.
     """
-    tagged = False
-    for position, tensor in enumerate(nested.tensors(output)):
+    tensors = [output] if isinstance(output, Tensor) else list(nested.tensors(output))
+    if any(map(_is_a_leaf_loss, tensors)):  # it needs a node to be tagged
+        output = nested.map_tensors(lambda t: t.view_as(t) if _is_a_leaf_loss(t) else t, output)
+        tensors = list(nested.tensors(output))
+    has_graph = False
+    for position, tensor in enumerate(tensors):
         node: Any = tensor.grad_fn
         if node is not None and node._sequence_nr() >= call.first_node:
             outputs = node.metadata.setdefault(key, {})
             outputs[tensor.output_nr] = Output(
                 call, position, tensor.numel() == 1, tensor.element_size() < 4, tensor.device
             )
-            tagged = True
-    return tagged
+            has_graph = True
+    return output, has_graph
 
 
-@dataclass
+def _is_a_leaf_loss(tensor: Tensor) -> bool:
+    """With gradient caching the loss is a new leaf, whose hook runs the model's real backward."""
+    is_new_leaf = tensor.is_leaf and tensor.requires_grad and type(tensor) is Tensor
+    return is_new_leaf and tensor.numel() == 1 and bool(tensor._backward_hooks)
+
+
 class LossGraph:
     """The ends of the user's part of a graph: model outputs, and weights that it uses itself."""
 
-    key: str
-    outputs: dict[GradientEdge, Output] = field(default_factory=dict)
-    weights: list[Tensor] = field(default_factory=list)
-    nodes: set[Any] = field(default_factory=set)
-    """The autograd nodes in between."""
-    chained: bool = False
-    """Whether a call's input needs a gradient too."""
+    def __init__(self, loss: Tensor, key: str) -> None:
+        self.key = key
+        self.outputs: dict[GradientEdge, Output] = {}
+        self.weights: list[Tensor] = []
+        self.nodes: set[Any] = set()
+        """The autograd nodes in between."""
+        self.chained = False
+        """Whether a call's input needs a gradient too."""
+        self._walk_from(loss)
+        outputs = self.outputs.values()
+        self.calls = sorted({each.call for each in outputs}, key=attrgetter("first_node"))
+        self.healed = any(call.healed for call in self.calls)
+        is_one_each = 0 < len(outputs) == len(self.calls) and not (self.weights or self.chained)
+        self.complete = is_one_each and all(each.is_scalar for each in outputs)
+        """Whether each call returned its own loss, so that a replay gives the whole gradient."""
 
-    @classmethod
-    def of(cls, loss: Tensor, key: str) -> Self:
-        graph, seen = cls(key), set()
+    def _walk_from(self, loss: Tensor) -> None:
         pending: list[tuple[Any, int]] = [(loss.grad_fn, loss.output_nr)]
+        seen = set()
         while pending:
             node, number = edge = pending.pop()
             if node is None or edge in seen:
                 continue
             seen.add(edge)
-            if (output := node.metadata.get(key, {}).get(number)) is not None:
-                graph.outputs[GradientEdge(node, number)] = output
+            if (output := node.metadata.get(self.key, {}).get(number)) is not None:
+                self.outputs[GradientEdge(node, number)] = output
                 inputs = [t for _, t in output.call.inputs.fields if t.requires_grad]
                 pending += [get_gradient_edge(tensor)[:2] for tensor in inputs]
-                graph.chained |= bool(inputs)
+                self.chained |= bool(inputs)
             elif hasattr(node, "variable"):
-                graph.weights.append(node.variable)
+                self.weights.append(node.variable)
             else:
-                graph.nodes.add(node)
+                self.nodes.add(node)
                 pending += node.next_functions
-        return graph
-
-    @property
-    def calls(self) -> list[Call]:
-        return sorted({each.call for each in self.outputs.values()}, key=lambda c: c.first_node)
-
-    @property
-    def healed(self) -> bool:
-        return any(output.call.healed for output in self.outputs.values())
-
-    @property
-    def complete(self) -> bool:
-        """Whether each call returned its own loss, so that a replay gives the whole gradient."""
-        one_each = 0 < len(self.outputs) == len(self.calls)
-        scalars = all(output.is_scalar for output in self.outputs.values())
-        return one_each and scalars and not self.weights and not self.chained
 
     @property
     def is_linear(self) -> bool:
@@ -107,7 +109,7 @@ class LossGraph:
         Only torch's own derivatives are evaluated, directly, so no hook fires and nothing is freed.
         A hand-written backward may edit what it saved, and so must never run twice.
         """
-        if self.chained or not all(map(_is_torchs_own, self.nodes)):
+        if self.chained or not all(map(runs_only_torchs_code, self.nodes)):
             return None
         flowing = {(loss.grad_fn, loss.output_nr): torch.full_like(loss, scale)}
         for node in sorted(self.nodes, key=lambda node: -node._sequence_nr()):
@@ -138,27 +140,3 @@ def _is_linear(node: Any) -> bool:
         return op in _LINEAR
     constants = [parent is None for parent, _ in node.next_functions]
     return len(constants) == 1 or constants[1] or (op == "Mul" and constants[0])
-
-
-def _is_torchs_own(node: Any) -> bool:
-    """A saved tensor with an unpack hook, as under a checkpoint, would run the user's code too."""
-    if getattr(torch._C._functions, type(node).__name__, None) is not type(node):
-        return False
-    saved = (getattr(node, key) for key in dir(node) if key.startswith("_raw_saved_"))
-    return type(node).__name__ != "CopySlices" and all(
-        getattr(each, "unpack_hook", None) is None for each in saved
-    )
-
-
-def with_graph(output: Any) -> Any:
-    """Give an autograd node to a new leaf that a call returns, so that it can be tagged.
-
-    With gradient caching the loss is such a leaf, whose hook runs the model's real backward.
-    """
-
-    def linked(tensor: Tensor) -> Tensor:
-        is_new_leaf = tensor.requires_grad and tensor.is_leaf and type(tensor) is Tensor
-        is_a_loss = is_new_leaf and tensor.numel() == 1 and tensor._backward_hooks
-        return tensor.view_as(tensor) if is_a_loss else tensor
-
-    return nested.map_tensors(linked, output)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from precision_plugin.base import error_kinds, nested
 from precision_plugin.base.parallel import local
-from precision_plugin.drivers.user_loop.call import Call
+from precision_plugin.drivers.user_loop.calls import LoopCall
 from precision_plugin.drivers.user_loop.loss_graph import Gradients, LossGraph, Output
 from precision_plugin.numerics.finite import is_finite
 from precision_plugin.numerics.gradients import host_copy
@@ -66,7 +66,7 @@ class SurrogateLoss:
             for hook in hooks:
                 hook.remove()
 
-    def is_usable(self, call: Call | None = None) -> bool:
+    def is_usable(self, call: LoopCall | None = None) -> bool:
         """Whether the gradients for the outputs of this call, or of all, are finite."""
         calls = self.calls if call is None else [call]
         return all(_all_finite(self._best(each).outputs.values()) for each in calls)
@@ -81,7 +81,7 @@ class SurrogateLoss:
         """Whether the user's own part of the graph is known to fail, whatever the scale."""
         return bool(self._unscaled) and not any(map(_is_sound, self._unscaled))
 
-    def micro_batch(self, call: Call, for_real: bool = False) -> MicroBatch:
+    def micro_batch(self, call: LoopCall, for_real: bool = False) -> MicroBatch:
         """The gradients of one that is not `for_real` stay on their rank."""
         module = call.ddp if for_real and call.ddp is not None else call.module
         args, kwargs, gradients = call.args, call.kwargs, partial(self._gradients, call)
@@ -103,7 +103,7 @@ class SurrogateLoss:
         if (gradient := gradients[number]) is not None:
             self._scaled[output] = _kept(gradient)
 
-    def _gradients(self, call: Call) -> dict[int, Tensor]:
+    def _gradients(self, call: LoopCall) -> dict[int, Tensor]:
         """Return the unscaled gradients for a call's outputs, by position."""
         with torch._C._DisableTorchDispatch():  # a trace must not take this for the user's work
             best = self._best(call)
@@ -112,7 +112,7 @@ class SurrogateLoss:
                 for output, gradient in best.outputs.items()
             }
 
-    def _best(self, call: Call) -> Gradients:
+    def _best(self, call: LoopCall) -> Gradients:
         """Return those of the real backward if they are finite, or else those at a lower scale."""
         real = Gradients(self._scale, self._scaled, [])
         own = [gradient for output, gradient in self._scaled.items() if output.call is call]

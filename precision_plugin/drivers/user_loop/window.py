@@ -1,39 +1,43 @@
 """The backwards of one optimizer step in a loop that the user owns.
 
+[Note: checking backwards]
 A check reads the device, asks the other ranks, and triages what is not finite. By default each
 backward has one. These backwards leave it to a later one, or to the step:
 
 - any but the last, with `check="step"`
 - one whose gradients no user code can see
 - one that DDP does not average
+
+Gradients are scaled for each backward, and unscaled before the user's code can see them. That code
+may edit them, so they are fingerprinted: an edit is checked again at the step, and a replay, which
+could not make it again, starts from a copy.
 """
 
 import math
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 from enum import Enum, auto
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from precision_plugin.base import error_kinds
+from precision_plugin.base.patches import NO_CONTEXT
 from precision_plugin.base.ranks import ALONE
 from precision_plugin.drivers.user_loop.backward_audit import BackwardAudit
-from precision_plugin.drivers.user_loop.backward_faults import BackwardFaultTracker
+from precision_plugin.drivers.user_loop.backward_faults import BackwardFaults
 from precision_plugin.drivers.user_loop.backwards import Redo, Unchecked
-from precision_plugin.drivers.user_loop.call_healer import CallHealer
+from precision_plugin.drivers.user_loop.calls import LoopCalls
 from precision_plugin.drivers.user_loop.loss_graph import LossGraph
 from precision_plugin.drivers.user_loop.surrogate import SurrogateLoss
 from precision_plugin.drivers.user_loop.window_triage import WindowTriage, confirm_promotions
 from precision_plugin.numerics import gradients
-from precision_plugin.replay.replay import Outcome, run_checked, scaled
+from precision_plugin.replay.outcome import SOUND, Outcome, run_checked
+from precision_plugin.replay.replay import scaled
 from precision_plugin.reporting import messages
 from precision_plugin.rollback.dropped_step import DroppedStep
-from precision_plugin.training.auditor import Conclusion
-from precision_plugin.training.run import Runtime
-from precision_plugin.training.step import Attempt
-from precision_plugin.training.triage import without_replay
+from precision_plugin.training.run import Run
+from precision_plugin.training.step import Step
 
 
 class Position(Enum):
@@ -46,26 +50,38 @@ class Position(Enum):
     LAST = auto()
 
 
-class Window(Attempt):
+class _News(NamedTuple):
+    """What a check has heard from all the ranks, besides the loss and the norm."""
+
+    any_healed_a_call: bool = False
+    all_watched_a_backward: bool = False
+
+
+_NO_NEWS = _News()
+
+
+class Window(Step):
     """Checks and unscales the gradients of its backwards, and redoes the calls if it can."""
 
-    def __init__(self, runtime: Runtime, healer: CallHealer, faults: BackwardFaultTracker) -> None:
-        super().__init__(runtime)
-        self._healer, self._faults = healer, faults
-        self._audit = BackwardAudit(runtime.auditor)
-        self.undo_effects = runtime.isolation.capture_statistics()
+    def __init__(self, run: Run, calls: LoopCalls, faults: BackwardFaults) -> None:
+        run.begin_step()
+        super().__init__(run.counters.scale.value)
+        self._run, self._calls, self._faults = run, calls, faults
+        self.undo_effects = run.isolation.capture_statistics()
+        self._redo = Redo(run.state, run.updater, run.isolation, self.undo_effects)
+        self._plan = run.precision.regions.plan
         self.backwards = 0
         self.healed_late = False
         """Whether the user has been given a loss that is not the one which was trained on."""
         self._total = 0.0
         """The sum of the losses that have been checked."""
         self._unchecked = Unchecked()
-        self._is_scaled = self._any_healed = self._all_audited = False
-        self._plan = runtime.regions.plan
-        self._redo = Redo(runtime, self.undo_effects)
-        self._left: gradients.Fingerprint = []
+        self._audit: BackwardAudit | None = None
+        self._news = _NO_NEWS
+        self._gradients_are_scaled = False
+        self._as_left = gradients.NO_GRADIENTS
         """The fingerprint of the gradients as the last backward left them."""
-        self.sound = self._left
+        self.when_finite = gradients.NO_GRADIENTS
         """Their fingerprint when they were last known to be finite."""
 
     @property
@@ -73,35 +89,34 @@ class Window(Attempt):
         return bool(self._unchecked.losses)
 
     def known_finite(self, weights: Sequence[Tensor]) -> bool:
-        return self.norm < gradients.LARGEST_NORM and gradients.fingerprint(weights) == self.sound
+        is_measured = self.norm < gradients.LARGEST_NORM
+        return is_measured and gradients.fingerprint(weights) == self.when_finite
 
     def backward(
         self, loss: Tensor, graph: LossGraph, position: Position, args: Any, kwargs: Any
     ) -> None:
         """Add the gradients of `loss`, or set `drop`."""
-        runtime, self.backwards = self.runtime, self.backwards + 1
+        run, self.backwards = self._run, self.backwards + 1
         if self.is_lost:
-            self._total += gradients.read(runtime.ranks, [loss.detach().sum()])[0]
+            self._total += gradients.read(run.ranks, [loss.detach().sum()])[0]
             return
-        weights = runtime.unscaled_weights()
+        weights = run.updater.unscaled_weights()
         self._note_edits(weights)
-        if not self._is_scaled:
-            gradients.multiply(weights, runtime.run.scale.value)
-        self._is_scaled = True
-        is_alone = runtime.ranks.size > 1 and runtime.tree.wrappers.backward_stays_on_rank
-        raised = self._backpropagate(loss, graph, is_alone, args, kwargs)
-        is_lazy = not runtime.checks_each_call and position is not Position.LAST
-        can_wait = is_lazy or is_alone or position is Position.HIDDEN
-        must_check = raised is not None or self._faults.is_tracking or runtime.is_wary
-        if (must_check or not can_wait) and self._check(weights, raised, position):
+        if not self._gradients_are_scaled and self._as_left[0]:
+            gradients.multiply(weights, run.counters.scale.value)
+        self._gradients_are_scaled = True
+        stays_on_rank = run.ranks.size > 1 and run.tree.wrappers.backward_stays_on_rank
+        raised = self._backpropagate(loss, graph, stays_on_rank, args, kwargs)
+        is_due = raised is not None or self._is_due_for_a_check(position, stays_on_rank)
+        if is_due and self._check(weights, raised, position):
             return
-        if not (position is Position.HIDDEN or (is_lazy and position is Position.EARLY)):
+        if self._user_may_look(position):
             self._unscale(weights)
-        self._left = gradients.fingerprint(weights)
+        self._as_left = gradients.fingerprint(weights)
 
     def check(self) -> None:
         """Make the check that was put off. The gradients are then unscaled."""
-        self._note_edits(weights := self.runtime.unscaled_weights())
+        self._note_edits(weights := self._run.updater.unscaled_weights())
         self._check(weights, None, Position.LAST)
 
     def measure(
@@ -111,213 +126,209 @@ class Window(Attempt):
 
         `is_fresh` says that no code of the user's has run since the check.
         """
-        runtime, weights = self.runtime, self.runtime.state.visible()
-        self.loss, self.batches = self._total, self._redo.batches if self._redo.is_whole else None
-        if self.has_overflowed and not runtime.overflows.spoils(optimizer):
-            self.drop, self.norm = None, runtime.overflows.norm_of(optimizer)  # they were another's
+        run = self._run
+        self.loss = self._total
+        self.batches = self._redo.batches if self._redo.is_whole_step else None
+        if self.drop is None:
+            norm, is_stale = self._norm_at_step(max_norm, is_fresh)
+        elif self.has_overflowed and not run.overflows.spoils(optimizer):  # they were another's
+            self.drop, self.norm = None, run.overflows.norm_of(optimizer)
             norm, is_stale = self.norm, False
-        elif self.drop is not None:
-            return math.nan, 1.0
         else:
-            norm, is_stale = self._norm_at_step(weights, max_norm, is_fresh)
+            return math.nan, 1.0
         if not math.isfinite(norm):
             self.drop = DroppedStep("skip", messages.EDITED_GRADIENTS)
         if max_norm is None or self.drop is not None:
             return norm, 1.0
-        weights = runtime.state.in_model_order()
+        weights = run.state.in_model_order()
         return norm, gradients.unscale_and_clip_factor(weights, norm, max_norm, is_stale=is_stale)
 
-    def _norm_at_step(
-        self, weights: list[Tensor], max_norm: float | None, is_fresh: bool
-    ) -> tuple[float, bool]:
+    def _is_due_for_a_check(self, position: Position, stays_on_rank: bool) -> bool:
+        counters = self._run.counters
+        if counters.expects_a_fault or self._faults.is_expected:
+            return True
+        if stays_on_rank or position is Position.HIDDEN:
+            return False
+        return position is Position.LAST or counters.checks_each_call
+
+    def _user_may_look(self, position: Position) -> bool:
+        """With `check="step"` they have agreed not to, between the backwards of one step."""
+        if position is Position.EARLY:
+            return self._run.counters.checks_each_call
+        return position is not Position.HIDDEN
+
+    def _norm_at_step(self, max_norm: float | None, is_fresh: bool) -> tuple[float, bool]:
         """Also return whether an edit through `.data` may have changed it unseen."""
-        runtime, ranks = self.runtime, self.runtime.ranks
-        is_ours = not (weights and runtime.outside_optimizers())  # those are in our norm too
+        run, ranks, weights = self._run, self._run.ranks, self._run.state.visible()
+        is_ours = not (weights and run.updater.outside_optimizers())  # those are in our norm too
         if is_fresh and is_ours:
             return self.norm, False
-        known = is_ours and self.known_finite(runtime.unscaled_weights())
-        if known and ranks.size == 1:
+        is_known = is_ours and self.known_finite(weights)
+        if is_known and ranks.size == 1:
             return self.norm, True
-        unread = known and (max_norm is None or not weights)
-        own = self.norm if unread else gradients.read(ALONE, (), weights)[1]
+        needs_no_read = is_known and (max_norm is None or not weights)
+        own = self.norm if needs_no_read else gradients.read(ALONE, (), weights)[1]
         return math.sqrt(ranks.all_reduce_sum(own * own)[0] / ranks.size), False
 
     def _note_edits(self, weights: list[Tensor]) -> None:
         """A replay could not make edited gradients again, so keep a copy if they are sound."""
-        if gradients.fingerprint(weights) != self._left:
-            self._redo.is_whole = self.backwards == 1 and not self.awaits_check
+        if (found := gradients.fingerprint(weights)) != self._as_left:
+            self._redo.is_whole_step = self.backwards == 1 and not self.awaits_check
             self._redo.carried = [] if self.awaits_check else gradients.copy(weights)
             self._redo.batches = None if self.awaits_check else []
+            self._as_left = found
 
     def _unscale(self, weights: list[Tensor]) -> None:
-        if weights and self._is_scaled:
-            gradients.multiply(weights, 1 / self.runtime.run.scale.value)
-            self._is_scaled = False
+        if weights and self._gradients_are_scaled:
+            gradients.multiply(weights, 1 / self._run.counters.scale.value)
+            self._gradients_are_scaled = False
 
     def _backpropagate(
-        self, loss: Tensor, graph: LossGraph, is_alone: bool, args: Any, kwargs: Any
+        self, loss: Tensor, graph: LossGraph, stays_on_rank: bool, args: Any, kwargs: Any
     ) -> Outcome | None:
         """Return the outcome if there was an exception, and all the ranks know of it."""
-        runtime, unchecked, calls = self.runtime, self._unchecked, graph.calls
-        scale, is_audited = runtime.run.scale.value, any(call.audit for call in calls)
-        surrogate = self._surrogate(graph, is_audited) if _is_plain(loss, args, kwargs) else None
-        # DDP averages once for each backward, so calls that share one cannot be redone apart.
-        complete = graph.complete and (runtime.ranks.size == 1 or len(calls) == 1)
-        if surrogate is not None and complete and self._redo.batches is not None:
-            self._redo.batches += [surrogate.micro_batch(call, for_real=True) for call in calls]
-        else:
-            self._redo.batches = None
-        unchecked.losses.append(loss.detach().sum() if loss.ndim else loss.detach().clone())
-        unchecked.calls += calls
-        unchecked.surrogates.append(surrogate)
-        unchecked.is_linear &= graph.is_linear
-
-        may_need_less = runtime.run.scale.lowest < 1 and runtime.run.scale.is_suspect
+        run, scale = self._run, self._run.counters.scale
+        is_audited = any(call.audit for call in graph.calls)
+        is_plain = not args and kwargs.keys() <= {"retain_graph"} and loss.numel() == 1
+        is_worth_noting = graph.complete or is_audited or self._faults.wants_gradients
+        surrogate, noting, watching = None, NO_CONTEXT, NO_CONTEXT
+        if is_plain and graph.outputs and is_worth_noting:
+            surrogate = SurrogateLoss(graph, run.autocast, run.state.backpropagator(True))
+            noting = surrogate.noting(loss, scale.value, scale.lowest < 1 and scale.is_suspect)
+        if is_audited:
+            self._audit = self._audit or BackwardAudit(run.auditor, self._redo)
+            watching = self._audit.watching(graph.calls, surrogate, scale.value)
+        self._remember(loss, graph, surrogate)
 
         def work() -> Outcome:
-            with (
-                surrogate.noting(loss, scale, may_need_less) if surrogate else nullcontext(),
-                self._audit.watching(calls, surrogate, scale) if is_audited else nullcontext(),
-            ):
-                runtime.state.backpropagator(False)(scaled(loss, scale), *args, **kwargs)
-            return Outcome()
+            with noting, watching:
+                run.state.backpropagator(False)(scaled(loss, scale.value), *args, **kwargs)
+            return SOUND
 
         replayable = error_kinds.may_be_the_audits if is_audited else error_kinds.may_be_precision
-        outcome = run_checked(runtime.tree, ALONE if is_alone else runtime.ranks, work, replayable)
-        if is_alone:
-            unchecked.error = unchecked.error or outcome.error
-        return None if is_alone or outcome.error is None else outcome
+        outcome = run_checked(run.tree, ALONE if stays_on_rank else run.ranks, work, replayable)
+        if stays_on_rank:
+            self._unchecked.error = self._unchecked.error or outcome.error
+        return None if stays_on_rank or outcome.error is None else outcome
 
-    def _surrogate(self, graph: LossGraph, is_audited: bool) -> SurrogateLoss | None:
-        if not (graph.outputs and (graph.complete or is_audited or self._faults.wants_gradients)):
-            return None
-        return SurrogateLoss(graph, self.runtime.autocast, self.runtime.state.backpropagator(True))
+    def _remember(self, loss: Tensor, graph: LossGraph, surrogate: SurrogateLoss | None) -> None:
+        unchecked, redo, calls = self._unchecked, self._redo, graph.calls
+        # DDP averages once for each backward, so calls that share one cannot be redone apart.
+        is_complete = graph.complete and (self._run.ranks.size == 1 or len(calls) == 1)
+        if surrogate is not None and is_complete and redo.batches is not None:
+            redo.batches += [surrogate.micro_batch(call, for_real=True) for call in calls]
+            unchecked.is_linear &= graph.is_linear
+        else:
+            redo.batches = None
+        unchecked.losses.append(loss.detach().sum())  # a copy, since the user may edit theirs
+        unchecked.calls += calls
+        unchecked.surrogates.append(surrogate)
 
     def _check(self, weights: list[Tensor], raised: Outcome | None, position: Position) -> bool:
         """Returns False if the verdict must wait for a later backward."""
-        runtime = self.runtime
-        outcome = raised or self.run(
-            lambda: self._read(self._redo.measured()), error_kinds.may_be_the_audits
+        run = self._run
+        outcome = raised or run_checked(
+            run.tree, run.ranks, self._read, error_kinds.may_be_the_audits
         )
+        is_ok = outcome.ok
         # Only its gradients can judge a loss, and DeepSpeed and FSDP keep the early ones hidden.
-        may_be_hidden = position is not Position.LAST and not runtime.gradients_survive_replays
-        if may_be_hidden and outcome.gradients_ok and not outcome.ok:
+        is_in_doubt = not is_ok and outcome.gradients_ok and position is not Position.LAST
+        if is_in_doubt and not run.state.gradients_survive_replays:
             return False
         if outcome.error is not None:
             outcome = self._after_error(outcome)
         unchecked, self._unchecked = self._unchecked, Unchecked()
-        if self._all_audited and outcome.ok and not self._any_healed:
-            outcome = self._conclude_audit(weights, outcome)
-        else:
-            self._audit.postpone()
-        self._audit.watched = None
-        self.note(outcome)
+        if self._audit is not None:
+            outcome = self._end_audit(self._audit, weights, outcome)
+        self.note(outcome, run.counters.scale.value)
         earlier, self._total = self._total, self._total + outcome.loss
-        if not self.is_lost and self._any_healed:
-            self.drop = confirm_promotions(self._redo) or self.drop
-        with_gradients = [weight for weight in weights if weight.grad is not None]
-        if not self.is_lost:
-            self.drop = self._judge(unchecked, outcome, with_gradients)
-            if self.drop is None and self.healed_late and not outcome.ok:
-                self._total = self.loss if self._redo.is_whole else earlier + self.loss
-        if self.is_lost:
-            runtime.state.discard_gradients()
-            protected = set(runtime.state.visible())
-            gradients.fill_with_nan(weight for weight in with_gradients if weight in protected)
-            return True
-        self._unscale(weights)
-        self._left = gradients.fingerprint(weights)
-        if self.drop is None:
-            self.sound = self._left
-            runtime.overflows.forget()
+        if self._news.any_healed_a_call and not self.is_lost:
+            self.drop = confirm_promotions(self._redo, run.triage.step_healer) or self.drop
+        if outcome.ok and self.drop is None:
+            self._calls.excuse(unchecked.calls)  # the loss has masked whatever NaN they returned
         else:
-            runtime.overflows.note()
+            self._triage(unchecked, outcome, weights)
+            if self.drop is None and self.healed_late and not outcome.ok:
+                self._total = self.loss if self._redo.is_whole_step else earlier + self.loss
+            if self.is_lost:
+                return True
+        self._unscale(weights)
+        self._as_left = gradients.fingerprint(weights)
+        if self.drop is None:
+            self.when_finite = self._as_left
+            run.overflows.forget()
+        else:
+            run.overflows.note()
         return True
 
-    def _after_error(self, failed: Outcome) -> Outcome:
-        """A backward has raised, which may be our doing."""
-        runtime, error = self.runtime, failed.error
-        assert error is not None
-        failed.loss = self._read(()).loss
-        # A checkpoint cannot recompute a forward whose dtypes a later call has changed.
-        same_plan = runtime.ranks.all(runtime.regions.plan == self._plan)
-        if str(error).startswith("torch.utils.checkpoint: ") and not same_plan:
-            self.drop = DroppedStep("skip", messages.PROMOTED_TOO_LATE)
-            return failed
-        found = self._audit.after_error(failed, self._redo, self._unchecked, self.backwards == 1)
-        if isinstance(found, DroppedStep):
-            self.drop = found
-        return found if isinstance(found, Outcome) else failed
-
-    def _read(self, measured: Sequence[gradients.HasGradient]) -> Outcome:
-        """One host read, and one collective."""
-        runtime, unchecked, size = self.runtime, self._unchecked, self.runtime.ranks.size
+    def _read(self, with_gradients: bool = True) -> Outcome:
+        """One wait for the device, and one collective."""
+        run, unchecked, size = self._run, self._unchecked, self._run.ranks.size
         if (error := unchecked.error) is not None:
             unchecked.error = None
             raise error
+        measured = self._redo.measured() if with_gradients else ()
         loss, norm = gradients.read(ALONE, unchecked.losses, measured)
-        norm = math.nan if any(call.has_lost_graph for call in unchecked.calls) else norm
-        norm *= 1 if self._is_scaled else runtime.run.scale.value
-        loss, squares, healed, audited = runtime.ranks.all_reduce_sum(
-            loss, norm * norm, bool(runtime.promotions.provisional), bool(self._audit.watched)
+        if any(call.has_lost_graph for call in unchecked.calls):
+            norm = math.nan
+        if not self._gradients_are_scaled:
+            norm *= run.counters.scale.value
+        was_watched = self._audit is not None and self._audit.has_watched
+        loss, squares, healed, watched = run.ranks.all_reduce_sum(
+            loss, norm * norm, bool(run.promotions.provisional), was_watched
         )
-        self._any_healed, self._all_audited = healed > 0, audited == size
+        self._news = _News(healed > 0, watched == size) if healed or watched else _NO_NEWS
         return Outcome(loss / size, math.sqrt(squares / size))
 
-    def _conclude_audit(self, weights: list[Tensor], outcome: Outcome) -> Outcome:
-        """If the gradients cannot be made again, a cure counts from the next backward."""
-        runtime, watched, scale = self.runtime, self._audit.watched, self.runtime.run.scale.value
-        if watched is None or not self._audit.has_suspect(runtime.ranks):
-            return outcome
-        redo, survive = self._redo.on_all_ranks(), runtime.gradients_survive_replays
-        if redo is None and not survive:
-            self._audit.postpone()
-            return outcome
-        conclusion = self._audit.settle(self._redo.of([watched.batch]))
-        lost = conclusion is Conclusion.REPLAYED and not survive
-        if redo is not None and (lost or conclusion is Conclusion.CURED):
-            now, self._is_scaled = runtime.isolation.capture_everything(), True
-            try:
-                return replace(runtime.auditor.redo_cured(redo, backward=True), loss=outcome.loss)
-            finally:
-                now.restore()
-        rise = runtime.run.scale.value / scale
-        gradients.multiply(weights, rise if self._is_scaled else 1)
-        return Outcome(outcome.loss, outcome.norm * rise)
-
-    def _judge(
-        self, unchecked: Unchecked, outcome: Outcome, with_gradients: list[Tensor]
-    ) -> DroppedStep | None:
-        """Return why the step is dropped, or None if sound gradients are in place."""
-        runtime = self.runtime
-        # A loss that is finite has masked whatever NaN the calls returned.
-        if outcome.gradients_ok or (outcome.forward_ok and runtime.run.scale.is_dynamic):
-            self._healer.excuse(unchecked.calls)
-        if outcome.gradients_ok:
-            is_new = not (outcome.ok or runtime.harmless_losses.includes(outcome.loss))
-            if is_new and math.isinf(outcome.loss) and not runtime.checks_each_call:
-                runtime.be_wary()  # a call may have overflowed, and would be healed next time
-            elif is_new:
-                fault = next((call.drop for call in unchecked.calls if call.drop), None)
-                runtime.harmless_losses.add(runtime.run.step, outcome.loss, fault)
-            # After an overflow the user has zeroed them, unless they were out of reach.
-            return None if runtime.state.visible() else self.drop
-        if self.has_overflowed and outcome.forward_ok:
-            return self.drop
-        if isinstance(verdict := without_replay(runtime, outcome), DroppedStep):
-            return verdict
-        diagnosis = WindowTriage(self._healer, self._faults, self._redo, unchecked, outcome)
-        if diagnosis.unhealed is not None and self.backwards == len(unchecked.calls) == 1:
-            self.undo_rng = diagnosis.unhealed.undo_rng
-        if isinstance(found := diagnosis.run(), Outcome):
-            self._is_scaled, self.healed_late = True, self.healed_late or diagnosis.is_late
-            self.note(found)
-            return None
-        if found.is_overflow:
-            runtime.state.discard_gradients()
-            gradients.fill_with_nan(with_gradients)
+    def _after_error(self, failed: Outcome) -> Outcome:
+        """A backward has raised, which may be our doing."""
+        run = self._run
+        failed.loss = self._read(with_gradients=False).loss
+        # A checkpoint cannot recompute a forward whose dtypes a later call has changed.
+        same_plan = run.ranks.all(run.regions.plan == self._plan)
+        if str(failed.error).startswith("torch.utils.checkpoint: ") and not same_plan:
+            self.drop = DroppedStep("skip", messages.PROMOTED_TOO_LATE)
+            return failed
+        audit = self._audit or BackwardAudit(run.auditor, self._redo)
+        found = audit.after_error(failed, self._unchecked.surrogates[-1], self.backwards == 1)
+        if isinstance(found, DroppedStep):
+            self.drop = found
+            return failed
         return found
 
+    def _end_audit(self, audit: BackwardAudit, weights: list[Tensor], outcome: Outcome) -> Outcome:
+        """If the gradients cannot be made again, a promotion counts from the next backward."""
+        self._audit, counters = None, self._run.counters
+        if self._news.any_healed_a_call or not (self._news.all_watched_a_backward and outcome.ok):
+            audit.postpone()
+            return outcome
+        scale = counters.scale.value
+        if (redone := audit.conclude()) is not None:
+            self._gradients_are_scaled = True
+            return replace(redone, loss=outcome.loss)
+        rise = counters.scale.value / scale
+        gradients.multiply(weights, rise if self._gradients_are_scaled else 1)
+        return Outcome(outcome.loss, outcome.norm * rise)
 
-def _is_plain(loss: Tensor, args: Any, kwargs: Any) -> bool:
-    return not args and kwargs.keys() <= {"retain_graph"} and loss.numel() == 1
+    def _triage(self, unchecked: Unchecked, outcome: Outcome, weights: list[Tensor]) -> None:
+        """Set `drop`, or have sound gradients in place. Those of a lost step are left as NaN."""
+        run = self._run
+        with_gradients = [weight for weight in weights if weight.grad is not None]
+        triage = WindowTriage(run.triage, self._calls, self._faults, self._redo, unchecked, outcome)
+        if not self.is_lost and triage.needs_replays(self):
+            if triage.unhealed is not None and self.backwards == len(unchecked.calls) == 1:
+                self.undo_rng = triage.unhealed.undo_rng
+            found = triage.diagnose()
+            if isinstance(found, Outcome):
+                self.drop, self._gradients_are_scaled = None, True
+                self.healed_late |= triage.is_late
+                self.note(found, run.counters.scale.value)
+                return
+            self.drop = found
+            if found.is_overflow:
+                run.state.discard_gradients()
+                gradients.fill_with_nan(with_gradients)
+        if self.is_lost:
+            run.state.discard_gradients()
+            protected = set(run.state.visible())
+            gradients.fill_with_nan(weight for weight in with_gradients if weight in protected)

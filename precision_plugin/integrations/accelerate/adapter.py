@@ -101,14 +101,14 @@ class Protected(_Accelerator):  # type: ignore[misc, valid-type]
 
     @property
     def mixed_precision(self) -> str:
-        as_found = self._registry.runtime.settings.as_found
+        as_found = self._registry.run.settings.as_found
         return "no" if as_found else compat.PRECISIONS[self._registry.guard.dtype]
 
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
         """FSDP2 does not go through `prepare_model`."""
         if not (self.is_fsdp2 and any(isinstance(each, nn.Module) for each in args)):
             return super().prepare(*args, **kwargs)
-        as_found = self._registry.runtime.settings.as_found
+        as_found = self._registry.run.settings.as_found
         with (
             nullcontext() if as_found else fsdp.sharding_as_loaded(self, self._registry.guard.dtype)
         ):
@@ -126,13 +126,12 @@ class Protected(_Accelerator):  # type: ignore[misc, valid-type]
         return self.take_in(super().prepare_model(model, *args, **kwargs))
 
     def take_in(self, wrapped: nn.Module) -> nn.Module:
-        as_found = self._registry.runtime.settings.as_found
+        as_found = self._registry.run.settings.as_found
         if as_found and masters.has_masters(wrapped):  # they decide the dtype that is entered
             self._add(wrapped)
-        self._registry.runtime.regions.close()  # they are put back, in front of the entry
         compat.remove_stock_autocast(unwrap(wrapped))
         handler = self.autocast_handler or AutocastKwargs()
-        self._registry.runtime.precision.cache_enabled = handler.cache_enabled is not False
+        self._registry.run.precision.cache_enabled = handler.cache_enabled is not False
         if handler.enabled or masters.has_masters(wrapped):
             patches, loop = self._registry.model_patches, self._registry.loop
             entry.attach(patches, _entrance(wrapped), loop, widen=not as_found)
@@ -142,10 +141,10 @@ class Protected(_Accelerator):  # type: ignore[misc, valid-type]
         return wrapped
 
     def _add(self, wrapped: nn.Module) -> None:
-        if unwrap(wrapped) not in self._registry.runtime.tree.companions.values():
+        if unwrap(wrapped) not in self._registry.run.tree.auxiliaries.values():
             self._registry.add_model(wrapped)
         else:
-            self._registry.runtime.rescan_model()
+            self._registry.run.rescan_model()
 
     def prepare_optimizer(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         prepared = super().prepare_optimizer(optimizer, *args, **kwargs)
@@ -154,8 +153,8 @@ class Protected(_Accelerator):  # type: ignore[misc, valid-type]
 
     def prepare_scheduler(self, scheduler: Any) -> Any:
         prepared = super().prepare_scheduler(scheduler)
-        runtime = self._registry.runtime
-        runtime.bind(replace(runtime.host, schedulers=compat.prepared_schedulers(self)))
+        run = self._registry.run
+        run.bind(replace(run.host, schedulers=compat.prepared_schedulers(self)))
         return prepared
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
@@ -164,7 +163,9 @@ class Protected(_Accelerator):  # type: ignore[misc, valid-type]
             position = Position.HIDDEN if is_trainer else Position.EARLY
         else:  # with one step, the user may be accumulating by hand
             position = Position.LAST if is_trainer or steps > 1 else Position.UNKNOWN
-        self._registry.loop.backward(loss / steps, position=position, **kwargs)
+        self._registry.loop.backward(
+            loss / steps if steps > 1 else loss, position=position, **kwargs
+        )
 
     def unscale_gradients(self, *args: Any, **kwargs: Any) -> None:
         """Clipping by value, and clipping by hand, begin with this."""
@@ -198,15 +199,15 @@ class Protected(_Accelerator):  # type: ignore[misc, valid-type]
 
     def save_state(self, *args: Any, **kwargs: Any) -> Any:
         """Damaged weights are not saved, and no older folder makes way for doubtful ones."""
-        runtime, project = self._registry.runtime, self.project_configuration
-        if runtime.ranks.size == 1 or project.automatic_checkpoint_naming or self.is_fsdp2:
+        run, project = self._registry.run, self.project_configuration
+        if run.ranks.size == 1 or project.automatic_checkpoint_naming or self.is_fsdp2:
             folders = None
             if project.automatic_checkpoint_naming and self.is_main_process:
                 prefix = Path(self.project_dir, "checkpoints", "checkpoint_")
                 folders = Folders(prefix, self.save_iteration)
-            with guarded_rotation(runtime, project, "total_limit", folders):
+            with guarded_rotation(run, project, "total_limit", folders):
                 return super().save_state(*args, **kwargs)
-        if drop := runtime.drops.find_nonfinite_state(ALONE):  # others may not save
+        if drop := run.drops.find_nonfinite_state(ALONE):  # others may not save
             logger.error("The state was not saved: %s", drop.cause, extra={"own": True})
             return None
         return super().save_state(*args, **kwargs)
@@ -225,19 +226,19 @@ class Protected(_Accelerator):  # type: ignore[misc, valid-type]
                 return super().load_state(*args, **kwargs)
         finally:
             self.scaler = scaler
-            self._registry.runtime.after_load()
+            self._registry.run.after_load()
 
     def free_memory(self, *objects: Any) -> Any:
         """A Trainer calls this each time that it starts, mostly to go on with the same model."""
         registry = self._registry
-        if self._owner is not None and unwrap(self._owner.model) in registry.runtime.tree.names:
+        if self._owner is not None and unwrap(self._owner.model) in registry.run.tree.names:
             registry.set_optimizers([])
         elif registry.models:
             registry.start_afresh()
         return super().free_memory(*objects)
 
     def end_training(self) -> None:
-        self._registry.runtime.finish()
+        self._registry.run.finish()
         super().end_training()
 
 

@@ -23,7 +23,7 @@ class Scaler:
     def step(self, optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> None:
         if closure is None:
             applied = self._loop.step(optimizer.step, optimizer=optimizer).applied
-            if not (applied or self._loop.runtime.run.last_was_undone):
+            if not (applied or self._loop.run.counters.last_was_undone):
                 compat.note_overflow(self._accelerator, optimizer)
         elif not self._loop.step_with_closure(optimizer.step, closure, optimizer).applied:
             compat.note_skipped(self._accelerator, optimizer)
@@ -39,10 +39,10 @@ class Scaler:
 
     def state_dict(self) -> dict[str, Any]:
         """A stock scaler passes over the extra key."""
-        return scaler_state.to_stock(self._loop.runtime) | {_KEY: self._guard.state_dict()}
+        return scaler_state.to_stock(self._loop.run) | {_KEY: self._guard.state_dict()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if _KEY in state:
             self._guard.load_state_dict(state[_KEY])
         elif state:
-            scaler_state.from_stock(self._loop.runtime, state)
+            scaler_state.from_stock(self._loop.run, state)

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from precision_plugin.base import nested
 from precision_plugin.base.patches import Patches
-from precision_plugin.base.torch_internals import CALL_SLOT, call_impl
+from precision_plugin.base.torch_internals import call_impl
+from precision_plugin.calls.gate import CallGate
 from precision_plugin.config import KEY
 from precision_plugin.drivers.user_loop.loop import UserLoop
 from precision_plugin.drivers.user_loop.window import Position
@@ -27,7 +28,7 @@ from precision_plugin.numerics.loss_scale import FACTOR
 from precision_plugin.rollback.guard_state import GuardState
 from precision_plugin.settings import Settings
 from precision_plugin.training.host import Host
-from precision_plugin.training.run import Runtime
+from precision_plugin.training.run import Run
 
 _STUCK = 4
 """Overflows in a row that show a static scale to be too high."""
@@ -71,9 +72,9 @@ def attach(engine: Any, settings: Settings, waiting: ModelRegistry | None = None
     layout = layout_of(engine)
     state = functools.partial(EngineState, layout, engine.backward)
     patches = waiting.patches if waiting else Patches()
-    runtime = Runtime(engine.module, settings, patches=patches, make_state=state)
-    loop = waiting.loop if waiting else UserLoop(runtime)
-    loop.switch_to(runtime)
+    run = Run(engine.module, settings, patches=patches, make_state=state)
+    loop = waiting.loop if waiting else UserLoop(run)
+    loop.switch_to(run)
     with patches.undone_on_error():
         _EngineAdapter(engine, loop, layout)
     engine.guard = waiting.guard if waiting else guard_for(loop)
@@ -85,16 +86,17 @@ class _EngineAdapter:
 
     def __init__(self, engine: Any, loop: UserLoop, layout: Layout) -> None:
         self._engine, self._loop, self._layout = engine, loop, layout
-        self._runtime = runtime = loop.runtime
-        patches, schedulers = runtime.patches, list(filter(None, [engine.lr_scheduler]))
+        self._run = run = loop.run
+        patches, schedulers = run.patches, list(filter(None, [engine.lr_scheduler]))
         patches.set(engine, _PROTECTED_BY, "user")
         layout.take_over_scaling(patches)
         self._follow_scaler()
-        runtime.regions.close()  # the scan puts them back, in front of the entry
         entry.attach(patches, engine.module, loop, widen=False)
-        runtime.bind(Host(wrappers=[engine], sharding={engine: layout}, schedulers=schedulers))
-        runtime.rescan_model()
-        patches.set(engine, CALL_SLOT, FunctionCall(loop, engine, self._forward).watched)
+        run.bind(Host(wrappers=[engine], sharding={engine: layout}, schedulers=schedulers))
+        run.rescan_model()
+        gate = CallGate(FunctionCall(loop, engine, self._forward), patches)
+        patches.on_close(gate.close)
+        gate.route(engine)
         patches.wrap(engine, "backward", self._backward)
         patches.wrap(engine, "_take_model_step", self._step)
         patches.wrap(engine, "save_checkpoint", self._save)
@@ -103,25 +105,25 @@ class _EngineAdapter:
 
     def _follow_scaler(self) -> None:
         """Have the scale move as DeepSpeed's would, hysteresis and all."""
-        run, layout = self._runtime.run, self._layout
-        layout.set_scale(run.scale.value)
-        if layout.scale_is_dynamic and (window := run.scale.growth_interval) is not None:
-            layout.configure_scaler(self._runtime.patches, window, run.scale.lowest)
-            run.follow_scaler(self._next_dynamic_scale)
-        elif run.scale.growth_interval == NEVER:
-            run.follow_scaler(self._next_static_scale)
+        counters, layout = self._run.counters, self._layout
+        layout.set_scale(counters.scale.value)
+        if layout.scale_is_dynamic and (window := counters.scale.growth_interval) is not None:
+            layout.configure_scaler(self._run.patches, window, counters.scale.lowest)
+            counters.follow_scaler(self._next_dynamic_scale)
+        elif counters.scale.growth_interval == NEVER:
+            counters.follow_scaler(self._next_static_scale)
 
     def _next_dynamic_scale(self, overflowed: bool) -> float:
         if overflowed:
-            self._layout.set_scale(self._runtime.run.scale.value)
+            self._layout.set_scale(self._run.counters.scale.value)
             self._layout.tell_scaler_of_overflow()
         return self._layout.get_scale()
 
     def _next_static_scale(self, overflowed: bool) -> float:
         """It stays where the user set it, unless stock would go on losing every step."""
-        run = self._runtime.run
-        is_stuck = overflowed and run.dropped_in_a_row + 1 >= _STUCK
-        return run.scale.value / FACTOR if is_stuck else run.scale.value
+        counters = self._run.counters
+        is_stuck = overflowed and counters.dropped_in_a_row + 1 >= _STUCK
+        return counters.scale.value / FACTOR if is_stuck else counters.scale.value
 
     def _forward(self, *args: Any, **kwargs: Any) -> Any:
         """Return views, whose gradients can be asked for without waking the engine's hooks."""
@@ -141,18 +143,18 @@ class _EngineAdapter:
 
     def _step(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """The engine calls this at the end of each accumulation."""
-        run, optimizer = self._runtime.run, self._engine.optimizer
+        counters, optimizer = self._run.counters, self._engine.optimizer
 
         def apply() -> None:
             optimizer.overflow = False
-            self._layout.unscale_in_step(run.scale.value)
+            self._layout.unscale_in_step(counters.scale.value)
             if self._layout.scale_is_dynamic:  # a rollback or a resume may have moved ours
-                self._layout.set_good_steps(run.scale.good_steps)
+                self._layout.set_good_steps(counters.scale.good_steps)
             with self._layout.scaler_on():
                 original(*args, **kwargs)
 
         if not self._loop.step(apply).applied:
-            self._runtime.state.discard_gradients()
+            self._run.state.discard_gradients()
             # Let the engine count a skipped step, and hold its scheduler back.
             optimizer.overflow = True
             with (
@@ -160,7 +162,7 @@ class _EngineAdapter:
                 replaced(self._engine, clip_fp32_gradients=lambda: None),  # there are none
             ):
                 original(*args, **kwargs)
-        self._layout.set_scale(run.scale.value)
+        self._layout.set_scale(counters.scale.value)
 
     def _save(
         self,
@@ -171,21 +173,21 @@ class _EngineAdapter:
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        self._runtime.before_save()
-        client_state = {**(client_state or {}), KEY: self._runtime.guard_state().to_dict()}
+        self._run.before_save()
+        client_state = {**(client_state or {}), KEY: self._run.guard_state().to_dict()}
         return original(save_dir, tag, client_state, *args, **kwargs)
 
     def _load(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        runtime = self._runtime
+        run = self._run
         path, client_state = original(*args, **kwargs)
         if path is not None:
-            runtime.after_load(self._engine.global_steps)
+            run.after_load(self._engine.global_steps)
             good_steps = self._layout.count_good_steps() if self._layout.scale_is_dynamic else 0
-            runtime.run.set_scale(self._layout.get_scale(), good_steps)
+            run.counters.set_scale(self._layout.get_scale(), good_steps)
             if (saved := client_state.pop(KEY, None)) is not None:
-                runtime.load_guard_state(GuardState.from_dict(saved))
+                run.load_guard_state(GuardState.from_dict(saved))
                 self._loop.reset()
-            self._layout.set_scale(runtime.run.scale.value)
+            self._layout.set_scale(run.counters.scale.value)
         return path, client_state
 
 

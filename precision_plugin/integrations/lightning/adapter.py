@@ -31,7 +31,7 @@ from precision_plugin.reporting.incidents import IncidentLog
 from precision_plugin.rollback.guard_state import GuardState
 from precision_plugin.settings import Settings
 from precision_plugin.training.host import Host
-from precision_plugin.training.run import Runtime
+from precision_plugin.training.run import Run
 
 
 class LightningAdapter:
@@ -55,8 +55,8 @@ class LightningAdapter:
         return self._guard or self._idle or self._too_early()
 
     @property
-    def runtime(self) -> Runtime:
-        return (self.loop or self._too_early()).runtime
+    def run(self) -> Run:
+        return (self.loop or self._too_early()).run
 
     def follow(self, loop: UserLoop | None) -> None:
         """Make this the run that `plugin.guard` gives."""
@@ -73,26 +73,26 @@ class LightningAdapter:
         """Go on with the run that has `module`, or else begin one."""
         settings, saved = self.settings_under(module.trainer.strategy), self.inherited
         if self.protects(module):
-            if self.runtime.ranks.size == Ranks.world(settings.alone).size:
+            if self.run.ranks.size == Ranks.world(settings.alone).size:
                 return
-            saved = self.runtime.guard_state()
-            self.runtime.release_models()
+            saved = self.run.guard_state()
+            self.run.release_models()
         self.start(module, module.trainer, settings)
         if saved is not None:
-            self.runtime.load_guard_state(saved)
+            self.run.load_guard_state(saved)
 
     def protects(self, module: nn.Module) -> bool:
-        if self.loop is None or self.runtime.precision.closed:
+        if self.loop is None or self.run.precision.closed:
             return False
-        return module in self.runtime.tree.roots.values()
+        return module in self.run.tree.roots.values()
 
-    def start(self, module: nn.Module, trainer: Any, settings: Settings) -> Runtime:
+    def start(self, module: nn.Module, trainer: Any, settings: Settings) -> Run:
         """Begin a new run. After `ddp_spawn`, the main process's module knows no Trainer."""
-        if self.loop is not None and self.runtime.precision.closed:
+        if self.loop is not None and self.run.precision.closed:
             self.log = IncidentLog()
-        self.follow(UserLoop(Runtime(module, settings, log=self.log)))
-        self.runtime.precision.cache_enabled = cache_of_stock(trainer)
-        return self.runtime
+        self.follow(UserLoop(Run(module, settings, log=self.log)))
+        self.run.precision.cache_enabled = cache_of_stock(trainer)
+        return self.run
 
     def upcast(self, module: nn.Module) -> None:
         strategy = getattr(compat.trainer_of(module), "strategy", None)
@@ -115,7 +115,7 @@ class LightningAdapter:
     def bind(self, trainer: Any, host: Host, schedulers: Sequence[Any] = ()) -> None:
         """Add to `host` what every strategy supplies. In `fit`, also guard the checkpoints."""
         fitting = trainer.state.fn == "fit"
-        self.runtime.bind(
+        self.run.bind(
             replace(
                 host,
                 capture_logs=partial(compat.capture_logs, trainer),
@@ -126,20 +126,20 @@ class LightningAdapter:
                 rescue_dir=trainer.default_root_dir,
             )
         )
-        self.runtime.patches.on_close(self.patches.close)
+        self.run.patches.on_close(self.patches.close)
         if fitting:
-            CheckpointGate(self.runtime, trainer.strategy, self.patches)
-            suspend_during_lr_find(self.runtime, trainer, self.patches)
-            keep_drawn_batches(self.runtime, trainer, self.patches)
+            CheckpointGate(self.run, trainer.strategy, self.patches)
+            suspend_during_lr_find(self.run, trainer, self.patches)
+            keep_drawn_batches(self.run, trainer, self.patches)
 
     def watch_calls(self) -> AbstractContextManager[None]:
-        return (self.loop or self._too_early()).watcher.watching()
+        return (self.loop or self._too_early()).autocast(may_train=False)
 
     def teardown(self) -> None:
         self.patches.close()
         if self.loop is not None:
-            self.runtime.bind(replace(self.runtime.host, capture_logs=Host.capture_logs))
-            self.runtime.finish()
+            self.run.bind(replace(self.run.host, capture_logs=None))
+            self.run.finish()
 
     def _too_early(self) -> NoReturn:
         raise PrecisionError(f"There is no guard until {self.waits_for} has been given a model.")

@@ -1,6 +1,7 @@
 """Automatic optimisation: Lightning's closures become the micro-batches of a `ClosureStep`."""
 
 from collections.abc import Callable
+from enum import Enum, auto
 from functools import partial
 from typing import Any
 
@@ -15,13 +16,21 @@ from precision_plugin.integrations.lightning.stock import step_as_stock
 from precision_plugin.numerics import gradients
 from precision_plugin.replay.replaying import is_replaying
 from precision_plugin.replay.undo import Undo
-from precision_plugin.training.closure_update import ClosureUpdate
-from precision_plugin.training.run import Runtime
-from precision_plugin.training.step import Attempt
+from precision_plugin.training.run import Run
 
 
 class _NothingToLearn(BaseException):
     """Leaves an fp16 update when `training_step` returned None, as stock Lightning does."""
+
+
+class _Caller(Enum):
+    """Who is evaluating the closure."""
+
+    LIGHTNING = auto()
+    """It is an early micro-batch, or a hook has gone past us to the bare optimizer."""
+    UPDATE_WITH_HOOKS = auto()
+    UPDATE_ALONE = auto()
+    """No code of the user's will see the gradients, so they can stay scaled until the update."""
 
 
 class AutomaticOptimization:
@@ -29,8 +38,8 @@ class AutomaticOptimization:
 
     hooks_muted = False
 
-    def __init__(self, runtime: Runtime, trainer: Any, patches: Patches) -> None:
-        self.runtime, self.trainer = runtime, trainer
+    def __init__(self, run: Run, trainer: Any, patches: Patches) -> None:
+        self.run, self.trainer = run, trainer
         self._step: ClosureStep | None = None
         """The window whose update is to come."""
         self._complete = False
@@ -39,9 +48,9 @@ class AutomaticOptimization:
         """That window, or a later evaluation of its last batch by SAM or LBFGS."""
         self._undone = False
         """Whether the latest window ended in a skip or a rollback."""
-        self._in_update = False
-        self._stays_scaled = False
-        """Whether the gradients can stay scaled after the closure, since no hook will see them."""
+        self._caller = _Caller.LIGHTNING
+        self._has_begun = False
+        """Whether the update under way has begun the step that its closure is about to make."""
         loop = trainer.fit_loop.epoch_loop
         compat.wrap_closures(patches, trainer, self._run_closure)
         patches.wrap(loop.automatic_optimization, "run", self._run_batch)
@@ -51,41 +60,42 @@ class AutomaticOptimization:
         backpropagate(loss)  # the step has scaled it
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], kwargs: Any) -> Any:
-        runtime = self.runtime
-        runtime.begin_step()  # a snapshot or a rollback must not happen inside the update
-        update = ClosureUpdate(runtime)
+        run = self.run
+        if self._step is None:
+            run.begin_step()  # a snapshot or a rollback must not happen inside the update
+        update = run.updater.with_closure()
+        self._has_begun = self._step is None and update.evaluates_first
         unwatched = compat.is_lightnings_closure(self.trainer, closure)
         unwatched = unwatched and compat.has_stock_step_hooks(self.trainer)
 
         def evaluate() -> Any:
-            self._in_update, self._stays_scaled = True, unwatched
+            self._caller = _Caller.UPDATE_ALONE if unwatched else _Caller.UPDATE_WITH_HOOKS
             try:
                 loss = closure()
             finally:
-                self._in_update = self._stays_scaled = False
+                self._caller, self._has_begun = _Caller.LIGHTNING, False
             step = self._latest
-            attempt = None if step is None else step.attempt
-            if attempt is not None and attempt.drop is not None and attempt.is_lost:
-                update.abandon(attempt.drop)
-            if attempt is not None and unwatched and self._needs_no_hooks(attempt):
-                update.proceed(attempt.factor())
+            if step is not None and step.drop is not None and step.is_lost:
+                update.abandon(step.drop)
+            if step is not None and unwatched and self._needs_no_hooks(step):
+                update.proceed(step.factor())
             else:
-                if attempt is not None and unwatched:
-                    gradients.multiply(runtime.state.optimized(), attempt.factor())
+                if step is not None and unwatched:
+                    gradients.multiply(run.state.optimized(), step.factor())
                 compat.run_step_hooks(self.trainer, optimizer)
-                if attempt is not None and attempt.drop is not None:
-                    update.abandon(attempt.drop)
+                if step is not None and step.drop is not None:
+                    update.abandon(step.drop)
                 update.proceed()
-            if step is not None and not step.has_loss and runtime.precision.dtype == torch.float16:
+            if step is not None and not step.has_loss and run.precision.dtype == torch.float16:
                 raise _NothingToLearn
             return loss
 
         try:
-            result = update.run(partial(step_as_stock, runtime, optimizer, kwargs, evaluate))
+            result = update.run(partial(step_as_stock, run, optimizer, kwargs, evaluate))
         except _NothingToLearn:
             return None
         if self._step is not None and update.drop is not None:
-            self._step.attempt.drop = update.drop
+            self._step.drop = update.drop
         self._end_step()
         return result
 
@@ -102,9 +112,9 @@ class AutomaticOptimization:
         if self._step is None or not self._complete:
             return
         step, self._step, self._latest = self._step, None, None
-        if step.attempt.drop is not None or step.has_loss:
-            step.attempt.end()
-        self._undone = step.attempt.is_lost
+        if step.drop is not None or step.has_loss:
+            self.run.ledger.end(step)
+        self._undone = step.is_lost
         if self._undone:
             compat.forget_step_logs(self.trainer)
 
@@ -113,26 +123,26 @@ class AutomaticOptimization:
         if closure.backward is None:
             return closure.step()
         step, last = self._step_for(closure), not compat.is_accumulating(self.trainer)
-        forward = _Forward(self.runtime, closure)
-        early: Check = "loss" if self.runtime.checks_each_call else "later"
-        check: Check = "gradients" if last else early
+        forward = _Forward(self.run, closure)
+        early = Check.LOSS if self.run.counters.checks_each_call else Check.LATER
+        check = Check.GRADIENTS if last else early
         step.add(forward, {"batch": closure.batch}, check, forward.capture, closure.backward)
         first, latest = forward.take_results()
         if last and step is self._step and step.has_loss:
-            step.attempt.check_divergence()
+            self.run.ledger.check_divergence(step)
         self._complete = last
-        if step.attempt.is_lost:
-            step.attempt.undo()
+        if step.is_lost:
+            step.undo()
             compat.forget_step_logs(self.trainer)
             latest = first or compat.failed_result(self.trainer)
         elif latest is None:  # it raised, and the ranks will deal with that at the step
             latest = compat.failed_result(self.trainer)
-        elif last and step.attempt.has_overflowed and not self._in_update:
-            self.runtime.state.discard_gradients()  # a bare optimizer is about to take them
+        elif last and step.has_overflowed and self._caller is _Caller.LIGHTNING:
+            self.run.state.discard_gradients()  # a bare optimizer is about to take them
         elif last:
-            gradients.multiply(self.runtime.outside_optimizers(), step.attempt.factor())
-            if not self._stays_scaled:
-                gradients.multiply(self.runtime.state.optimized(), step.attempt.factor())
+            gradients.multiply(self.run.updater.outside_optimizers(), step.factor())
+            if self._caller is not _Caller.UPDATE_ALONE:
+                gradients.multiply(self.run.state.optimized(), step.factor())
         latest.closure_loss = latest.loss  # or Lightning would warn that there was none
         return latest
 
@@ -140,21 +150,27 @@ class AutomaticOptimization:
         again = self._step is not None and self._complete
         if self._step is not None and not again and closure.zero_grad is None:
             return self._step
-        runtime = self.runtime
-        step = self._latest = ClosureStep(runtime)
+        run = self.run
+        if not self._has_begun:
+            run.begin_step()
+        step = self._latest = ClosureStep(run)
         if not again:
             self._step, self._undone = step, False
         # Gradients that will not be zeroed are added to, so they must be on the same scale.
-        kept = runtime.outside_optimizers() if closure.zero_grad else runtime.unscaled_weights()
+        kept = (
+            run.updater.outside_optimizers()
+            if closure.zero_grad
+            else run.updater.unscaled_weights()
+        )
         step.carried = gradients.copy(kept) if again else []
-        gradients.multiply(kept, runtime.run.scale.value)
+        gradients.multiply(kept, run.counters.scale.value)
         return step
 
-    def _needs_no_hooks(self, attempt: Attempt) -> bool:
+    def _needs_no_hooks(self, step: ClosureStep) -> bool:
         """Whether stock's own hooks would leave the gradients as they are."""
         limit = compat.max_norm(self.trainer)
-        is_clipped = limit is not None and not gradients.is_safely_below(attempt.norm, limit)
-        return attempt.drop is None and not is_clipped
+        is_clipped = limit is not None and not gradients.is_safely_below(step.norm, limit)
+        return step.drop is None and not is_clipped
 
     def _schedule(self, original: Callable[..., None], interval: str, **kwargs: Any) -> None:
         if not (self._undone and interval == "step"):
@@ -164,8 +180,8 @@ class AutomaticOptimization:
 class _Forward:
     """Runs `training_step`, and then clears the gradients if Lightning would."""
 
-    def __init__(self, runtime: Runtime, closure: compat.Closure) -> None:
-        self._runtime, self._closure = runtime, closure
+    def __init__(self, run: Run, closure: compat.Closure) -> None:
+        self._run, self._closure = run, closure
         self._first = self._latest = None
 
     def __call__(self) -> Tensor | None:
@@ -175,7 +191,7 @@ class _Forward:
             self._first = result
         if (zero_grad := self._closure.zero_grad) is not None:
             # `training_step` may have made some, by a backward of its own. Hooks run only once.
-            zero_grad() if is_first else gradients.discard(self._runtime.state.optimized())
+            zero_grad() if is_first else gradients.discard(self._run.state.optimized())
         loss: Tensor | None = result.closure_loss
         result.closure_loss = None  # or a replay would hold this graph beside its own
         return loss

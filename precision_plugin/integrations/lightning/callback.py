@@ -7,7 +7,7 @@ from typing_extensions import override
 from precision_plugin.errors import SettingsError
 from precision_plugin.integrations.lightning import compat
 from precision_plugin.integrations.lightning.adapter import adapter_of
-from precision_plugin.training.run import Runtime
+from precision_plugin.training.run import Run
 
 
 class SafePrecisionCallback(*compat.in_every_namespace("Callback")):  # type: ignore[misc]
@@ -28,39 +28,35 @@ class SafePrecisionCallback(*compat.in_every_namespace("Callback")):  # type: ig
 
     @override
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
-        if (runtime := _runtime(trainer)) is None:
+        if (run := _run(trainer)) is None:
             return
-        if runtime.run.last_was_undone:
+        if run.counters.last_was_undone:
             compat.hold_averages(trainer)
-        if (
-            runtime.settings.log_metrics
-            and not trainer.barebones
-            and compat.is_logging_step(trainer)
-        ):
-            pl_module.log_dict(runtime.metrics(), on_step=True, on_epoch=False, batch_size=1)
+        if run.settings.log_metrics and not trainer.barebones and compat.is_logging_step(trainer):
+            pl_module.log_dict(run.metrics(), on_step=True, on_epoch=False, batch_size=1)
 
     @override
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        if (runtime := _runtime(trainer)) is None:
+        if (run := _run(trainer)) is None:
             return
-        runtime.before_save()  # no next step would notice damage
-        for logger in trainer.loggers if runtime.settings.log_metrics else ():
-            logger.log_metrics(runtime.metrics(), step=compat.logger_step(trainer))
+        run.before_save()  # no next step would notice damage
+        for logger in trainer.loggers if run.settings.log_metrics else ():
+            logger.log_metrics(run.metrics(), step=compat.logger_step(trainer))
 
     @override
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
-        if (runtime := _runtime(trainer)) is not None:
-            runtime.promotions.share()
+        if (run := _run(trainer)) is not None:
+            run.promotions.share()
 
     on_test_end = on_predict_end = on_validation_end
 
     @override
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         # A device assert surfaces at the next host read, which may be in anyone's code.
-        if (runtime := _runtime(trainer)) is not None:
-            runtime.note_exception(exception)
+        if (run := _run(trainer)) is not None:
+            run.ledger.clean_up_after(exception)
 
 
-def _runtime(trainer: Any) -> Runtime | None:
+def _run(trainer: Any) -> Run | None:
     adapter = adapter_of(trainer.precision_plugin)
-    return adapter.runtime if adapter is not None and adapter.loop is not None else None
+    return adapter.run if adapter is not None and adapter.loop is not None else None

@@ -55,7 +55,7 @@ class _EnginePrecision:
             adapter.stand_aside(obstacle, trainer.global_rank)
             return
         adapter.follow(loop := engine.attach(strategy.model, settings))
-        adapter.bind(trainer, loop.runtime.host)
+        adapter.bind(trainer, loop.run.host)
         # The engine reaches these through a one-shot redirection, so replay from above that.
         for name in ("training_step", "validation_step"):
             call = FunctionCall(loop, strategy.model, getattr(strategy, name))

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 from precision_plugin.base.patches import Patches
 from precision_plugin.integrations.lightning import compat
-from precision_plugin.replay.inputs import InplaceEditTracker, Inputs
+from precision_plugin.replay.inputs import EditHistory, Inputs
 from precision_plugin.replay.replaying import is_replaying
 from precision_plugin.replay.undo import Undo
 from precision_plugin.reporting.incidents import logger
-from precision_plugin.training.run import Runtime
+from precision_plugin.training.run import Run
 
 
-def keep_drawn_batches(runtime: Runtime, trainer: Any, patches: Patches) -> None:
+def keep_drawn_batches(run: Run, trainer: Any, patches: Patches) -> None:
     """Call before a driver wraps `training_step`, so that each of its replays comes through."""
     step = trainer.lightning_module.training_step
     if "dataloader_iter" not in inspect.signature(step).parameters:
@@ -24,13 +24,13 @@ def keep_drawn_batches(runtime: Runtime, trainer: Any, patches: Patches) -> None
         "  A bad batch is skipped, but the field at fault is not named, and the batch is not saved."
     )
 
-    def run(original: Callable[..., Any], *args: Any) -> Any:
+    def with_draws(original: Callable[..., Any], *args: Any) -> Any:
         *first, kwargs = args
         ((key, source),) = kwargs.items()
-        return original(*first, OrderedDict({key: _Draws(runtime, source)}))
+        return original(*first, OrderedDict({key: _Draws(run, source)}))
 
     for loop in compat.optimization_loops(trainer):
-        patches.wrap(loop, "run", run)
+        patches.wrap(loop, "run", with_draws)
     patches.wrap(trainer.strategy, "training_step", lambda step, draws: step(draws()))
 
 
@@ -57,8 +57,8 @@ class _Draw(NamedTuple):
 class _Draws:
     """What one `training_step` has drawn. Being callable, it is not taken for a batch."""
 
-    def __init__(self, runtime: Runtime, source: Any) -> None:
-        self._runtime, self._source = runtime, source
+    def __init__(self, run: Run, source: Any) -> None:
+        self._run, self._source = run, source
         self._drawn: list[_Draw] = []
         self._status = _Status.of(source)
 
@@ -77,9 +77,9 @@ class _Draws:
         if latest != _Status.of(self._source):  # they belong to later steps
             raise StopIteration
         item = next(self._source)
-        inputs = Inputs({"batch": item[0]}, InplaceEditTracker())
+        inputs = Inputs({"batch": item[0]}, EditHistory())
         status = _Status.of(self._source)
-        self._drawn.append(_Draw(item, inputs, status, self._runtime.capture_rng()))
+        self._drawn.append(_Draw(item, inputs, status, self._run.isolation.capture_rng()))
         return self._drawn[-1]
 
 

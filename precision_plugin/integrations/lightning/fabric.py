@@ -11,7 +11,6 @@ from torch.optim import Optimizer
 
 from precision_plugin.base.patches import Patches
 from precision_plugin.base.ranks import ALONE
-from precision_plugin.drivers.step_result import StepResult
 from precision_plugin.guard import Guard
 from precision_plugin.integrations.lightning import compat
 from precision_plugin.integrations.lightning.adapter import LightningAdapter
@@ -20,6 +19,7 @@ from precision_plugin.integrations.model_registry import ModelRegistry
 from precision_plugin.numerics.masters import HALF
 from precision_plugin.numerics.wrappers import autocast, cast
 from precision_plugin.policy.dtype_selection import DtypeSelection
+from precision_plugin.training.step import StepResult
 
 _LOG_EVERY = 50
 _BEFORE_ERROR_IF_NONFINITE = 5
@@ -109,16 +109,16 @@ class FabricPrecision:
     def optimizer_step(
         self, optimizer: Optimizer, closure: Any = None, **kwargs: Any
     ) -> StepResult:
-        runtime, loop = self._registry.runtime, self._registry.loop
+        run, loop = self._registry.run, self._registry.loop
         if closure is None:
             result = loop.step(lambda: optimizer.step(**kwargs), optimizer=optimizer)
         else:
             result = loop.step_with_closure(partial(optimizer.step, **kwargs), closure, optimizer)
-        incidents = runtime.log.counts.total()
-        due = incidents != self._incidents_logged or runtime.run.step % _LOG_EVERY == 1
-        if due and runtime.settings.log_metrics:
+        incidents = run.log.counts.total()
+        due = incidents != self._incidents_logged or run.counters.step % _LOG_EVERY == 1
+        if due and run.settings.log_metrics:
             self._incidents_logged = incidents
-            self._fabric.log_dict(runtime.metrics(), step=runtime.run.step - 1)
+            self._fabric.log_dict(run.metrics(), step=run.counters.step - 1)
         return result
 
     def state_dict(self) -> dict[str, Any]:
@@ -145,7 +145,7 @@ class FabricPrecision:
     def _save(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """Fabric requires every rank to call this."""
         if self._started is not None:
-            self._started.runtime.before_save()
+            self._started.run.before_save()
         original(*args, **kwargs)
 
     def _load_state(
@@ -163,5 +163,5 @@ class FabricPrecision:
     def _load(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         remainder = original(*args, **kwargs)
         if self._started is not None:
-            self._started.runtime.after_load()
+            self._started.run.after_load()
         return remainder

@@ -9,26 +9,26 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from precision_plugin.base.patches import Patches
-from precision_plugin.drivers.manual import ManualStep
+from precision_plugin.drivers.manual.step import ManualStep
 from precision_plugin.errors import PrecisionError
 from precision_plugin.integrations.lightning import compat
 from precision_plugin.integrations.lightning.stock import step_as_stock
 from precision_plugin.replay.undo import Undo
 from precision_plugin.rollback.training_state import SCHEDULED
-from precision_plugin.training.run import Runtime
+from precision_plugin.training.run import Run
 
 
 class ManualOptimization:
     """Routes the backwards and optimizer steps of `training_step` to its `ManualStep`."""
 
-    def __init__(self, runtime: Runtime, trainer: Any, patches: Patches) -> None:
-        self.runtime, self.trainer = runtime, trainer
+    def __init__(self, run: Run, trainer: Any, patches: Patches) -> None:
+        self.run, self.trainer = run, trainer
         self._step: ManualStep | None = None
         patches.wrap(trainer.strategy, "training_step", self._training_step)
 
     @property
     def hooks_muted(self) -> bool:
-        return self._step is not None and not self._step.live
+        return self._step is not None and not self._step.progress.is_live
 
     def backward(self, loss: Tensor, backpropagate: Callable[[Tensor], object]) -> None:
         if self._step is None:
@@ -40,7 +40,7 @@ class ManualOptimization:
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], kwargs: Any) -> Any:
         hooks = partial(compat.run_step_hooks, self.trainer, optimizer)
-        update = partial(step_as_stock, self.runtime, optimizer, kwargs)
+        update = partial(step_as_stock, self.run, optimizer, kwargs)
         if self._step is None:  # in a hook, with gradients that were checked when they were made
 
             def evaluate() -> Any:
@@ -48,11 +48,11 @@ class ManualOptimization:
                 hooks()
                 return result
 
-            if self.runtime.overflows.spoils(optimizer):
+            if self.run.overflows.spoils(optimizer):
                 evaluate()
-                return self.runtime.overflows.drop_step(optimizer)
-            result = self.runtime.update(partial(update, evaluate))
-            self.runtime.run.update_scale(overflowed=False)
+                return self.run.overflows.drop_step(optimizer)
+            result = self.run.updater.update(partial(update, evaluate))
+            self.run.counters.update_scale(overflowed=False)
             return result
         try:
             return self._step.step(optimizer, closure, hooks, update)
@@ -62,7 +62,7 @@ class ManualOptimization:
 
     def _training_step(self, original: Callable[..., Any], batch: Any, *rest: Any) -> Any:
         function = partial(original, batch, *rest)
-        self._step = ManualStep(self.runtime, function, {"batch": batch}, self._capture_progress)
+        self._step = ManualStep(self.run, function, {"batch": batch}, self._capture_schedule)
         try:
             result, finished = self._step.execute()
         finally:
@@ -71,7 +71,7 @@ class ManualOptimization:
             compat.forget_step_logs(self.trainer)
         return result
 
-    def _capture_progress(self) -> Undo:
+    def _capture_schedule(self) -> Undo:
         undo_count = compat.capture_step_count(self.trainer)
         schedulers = [config.scheduler for config in self.trainer.lr_scheduler_configs]
         states = [copy.deepcopy(scheduler.state_dict()) for scheduler in schedulers]

@@ -108,22 +108,22 @@ class SafeMixedPrecision(*compat.in_every_namespace("plugins.Precision")):  # ty
         fitting = trainer.state.fn == "fit"
         adapter.patches.close()
         adapter.join(module)
-        runtime = adapter.runtime
+        run = adapter.run
         host = Host(wrappers=[model], roots_are_replayable=model is module)
         with adapter.patches.undone_on_error():
             adapter.bind(trainer, host, [each.scheduler for each in schedulers])
             if fitting:
-                runtime.set_optimizers([o for o in optimizers if not compat.is_placeholder(o)])
+                run.set_optimizers([o for o in optimizers if not compat.is_placeholder(o)])
                 automatic = module.automatic_optimization
                 driver = AutomaticOptimization if automatic else ManualOptimization
-                self._driver = driver(runtime, trainer, adapter.patches)
+                self._driver = driver(run, trainer, adapter.patches)
             else:
-                runtime.rescan_model()
+                run.rescan_model()
         return model, optimizers, schedulers
 
     @override
     def train_step_context(self) -> AbstractContextManager[Any]:
-        return self._adapter.runtime.autocast()
+        return self._adapter.run.autocast()
 
     @override
     def forward_context(self) -> AbstractContextManager[Any]:
@@ -162,15 +162,15 @@ class SafeMixedPrecision(*compat.in_every_namespace("plugins.Precision")):  # ty
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Also write the scale where stock "16-mixed" looks for it."""
         if self._adapter.loop and self.guard.dtype == torch.float16:
-            checkpoint[_STOCK_KEY] = scaler_state.to_stock(self._adapter.runtime)
+            checkpoint[_STOCK_KEY] = scaler_state.to_stock(self._adapter.run)
 
     @override
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Take over from stock Lightning. If our own state is there, it is loaded after this."""
-        runtime = self._adapter.runtime
-        runtime.after_load(checkpoint.get("global_step"))
+        run = self._adapter.run
+        run.after_load(checkpoint.get("global_step"))
         if stock := checkpoint.get(_STOCK_KEY):
-            scaler_state.from_stock(runtime, stock)
+            scaler_state.from_stock(run, stock)
 
     @override
     def teardown(self) -> None:

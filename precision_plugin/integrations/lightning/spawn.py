@@ -36,8 +36,8 @@ class SpawnStateTransfer:
     def launch(self, function: Callable[..., Any], *args: Any, trainer: Any, **kwargs: Any) -> Any:
         adapter, module = self._adapter, trainer.lightning_module
         if adapter.loop is not None:
-            self._saved = adapter.runtime.guard_state() if adapter.protects(module) else None
-            adapter.runtime.close()
+            self._saved = adapter.run.guard_state() if adapter.protects(module) else None
+            adapter.run.close()
             adapter.follow(None)
         if trainer.state.fn == "fit":  # or the results would come back rounded
             adapter.upcast(module)
@@ -50,9 +50,9 @@ class SpawnStateTransfer:
         return function(*args, **kwargs)
 
     def pack(self, trainer: Any) -> dict[str, Any]:
-        runtime = self._adapter.runtime
+        run = self._adapter.run
         results: dict[str, Any] = type(self._launcher).get_extra_results(self._launcher, trainer)
-        return results | {_KEY: (runtime.guard_state().to_dict(), runtime.log)}
+        return results | {_KEY: (run.guard_state().to_dict(), run.log)}
 
     def unpack(self, trainer: Any, results: dict[str, Any]) -> None:
         type(self._launcher).update_main_process_results(self._launcher, trainer, results)
@@ -60,6 +60,6 @@ class SpawnStateTransfer:
         state, adapter.log = results[_KEY]
         saved = GuardState.from_dict(state)
         settings = replace(adapter.settings, dtype=saved.dtype)
-        runtime = adapter.start(trainer.lightning_module, trainer, settings)
-        runtime.precision.selection.hardware = saved.hardware  # this process only holds results
-        runtime.load_guard_state(saved)
+        run = adapter.start(trainer.lightning_module, trainer, settings)
+        run.precision.selection.hardware = saved.hardware  # this process only holds results
+        run.load_guard_state(saved)

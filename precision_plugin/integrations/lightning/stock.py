@@ -11,18 +11,18 @@ from precision_plugin.base.patches import Patches
 from precision_plugin.integrations.lightning import compat
 from precision_plugin.numerics.device_memory import STAYS, Placement
 from precision_plugin.policy import validation
-from precision_plugin.training.run import Runtime
+from precision_plugin.training.run import Run
 
 
 def step_as_stock(
-    runtime: Runtime, optimizer: Optimizer, kwargs: Mapping[str, Any], closure: Callable[[], Any]
+    run: Run, optimizer: Optimizer, kwargs: Mapping[str, Any], closure: Callable[[], Any]
 ) -> Any:
     """Pass the closure on, except in fp16, where stock runs it first and passes none.
 
     Stock fails there with an optimizer that needs one. Our gradients are unscaled by the time that
     the closure returns, so such an optimizer can have it.
     """
-    if runtime.precision.dtype != torch.float16 or validation.needs_closure(optimizer):
+    if run.precision.dtype != torch.float16 or validation.needs_closure(optimizer):
         return optimizer.step(closure=closure, **kwargs)
     closure()
     return optimizer.step(**kwargs)
@@ -48,10 +48,10 @@ def _is_about_to_spawn(strategy: Any) -> bool:
     return spawns and not torch.distributed.is_initialized()
 
 
-def suspend_during_lr_find(runtime: Runtime, trainer: Any, patches: Patches) -> None:
+def suspend_during_lr_find(run: Run, trainer: Any, patches: Patches) -> None:
     """A sweep can start in any hook. It shows by the callback that records its losses."""
 
     def is_sweeping() -> bool:
         return any(is_a(callback, "_LRCallback") for callback in trainer.callbacks)
 
-    patches.set(runtime.rollback, "is_suspended", is_sweeping)
+    patches.set(run.rollback, "is_suspended", is_sweeping)

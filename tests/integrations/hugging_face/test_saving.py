@@ -125,7 +125,7 @@ def test_while_one_is_held_the_trainer_keeps_the_checkpoint_just_written(left, l
     leave_from_yesterday(*(f"out/checkpoint-{step}" for step in left))
     saving = {"save_strategy": "steps", "save_steps": 2, "save_total_limit": limit}
     trainer = make_hf_trainer(model := build(), sgd(model), batches(4), **saving)
-    hold = protect(trainer, dtype="bf16")._runtime.rollback.hold
+    hold = protect(trainer, dtype="bf16")._run.rollback.hold
 
     class Warn(transformers.TrainerCallback):
         def on_step_end(self, *_, **__):
@@ -141,6 +141,6 @@ def test_and_so_does_accelerate():
     project = ProjectConfiguration("run", automatic_checkpoint_naming=True, total_limit=1)
     guard = protect(accelerator := make_accelerator(project_config=project), dtype="bf16")
     accelerator.prepare(model := build(), sgd(model))
-    guard._runtime.rollback.hold.before_step = 0
+    guard._run.rollback.hold.before_step = 0
     accelerator.save_state()
     assert names_in("run/checkpoints") == {"checkpoint_0"}

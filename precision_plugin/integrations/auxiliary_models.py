@@ -9,7 +9,7 @@ from torch import nn
 from precision_plugin.base.model import ModelTree, unwrap
 from precision_plugin.base.parallel import is_a
 from precision_plugin.base.patches import Patches
-from precision_plugin.calls import claims
+from precision_plugin.calls import ownership
 from precision_plugin.drivers.user_loop.loop import UserLoop
 from precision_plugin.integrations import entry, frozen_calls
 from precision_plugin.integrations.accelerate import compat
@@ -18,31 +18,31 @@ from precision_plugin.numerics.twins import beside_the_roots
 from precision_plugin.serving.found_models import serve_unasked
 
 
-def take_in_companions(trainer: Any, loop: UserLoop, patches: Patches) -> None:
+def take_in_auxiliary_models(trainer: Any, loop: UserLoop, patches: Patches) -> None:
     """Let their modules be promoted, alone or as the twins of the trained model's."""
-    runtime, prepared = loop.runtime, compat.prepared_models(trainer.accelerator)
+    run, prepared = loop.run, compat.prepared_models(trainer.accelerator)
     for name, held in _candidates(trainer, prepared):
         is_engine = is_a(held, "DeepSpeedEngine")
         model = unwrap(held.module if is_engine else held)
-        known = {p for module in runtime.tree.names for p in module.parameters(recurse=False)}
+        known = {p for module in run.tree.names for p in module.parameters(recurse=False)}
         weights = set(model.parameters())
         if not weights or not weights.isdisjoint(known) or not _can_be_protected(model):
             continue
-        if claims.is_held(model):  # it has a guard of its own
+        if ownership.is_held(model):  # it has a guard of its own
             continue
         is_prepared = compat.is_prepared(held) or any(held is each for each in prepared)
-        in_fp32_run = runtime.precision.dtype == torch.float32 and not (is_engine or is_prepared)
+        in_fp32_run = run.precision.dtype == torch.float32 and not (is_engine or is_prepared)
         if in_fp32_run and any(weight.dtype in masters.HALF for weight in weights):
             # In the run's own tree it would be widened, though it has shown no fault.
-            patches.on_close(serve_unasked(model, runtime.settings))
+            patches.on_close(serve_unasked(model, run.settings))
             continue
-        _widen_if_twin(model, runtime.tree)
+        _widen_if_twin(model, run.tree)
         if is_engine or is_prepared or masters.has_masters(model):
             # It computes in the precision of the run, as it would have under Accelerate's own,
             # or with the half weights that its masters stand for.
             compat.remove_stock_autocast(model)
             entry.attach(patches, model, loop, widen=not is_engine)
-        runtime.add_companion(name, model)
+        run.add_auxiliary(name, model)
         if not is_engine:
             frozen_calls.attach(patches, model, loop)
 
@@ -63,6 +63,6 @@ def _candidates(trainer: Any, prepared: Sequence[Any]) -> Iterator[tuple[str, An
 
 
 def _can_be_protected(model: nn.Module) -> bool:
-    """What would be refused as the trained model must not stop a run as its companion."""
+    """What would be refused as the trained model must not stop a run as an auxiliary one."""
     refused = ("DataParallel", "FullyShardedDataParallel")
     return not any(is_a(module, name) for module in model.modules() for name in refused)

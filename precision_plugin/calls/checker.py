@@ -1,0 +1,247 @@
+"""Make one call of a module, and see that its output is sound before it is returned.
+
+    save       the arguments, the generators, and what the model may write
+    run        the user's code, once, and under an audit if one is due
+    measure    the output, with one wait for the device
+    conclude   the audit, which may promote modules and redo the call
+    heal       an output that is not finite, or an exception (`failed_call.py`)
+
+Training and serving both come here. Each decides for itself when an audit is due, and what becomes
+of a call that could not be healed.
+"""
+
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._python_dispatch import _disable_current_modes
+
+from precision_plugin.base import error_kinds, parallel
+from precision_plugin.base.ranks import ALONE, Ranks
+from precision_plugin.base.torch_internals import ops_as_under_no_grad
+from precision_plugin.calls.call import Call, CallKind, Checked, F, Heal, Masks
+from precision_plugin.calls.failed_call import FailedCall
+from precision_plugin.calls.output_check import MASKED, STRICT, OutputCheck, tensors_of
+from precision_plugin.healing.auditor import AuditedPass, Auditor, Conclusion
+from precision_plugin.healing.failsafe import Failsafe
+from precision_plugin.numerics.finite import can_overflow
+from precision_plugin.policy.precision import Precision
+from precision_plugin.replay.inputs import Edits
+from precision_plugin.replay.outcome import SOUND, Outcome, run_checked
+from precision_plugin.replay.save_point import Isolation, SavePoint
+from precision_plugin.replay.undo import Undo, nothing
+
+
+class CallChecker:
+    """Remembers each kind of call, and which modules mask."""
+
+    def __init__(
+        self,
+        precision: Precision,
+        isolation: Isolation,
+        auditor: Auditor,
+        failsafe: Failsafe,
+        ranks: Ranks = ALONE,
+        audits_backward: bool = False,
+    ) -> None:
+        """With `audits_backward`, a call that has a graph keeps its audit open for the client."""
+        self._isolation, self._tree, self._auditor = isolation, isolation.tree, auditor
+        self._failsafe, self._ranks, self._audits_backward = failsafe, ranks, audits_backward
+        self._precision = precision
+        self._kinds: dict[Hashable, CallKind] = {}
+        self._masks: dict[nn.Module, Masks] = {}
+
+    def kind_of(self, module: nn.Module, detail: Hashable = None) -> CallKind:
+        key = module, module.training, torch.is_grad_enabled(), detail
+        return self._kinds.get(key) or self._kinds.setdefault(key, CallKind())
+
+    def forget(self) -> None:
+        """The model has other parts than it had."""
+        self._kinds, self._masks = {}, {}
+
+    def check_of(self, call: Call) -> OutputCheck:
+        return MASKED if self._masks and self._masks.get(call.module) is Masks.MAKES else STRICT
+
+    def run(
+        self,
+        call: Call,
+        heal: Heal[F],
+        audit_at: int | None = None,
+        *,
+        statistics: Undo | None = None,
+        compiled_by: nn.Module | None = None,
+        after_first_run: Callable[[SavePoint], None] | None = None,
+    ) -> Checked[F]:
+        """Make the call, with a save point.
+
+        Args:
+            audit_at: The time by its kind's schedule, if an audit is due.
+            statistics: A capture of the model's that is still current.
+            compiled_by: The wrapper that the call came through, if `call.module` is not that.
+            after_first_run: For a client that would know what the run has written.
+        """
+        is_due = audit_at is not None
+        point = self._isolation.capture(call.module, is_due, statistics=statistics)
+        call.restore, call.restore_statistics = point.restore, point.restore_statistics
+        self._save_inputs(call, is_due)
+        audit = None if audit_at is None else self._begin_audit(call, audit_at, compiled_by)
+        checked: Checked[F] = self._first_run(call, audit)
+        point.end_first_run()
+        call.inputs.note_edits()
+        if after_first_run is not None:
+            after_first_run(point)
+        if audit is not None:
+            with _replaying_unseen():
+                self._conclude_audit(call, audit, checked)
+        if not checked.outcome.ok:
+            self.heal(call, checked, heal)
+        elif not call.is_checked:
+            call.restore = point.restore_attributes  # the step will see to the statistics
+        return checked
+
+    def run_unsaved(self, call: Call) -> Checked[Any]:
+        """Make a call that writes nothing in the model. If it fails, the client calls `heal`."""
+        self._save_inputs(call, is_due=False)
+        return self._first_run(call, None)
+
+    def heal(self, call: Call, checked: Checked[F], heal: Heal[F]) -> None:
+        """Put a finite output in `checked`, or else leave the one that failed, with a `fault`."""
+        if self._hands_on_a_mask(call, checked):
+            checked.outcome = SOUND
+            return
+        with _replaying_unseen():
+            if self._failed(call, checked).heal(self.check_of(call), heal):
+                self._note_masks(call)
+
+    def heal_for_later(self, call: Call, failed: Outcome, heal: Heal[F]) -> F | None:
+        """Heal a call whose output has been used already, so that the next one will be sound."""
+        with _replaying_unseen():
+            checked: Checked[F] = Checked(None, failed)
+            return self._failed(call, checked).diagnose(
+                self.check_of(call), heal, has_output=False
+            )[0]
+
+    def audit_again(self, call: Call, checked: Checked[F], heal: Heal[F]) -> None:
+        """Audit a healed call by a replay. It has become finite, but may still be wrong."""
+        if self._auditor.is_on:
+            with _replaying_unseen():
+                replay = call.replay(self._isolation)
+                conclusion = self._auditor.examine(call.kind.schedule, None, replay, backward=False)
+                self._redo_if_need_be(call, checked, conclusion)
+            if not checked.outcome.ok:
+                self.heal(call, checked, heal)
+
+    def _failed(self, call: Call, checked: Checked[F]) -> FailedCall[F]:
+        return FailedCall(call, checked, self._isolation, self._precision.regions, self._failsafe)
+
+    def _save_inputs(self, call: Call, is_due: bool) -> None:
+        # Without a graph, nothing but a checksum may show that a cache was written.
+        is_learning = is_due or call.kind.history.edits is Edits.UNKNOWN
+        call.inputs.keep_copies(call.kind.history, is_learning and not torch.is_grad_enabled())
+        call.restore_rng = self._isolation.capture_rng()
+
+    def _first_run(self, call: Call, audit: AuditedPass | None) -> Checked[Any]:
+        """This sets `call.ranks`. Only a call that communicates is made by every rank."""
+        output, raised = None, None
+        collectives = parallel.collectives_so_far() if self._ranks.size > 1 else None
+        replayable = error_kinds.may_be_the_audits if audit else error_kinds.may_be_precision
+        try:
+            output = call.forward() if audit is None else _watch(call, audit)
+        except Exception as error:
+            if not replayable(error):
+                raise
+            raised = error
+        if collectives is not None:
+            has_communicated = parallel.collectives_so_far() != collectives
+            call.ranks = self._ranks if has_communicated else self._ranks_expected(call)
+
+        def measure() -> Outcome:
+            if raised is not None:
+                raise raised
+            return self.check_of(call).measure(call.ranks, output) if call.is_checked else SOUND
+
+        return Checked(output, run_checked(self._tree, call.ranks, measure, replayable))
+
+    def _ranks_expected(self, call: Call) -> Ranks:
+        may_communicate = self._tree.wrappers_in(call.module).forward_may_communicate
+        return self._ranks if may_communicate else ALONE
+
+    def _begin_audit(self, call: Call, now: int, wrapper: nn.Module | None) -> AuditedPass | None:
+        replay = call.replay(self._isolation, self._ranks_expected(call))
+        modules = self._tree.subtree(call.module if wrapper is None else wrapper)
+        with _replaying_unseen():
+            return self._auditor.begin(call.kind.schedule, now, modules, replay, backward=False)
+
+    def _conclude_audit(self, call: Call, audit: AuditedPass, checked: Checked[Any]) -> None:
+        auditor, failed = self._auditor, checked.outcome
+        if not failed.ok:
+            auditor.postpone(audit)
+            if failed.error is not None:
+                replay, outputs = call.checked_replay(self._isolation, self.check_of(call))
+                _take(call, checked, auditor.redo_unwatched(failed, replay, False), outputs)
+            return
+        conclusion = auditor.conclude(audit, call.replay(self._isolation), backward=False)
+        awaits_backward = self._audits_backward and torch.is_grad_enabled()
+        if conclusion is Conclusion.NO_SUSPECT and awaits_backward:
+            call.audit = audit
+            audit.pause()
+            return
+        audit.close()
+        if awaits_backward:
+            audit.schedule.retry()  # its backward is still to be seen
+        self._redo_if_need_be(call, checked, conclusion)
+
+    def _redo_if_need_be(self, call: Call, checked: Checked[Any], conclusion: Conclusion) -> None:
+        """An output that has a graph is redone after any replay, which may edit what it saved."""
+        has_graph = torch.is_grad_enabled()
+        if conclusion is Conclusion.NO_SUSPECT or (
+            conclusion is Conclusion.REPLAYED and not has_graph
+        ):
+            return
+        if conclusion is Conclusion.HEALED:
+            call.kind.schedule.retry()  # one fault can hide another
+        replay, outputs = call.checked_replay(self._isolation, self.check_of(call))
+        as_drawn = nothing if has_graph else self._isolation.capture_rng()
+        checked.first_dtypes = checked.first_dtypes or checked.dtypes()
+        _take(call, checked, self._auditor.redo(replay, backward=False), outputs)
+        as_drawn()
+
+    def _hands_on_a_mask(self, call: Call, checked: Checked[Any]) -> bool:
+        """Whether its only fault is -inf, and it was given some, as others before it were."""
+        if checked.outcome.error is not None or self._masks.get(call.module) is not Masks.HANDS_ON:
+            return False
+        return _may_hand_on(call) and MASKED.measure(ALONE, checked.output).ok
+
+    def _note_masks(self, call: Call) -> None:
+        """The call has returned -inf in fp32 too."""
+        self._masks[call.module] = Masks.HANDS_ON if _may_hand_on(call) else Masks.MAKES
+
+
+def _may_hand_on(call: Call) -> bool:
+    """Telling takes more reads for each call. That is worth it where no step will judge it."""
+    if call.ranks.size > 1 or (torch.is_grad_enabled() and call.module.training):
+        return False
+    return any(can_overflow(each) and bool(each.isinf().any()) for _, each in call.inputs.fields)
+
+
+def _watch(call: Call, audit: AuditedPass) -> Any:
+    with ops_as_under_no_grad():
+        with audit.watching():
+            output = call.forward()
+        audit.note_result(tensors_of(output))
+    return output
+
+
+def _take(call: Call, checked: Checked[Any], redone: Outcome, outputs: list[Any]) -> None:
+    """A redo is always measured, though the call's output may be for the step to judge."""
+    checked.output = None if redone.error else outputs[0]
+    checked.outcome = redone if call.is_checked or redone.error else SOUND
+
+
+@contextmanager
+def _replaying_unseen() -> Iterator[None]:
+    """Whoever watches the call, such as another guard's audit, is not shown its replays."""
+    with _disable_current_modes(), ops_as_under_no_grad():
+        yield
