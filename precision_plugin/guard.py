@@ -31,6 +31,7 @@ from precision_plugin.rollback.training_state import Stateful
 from precision_plugin.training.host import Host
 from precision_plugin.training.run import Run
 from precision_plugin.training.step import StepResult
+from precision_plugin.training.update import Clipping
 
 
 class Guard:
@@ -197,7 +198,9 @@ class Guard:
 
         run.state.discard_gradients()
         run.begin_step()
-        step = ClosureStep(run, self._max_grad_norm)
+        step = ClosureStep(run)
+        if self._max_grad_norm is not None:
+            step.clipping = Clipping(self._max_grad_norm, run.state.in_model_order)
         for index, arguments in enumerate(calls):
             label = f"micro_batches[{index}]" if len(calls) > 1 else "batch"
             values = dict.fromkeys([label], *arguments)

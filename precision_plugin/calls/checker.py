@@ -44,11 +44,11 @@ class CallChecker:
         auditor: Auditor,
         failsafe: Failsafe,
         ranks: Ranks = ALONE,
-        audits_backward: bool = False,
+        trains: bool = False,
     ) -> None:
-        """With `audits_backward`, a call that has a graph keeps its audit open for the client."""
+        """If the client `trains`, a step will judge each call that is made with gradients on."""
         self._isolation, self._tree, self._auditor = isolation, isolation.tree, auditor
-        self._failsafe, self._ranks, self._audits_backward = failsafe, ranks, audits_backward
+        self._failsafe, self._ranks, self._trains = failsafe, ranks, trains
         self._precision = precision
         self._kinds: dict[Hashable, CallKind] = {}
         self._masks: dict[nn.Module, Masks] = {}
@@ -111,9 +111,13 @@ class CallChecker:
         if self._hands_on_a_mask(call, checked):
             checked.outcome = SOUND
             return
+        as_drawn = self._keep_draws(checked)
         with _replaying_unseen():
             if self._failed(call, checked).heal(self.check_of(call), heal):
-                self._note_masks(call)
+                self._masks[call.module] = (
+                    Masks.HANDS_ON if self._may_hand_on(call) else Masks.MAKES
+                )
+        as_drawn()
 
     def heal_for_later(self, call: Call, failed: Outcome, heal: Heal[F]) -> F | None:
         """Heal a call whose output has been used already, so that the next one will be sound."""
@@ -183,7 +187,7 @@ class CallChecker:
                 _take(call, checked, auditor.redo_unwatched(failed, replay, False), outputs)
             return
         conclusion = auditor.conclude(audit, call.replay(self._isolation), backward=False)
-        awaits_backward = self._audits_backward and torch.is_grad_enabled()
+        awaits_backward = self._step_follows()
         if conclusion is Conclusion.NO_SUSPECT and awaits_backward:
             call.audit = audit
             audit.pause()
@@ -203,7 +207,7 @@ class CallChecker:
         if conclusion is Conclusion.HEALED:
             call.kind.schedule.retry()  # one fault can hide another
         replay, outputs = call.checked_replay(self._isolation, self.check_of(call))
-        as_drawn = nothing if has_graph else self._isolation.capture_rng()
+        as_drawn = self._keep_draws(checked)
         checked.first_dtypes = checked.first_dtypes or checked.dtypes()
         _take(call, checked, self._auditor.redo(replay, backward=False), outputs)
         as_drawn()
@@ -212,18 +216,22 @@ class CallChecker:
         """Whether its only fault is -inf, and it was given some, as others before it were."""
         if checked.outcome.error is not None or self._masks.get(call.module) is not Masks.HANDS_ON:
             return False
-        return _may_hand_on(call) and MASKED.measure(ALONE, checked.output).ok
+        return self._may_hand_on(call) and MASKED.measure(ALONE, checked.output).ok
 
-    def _note_masks(self, call: Call) -> None:
-        """The call has returned -inf in fp32 too."""
-        self._masks[call.module] = Masks.HANDS_ON if _may_hand_on(call) else Masks.MAKES
+    def _may_hand_on(self, call: Call) -> bool:
+        """Telling takes more reads in each call, which is worth it where no step will judge it."""
+        if call.ranks.size > 1 or self._step_follows():
+            return False
+        return any(can_overflow(t) and bool(t.isinf().any()) for _, t in call.inputs.fields)
 
+    def _keep_draws(self, checked: Checked[Any]) -> Undo:
+        """Outside a step, other threads may have drawn since the call began, and must not again."""
+        if self._step_follows() or checked.outcome.error is not None:
+            return nothing
+        return self._isolation.capture_rng()
 
-def _may_hand_on(call: Call) -> bool:
-    """Telling takes more reads for each call. That is worth it where no step will judge it."""
-    if call.ranks.size > 1 or (torch.is_grad_enabled() and call.module.training):
-        return False
-    return any(can_overflow(each) and bool(each.isinf().any()) for _, each in call.inputs.fields)
+    def _step_follows(self) -> bool:
+        return self._trains and torch.is_grad_enabled()
 
 
 def _watch(call: Call, audit: AuditedPass) -> Any:

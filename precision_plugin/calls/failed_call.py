@@ -46,8 +46,7 @@ class FailedCall(Generic[F]):
 
     def heal(self, check: OutputCheck, heal: Heal[F]) -> bool:
         """Returns whether the module has turned out to return -inf on purpose."""
-        checked = self._checked
-        dtypes, as_drawn = checked.dtypes(), self._isolation.capture_rng()
+        checked, dtypes = self._checked, self._checked.dtypes()
         try:
             fault, masks = self.diagnose(check, heal, has_output=self._failed.error is None)
         except BaseException as error:
@@ -59,8 +58,6 @@ class FailedCall(Generic[F]):
             checked.outcome, checked.fault = (SOUND, None) if masks else (self._failed, fault)
             return masks
         self._call.healed, checked.first_dtypes = True, checked.first_dtypes or dtypes
-        if self._failed.error is None and not torch.is_grad_enabled():
-            as_drawn()  # another thread may have drawn since the call began
         return masks
 
     def diagnose(

@@ -1,5 +1,6 @@
 """Which values in a module's output are a fault, and which are there on purpose."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from precision_plugin.base import nested
 from precision_plugin.base.ranks import Ranks
 from precision_plugin.base.torch_internals import without_autocast
 from precision_plugin.numerics import gradients
-from precision_plugin.numerics.finite import can_overflow, extremes, peak
+from precision_plugin.numerics.finite import can_overflow, peak
 from precision_plugin.replay.outcome import Outcome
 
 
@@ -33,12 +34,14 @@ class OutputCheck(NamedTuple):
 
     def measure(self, ranks: Ranks, output: Any) -> Outcome:
         """This is the one wait for the device of a healthy call."""
-        if self.masking or self.gaps or ranks.size > 1 or len(tensors := _floats(output)) != 1:
+        if self.masking or self.gaps or ranks.size > 1:
             return Outcome(*gradients.read(ranks, [self.peak(output)]))
-        # Most calls return one tensor. A NaN shows in both of its extremes.
-        with without_autocast():
-            least, greatest = extremes(tensors[0]).tolist()
-        return Outcome(max(abs(least), abs(greatest)), 0.0)
+        # In as few ops as can be. A NaN or an infinity shows in the extremes.
+        ends: list[Tensor] = []
+        for tensor in _floats(output):
+            ends += tensor.detach().aminmax() if tensor.ndim else [tensor.detach()]
+        values = gradients.to_floats(ends)
+        return Outcome(0.0 if all(map(math.isfinite, values)) else sum(map(abs, values)), 0.0)
 
 
 STRICT = OutputCheck()

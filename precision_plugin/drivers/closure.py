@@ -27,6 +27,7 @@ from precision_plugin.replay.undo import Undo, nothing
 from precision_plugin.rollback.dropped_step import DroppedStep
 from precision_plugin.training.run import Run
 from precision_plugin.training.step import Step
+from precision_plugin.training.update import Clipping
 
 
 class Check(Enum):
@@ -48,10 +49,12 @@ _PUT_OFF = (Check.NOTHING, Check.LATER)
 class ClosureStep(Step):
     """Runs micro-batches as they arrive, and triages them together. The run's ledger ends it."""
 
-    def __init__(self, run: Run, max_norm: float | None = None) -> None:
-        """Call `run.begin_step()` first. `max_norm` is for a step that `factor` is to clip."""
+    def __init__(self, run: Run) -> None:
+        """Call `run.begin_step()` first."""
         super().__init__(run.counters.scale.value)
-        self._run, self._max_norm = run, max_norm
+        self._run = run
+        self.clipping: Clipping | None = None
+        """What `factor` is to do besides unscaling. Set it before the last micro-batch."""
         self._batches: list[MicroBatch] = []
         self.batches = self._batches
         self._losses: list[Tensor] = []
@@ -102,9 +105,9 @@ class ClosureStep(Step):
 
     def factor(self) -> float | Tensor:
         """Return the one number that both unscales and clips the gradients."""
-        if self._max_norm is None or self.drop is not None:
+        if self.clipping is None or self.drop is not None:
             return 1 / self._run.counters.scale.value
-        return self._run.updater.clip_factor(self.norm, self._max_norm, self.torchs_norm)
+        return self._run.updater.clip_factor(self.clipping, self.norm, self.torchs_norm)
 
     def undo(self) -> None:
         self._run.ledger.undo(self)
@@ -169,10 +172,10 @@ class ClosureStep(Step):
             return Outcome()
         if check is Check.LOSS and (outcome := Outcome(*gradients.read(ranks, self._losses))).ok:
             return outcome
-        if self._max_norm is None or not run.updater.was_clipped:
+        if self.clipping is None or not run.updater.was_clipped:
             return Outcome(*gradients.read(ranks, self._losses, run.state.optimized()))
         loss, norm, torchs = gradients.read_for_clipping(
-            ranks, self._losses, run.state.in_model_order()
+            ranks, self._losses, self.clipping.weights()
         )
         return Outcome(loss, norm, torchs_norm=torchs)
 

@@ -58,7 +58,7 @@ def read(
     by_pieces = _by_pieces(parameters)
     with without_autocast():
         norms = {count: _norms(groups) for count, groups in by_pieces.items()}
-        on_host = iter(_to_floats([*map(_as_figure, losses), *chain.from_iterable(norms.values())]))
+    on_host = iter(to_floats([*map(_as_figure, losses), *chain.from_iterable(norms.values())]))
     loss, squares = sum(islice(on_host, len(losses)), 0.0), 0.0
     for count, figures in norms.items():
         own = sum([norm * norm for norm in islice(on_host, len(figures))])
@@ -79,8 +79,7 @@ def read_for_clipping(
     groups = _plain_groups(_gradients_of(parameters))
     if groups is not None and len(groups) == 1 and groups[0][0].dtype == torch.float32:
         total = _torchs_norm_of_one_group(groups[0])
-        with without_autocast():
-            *each_loss, norm = _to_floats([*map(_as_figure, losses), total])
+        *each_loss, norm = to_floats([*map(_as_figure, losses), total])
         if norm != math.inf:  # or only the squares may have overflowed
             return *_over_ranks(ranks, sum(each_loss, 0.0), norm * norm), total
     return *read(ranks, losses, parameters), None
@@ -161,13 +160,14 @@ def _norm_on_cpu(grad: Tensor) -> Tensor:
     return norm
 
 
-def _to_floats(figures: list[Tensor]) -> list[float]:
+def to_floats(figures: list[Tensor]) -> list[float]:
     """This is the wait for the device."""
     if not figures:
         return []
     if len(set(map(_device_of, figures))) > 1:
         figures = [each.to(figures[-1].device) for each in figures]
-    return torch.stack(figures).tolist()
+    with without_autocast():
+        return torch.stack(figures).tolist()
 
 
 def _wide_norm(grad: Tensor) -> float:

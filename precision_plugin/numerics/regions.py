@@ -118,9 +118,7 @@ class Regions:
         """Whether autocast is now just as `autocast()` would leave it."""
         kind, dtype = self.tree.device.type, self._autocast_dtype()
         same_dtype = torch.get_autocast_dtype("cpu" if dtype == ALL_HALF else kind) == dtype
-        return (
-            same_dtype and torch.is_autocast_enabled(kind) == (dtype in HALF) and self.is_attached
-        )
+        return same_dtype and torch.is_autocast_enabled(kind) == (dtype in HALF)
 
     def _autocast_dtype(self) -> torch.dtype:
         kind, untouched = self.tree.device.type, self._is_idle or not self.in_force

@@ -93,8 +93,11 @@ class Precision:
         return _Autocast(self, in_double=self._settings.preferred == torch.float64)
 
     def is_in_autocast(self) -> bool:
-        """Whether one of our contexts is open, and entering another would change nothing."""
-        return self.depth > 0 and self.regions.is_entered()
+        """Whether one of our contexts is open, and entering another would change nothing.
+
+        That is not known once there is a promotion, which may have been made since it was opened.
+        """
+        return self.depth > 0 and not self.regions.in_force and self.regions.is_entered()
 
     def outside_autocast(self) -> AbstractContextManager[None]:
         """For a backward, which autocast would put back in half even for a promoted module."""
@@ -163,7 +166,7 @@ class _Autocast:
             torch.set_autocast_cache_enabled(precision.cache_enabled)
         self._entered = precision.regions.autocast()
         self._entered.__enter__()
-        if precision.depth == 0:
+        if precision.regions.in_force:
             assumed = torch_internals.swap_backward_autocast("off")
         if self._in_double:
             default_dtype = torch.get_default_dtype()

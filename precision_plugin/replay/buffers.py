@@ -19,7 +19,6 @@ LARGEST_SAVED = 2**20
 """A larger buffer is most likely a constant table. It is saved only once seen to be written."""
 
 _buffers_of = attrgetter("_buffers")
-_form_of = attrgetter("dtype", "shape")
 
 
 class SmallBuffers:
@@ -34,9 +33,11 @@ class SmallBuffers:
         buffers = list(chain.from_iterable(map(dict.values, map(_buffers_of, self._modules))))
         if not buffers:
             return nothing
-        if not self._layout.describes(buffers):
+        copies = self._layout.copy() if self._layout.is_of(buffers) else None
+        if copies is None:
             self._layout = _Layout(self._modules, buffers)
-        return partial(self._layout.restore, self._layout.copy())
+            copies = self._layout.copy_as_listed()
+        return partial(self._layout.restore, copies)
 
 
 class _Layout:
@@ -50,18 +51,27 @@ class _Layout:
             module for module, own in self._slots if _is_lazy(own.get("running_mean"))
         ]
         self._small = [each for each in buffers if each is not None and is_always_saved(each)]
-        self._forms = list(map(_form_of, self._small))
+        self._sizes = list(map(Tensor.numel, self._small))
         groups: dict[object, list[Tensor]] = {}
         for each in self._small:
             kind = (each.device, each.dtype, min(each.ndim, 2)) if is_plain(each) else id(each)
             groups.setdefault(kind, []).append(each)
         self._groups = [(group, [each.shape for each in group]) for group in groups.values()]
 
-    def describes(self, buffers: list[Tensor | None]) -> bool:
+    def is_of(self, buffers: list[Tensor | None]) -> bool:
         same = len(buffers) == len(self._buffers) and all(map(is_, buffers, self._buffers))
-        return same and not self._has_lazy and list(map(_form_of, self._small)) == self._forms
+        return same and not self._has_lazy
 
-    def copy(self) -> list[Tensor]:
+    def copy(self) -> list[Tensor] | None:
+        """Return None if a buffer has been resized or moved in place since they were listed."""
+        if list(map(Tensor.numel, self._small)) != self._sizes:
+            return None
+        try:
+            return self.copy_as_listed()
+        except RuntimeError:
+            return None
+
+    def copy_as_listed(self) -> list[Tensor]:
         with without_autocast():
             return [_flat_copy(group).detach() for group, _ in self._groups]
 

@@ -33,7 +33,8 @@ from precision_plugin.replay.tensors import CopyOnWrite, EditDetector, SavedTens
 from precision_plugin.replay.undo import Undo, chain_undo, nothing
 
 _MANY_MODULES = 64
-"""Above this, a step saves the attributes of torch's own layers only where they are written."""
+"""Above this, a step passes over torch's own layers, but for those that were seen to be written or
+have buffers. Audits and replays look at all of them again."""
 _FIRST_COPIES = 16 * 2**20
 """How many bytes of tensors are copied while it is not yet known which a step edits."""
 _FIRST_HOST_COPIES = 256 * 2**20
@@ -112,7 +113,7 @@ class Isolation:
     def capture_statistics(self, module: nn.Module | None = None) -> Undo:
         """Capture what a skipped step must not count in: small buffers, metrics and logs."""
         if module not in self._buffers:
-            self._buffers[module] = SmallBuffers(self.modules_in(module))
+            self._buffers[module] = SmallBuffers(self._likely_to_have_buffers(module))
         undo_buffers = self._buffers[module].capture()
         if not self._metrics and self.capture_logs is None:
             return undo_buffers
@@ -146,6 +147,8 @@ class Isolation:
         unit = None if module is None else (id(module), module.training)
         is_first = unit not in self._learned
         saved = modules if learn or is_first else self._likely_written(module, modules)
+        if learn:
+            self._buffers.clear()
         point = SavePoint(self, modules, saved, statistics or self.capture_statistics(module))
         if learn or is_first:
             self._learned.add(unit)
@@ -158,6 +161,7 @@ class Isolation:
 
     def capture_everything(self) -> "SavePoint":
         """Call before replays, and run them under the result's `copy_on_write`."""
+        self._buffers.clear()
         point = SavePoint(self, self.tree.names, self.tree.names, self.capture_statistics())
         point.save(self._all_places(point.holders))
         point.save_hooks_and_generators()
@@ -219,6 +223,11 @@ class Isolation:
                 if id(each) in self._rewritten or not keeps_its_attributes(each)
             ]
         return self._saved_each_step[module]
+
+    def _likely_to_have_buffers(self, module: nn.Module | None) -> Collection[nn.Module]:
+        if len(modules := self.modules_in(module)) <= _MANY_MODULES:
+            return modules
+        return [each for each in modules if each._buffers or not keeps_its_attributes(each)]
 
     def _all_places(self, holders: Sequence[Any]) -> Iterator[Place]:
         """Weights come last, as the least likely to be written."""

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
 from operator import attrgetter
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,6 +20,14 @@ from precision_plugin.rollback.training_state import TrainingState
 from precision_plugin.training.counters import Counters
 
 T = TypeVar("T")
+
+
+class Clipping(NamedTuple):
+    """The call of `clip_grad_norm_` whose bits an update is to have."""
+
+    max_norm: float
+    weights: Callable[[], list[Tensor]]
+    """Returns them in that call's order, on which the last bits of a norm depend."""
 
 
 class Updater:
@@ -48,13 +56,13 @@ class Updater:
         return [] if self._counters.scale.growth_interval is None else self._state.outsiders
 
     def clip_factor(
-        self, norm: float, max_norm: float, torchs_norm: Tensor | None = None
+        self, clipping: Clipping, norm: float, torchs_norm: Tensor | None
     ) -> float | Tensor:
         """Return the one number that both unscales and clips. `norm` is of unscaled gradients."""
-        self.was_clipped = not gradients.is_safely_below(norm, max_norm)
-        weights, scale = self._state.in_model_order(), self._counters.scale.value
+        self.was_clipped = not gradients.is_safely_below(norm, clipping.max_norm)
+        weights, scale = clipping.weights(), self._counters.scale.value
         return gradients.unscale_and_clip_factor(
-            weights, norm, max_norm, scale, torchs_norm=torchs_norm
+            weights, norm, clipping.max_norm, scale, torchs_norm=torchs_norm
         )
 
     def update(self, apply: Callable[[], T], factor: float | Tensor = 1.0) -> T:

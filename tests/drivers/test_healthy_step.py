@@ -1,6 +1,7 @@
 """The short cuts of a healthy step change no result, and hide nothing from a hook."""
 
 import math
+import sys
 from types import MethodType
 
 import lightning as L
@@ -19,7 +20,7 @@ from precision_plugin.numerics import gradients
 from precision_plugin.replay.undo import capture_rng
 from tests.helpers import entry_points
 from tests.helpers.entry_points import Task, loader, make_trainer
-from tests.helpers.kit import DEVICE, actions, adam, assert_same, batches, build, train_stock
+from tests.helpers.kit import DEVICE, ROOT, actions, adam, assert_same, batches, build, train_stock
 
 FP16 = {"dtype": "fp16", "init_scale": 256}
 
@@ -193,3 +194,39 @@ def test_numpys_generator_is_captured_whatever_came_before(history):
         assert np.random.randn(2).tolist() == expected
         np.random.set_state(state)
         capture_rng([])
+
+
+def count_calls(train, steps, layers):
+    """Count the Python functions of the package that are entered, generators and all."""
+    model, calls = build(middle=nn.Sequential(*[nn.LayerNorm(16) for _ in range(layers)])), []
+    optimizer, package = adam(model), str(ROOT / "precision_plugin")
+
+    def count(frame, event, _):
+        calls[-1] += event == "call" and frame.f_code.co_filename.startswith(package)
+
+    calls.append(0)
+    optimizer.register_step_post_hook(lambda *_: calls.append(0))
+    sys.setprofile(count)
+    try:
+        train(model, optimizer, batches(steps), clip=0.01, dtype="bf16")
+    finally:
+        sys.setprofile(None)
+    return calls[-2]
+
+
+@pytest.mark.parametrize(
+    ("train", "most"),
+    [
+        (entry_points.closure, 0),
+        (entry_points.automatic, 0),
+        (entry_points.manual, 0),
+        (entry_points.own_loop, 0),
+        (entry_points.fabric, 0),
+        (entry_points.accelerate, 0),
+        (entry_points.hf_trainer, 0),
+    ],
+)
+def test_a_step_makes_few_calls_and_no_more_for_a_larger_model(train, most):
+    """Step 30 has no audit, and no snapshot is taken or on trial."""
+    small, large = count_calls(train, 30, layers=0), count_calls(train, 30, layers=20)
+    assert large <= small <= most

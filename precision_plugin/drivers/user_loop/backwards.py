@@ -9,7 +9,7 @@ from precision_plugin.drivers.user_loop.surrogate import SurrogateLoss
 from precision_plugin.numerics import gradients
 from precision_plugin.replay.replay import MicroBatch, Replay
 from precision_plugin.replay.save_point import Isolation
-from precision_plugin.replay.undo import Undo, chain_undo
+from precision_plugin.replay.undo import Undo, chain_undo, nothing
 from precision_plugin.rollback.training_state import TrainingState
 from precision_plugin.training.update import Updater
 
@@ -30,11 +30,9 @@ class Unchecked:
 class Redo:
     """What would make the present gradients again."""
 
-    def __init__(
-        self, state: TrainingState, updater: Updater, isolation: Isolation, undo_effects: Undo
-    ) -> None:
-        self.state, self.isolation = state, isolation
-        self._updater, self._undo_effects = updater, undo_effects
+    def __init__(self, state: TrainingState, updater: Updater, isolation: Isolation) -> None:
+        self.state, self._updater, self.isolation = state, updater, isolation
+        self.undo_effects: Undo = nothing
         self.batches: list[MicroBatch] | None = []
         """None if nothing can."""
         self.is_whole_step = True
@@ -44,7 +42,7 @@ class Redo:
 
     def rewind(self) -> None:
         self.state.discard_gradients()
-        self._undo_effects()
+        self.undo_effects()
 
     def measured(self) -> Sequence[gradients.HasGradient]:
         measured, outside = self.state.measured(), self._updater.outside_optimizers()

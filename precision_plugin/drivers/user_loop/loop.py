@@ -28,7 +28,6 @@ from precision_plugin.drivers.user_loop.watcher import CallWatcher
 from precision_plugin.drivers.user_loop.window import Position, Window
 from precision_plugin.errors import PrecisionError
 from precision_plugin.numerics import gradients
-from precision_plugin.replay.undo import Undo
 from precision_plugin.training.run import Run
 from precision_plugin.training.step import StepResult
 
@@ -45,7 +44,7 @@ class UserLoop:
         """Drive another run from now on. The user's `Guard` holds this loop, and follows."""
         self.run = run
         checker = CallChecker(
-            run.precision, run.isolation, run.auditor, run.failsafe, run.ranks, audits_backward=True
+            run.precision, run.isolation, run.auditor, run.failsafe, run.ranks, trains=True
         )
         self._calls = LoopCalls(
             checker,
@@ -66,6 +65,7 @@ class UserLoop:
         """Whether the losses that the user was given in that step were not the ones trained on."""
         self._key = f"precision_plugin.{id(self)}"
         self._window: Window | None = None
+        self._awaits_first_call = self._begins_with_whole_model = False
         self._pending: weakref.WeakSet[LoopCall] = weakref.WeakSet()
         """Calls whose graph is waiting for a backward."""
 
@@ -88,23 +88,17 @@ class UserLoop:
             with self.run.autocast():
                 return self.watcher.within(module, lambda: module(*args, **kwargs))
         self.run.refresh_if_moved()
-        window = self.open_step()
-        # If the step began only now, the statistics that it has saved serve the call too.
-        is_whole = window is not None and self.run.isolation.is_whole_model(module)
-        statistics = window.undo_effects if window is not None and is_whole else None
-        return self.watcher.within(module, self._make_call, module, args, kwargs, statistics)
+        self._open_step()
+        return self.watcher.within(module, self._make_call, module, args, kwargs)
 
-    def open_step(self) -> Window | None:
-        """A forward is about to begin. Return its step, if that begins with it."""
-        if not torch.is_grad_enabled():
-            return None
-        # An earlier window with nothing in it was an evaluation that did not use no_grad.
-        if self._window is not None and (
-            self._window.backwards or self._pending or self.watcher.is_watching
-        ):
-            return None
-        self._window = Window(self.run, self._calls, self._backward_faults)
-        return self._window
+    def begin_forward(self) -> None:
+        """The user's code is about to run under our autocast.
+
+        If its steps begin with a call of the whole model, the statistics that are saved for that
+        call serve the step too. Otherwise it may write them with no call, as through `forward()`.
+        """
+        if (window := self._open_step()) is not None and not self._begins_with_whole_model:
+            window.save_statistics()
 
     def backward(
         self, loss: Tensor, *args: Any, position: Position = Position.UNKNOWN, **kwargs: Any
@@ -240,9 +234,28 @@ class UserLoop:
         self.last_result = StepResult(applied, window.loss, norm if applied else math.nan)
         return self.last_result
 
-    def _make_call(
-        self, module: nn.Module, args: Any, kwargs: dict[str, Any], statistics: Undo | None = None
-    ) -> Any:
+    def _open_step(self) -> Window | None:
+        """A forward is about to begin. Return its step, if that begins with it."""
+        if not torch.is_grad_enabled():
+            return None
+        # An earlier window with nothing in it was an evaluation that did not use no_grad.
+        is_in_use = self.in_progress or self._pending or self.watcher.is_watching
+        if self._window is not None and is_in_use:
+            return None
+        self._window, self._awaits_first_call = (
+            Window(self.run, self._calls, self._backward_faults),
+            True,
+        )
+        return self._window
+
+    def _make_call(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        statistics = None
+        if self._awaits_first_call and (window := self._window) is not None:
+            self._awaits_first_call = False
+            self._begins_with_whole_model = self.run.isolation.is_whole_model(module)
+            is_current = not window.has_statistics
+            saved = window.save_statistics()
+            statistics = saved if is_current and self._begins_with_whole_model else None
         call, output = self._calls.make(module, args, kwargs, statistics)
         if torch.is_grad_enabled():
             output, is_tagged = tagged(call, output, self._key)
@@ -269,7 +282,7 @@ class _Watching:
     def __enter__(self) -> None:
         loop, run = self._loop, self._loop.run
         if self._may_train and not loop.watcher.is_paused:
-            loop.open_step()
+            loop.begin_forward()
         self._autocast, self._is_outermost = run.autocast(), not loop.watcher.is_watching
         self._autocast.__enter__()
         if self._is_outermost:

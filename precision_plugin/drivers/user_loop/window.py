@@ -34,6 +34,7 @@ from precision_plugin.drivers.user_loop.window_triage import WindowTriage, confi
 from precision_plugin.numerics import gradients
 from precision_plugin.replay.outcome import SOUND, Outcome, run_checked
 from precision_plugin.replay.replay import scaled
+from precision_plugin.replay.undo import Undo
 from precision_plugin.reporting import messages
 from precision_plugin.rollback.dropped_step import DroppedStep
 from precision_plugin.training.run import Run
@@ -67,8 +68,8 @@ class Window(Step):
         run.begin_step()
         super().__init__(run.counters.scale.value)
         self._run, self._calls, self._faults = run, calls, faults
-        self.undo_effects = run.isolation.capture_statistics()
-        self._redo = Redo(run.state, run.updater, run.isolation, self.undo_effects)
+        self.has_statistics = False
+        self._redo = Redo(run.state, run.updater, run.isolation)
         self._plan = run.precision.regions.plan
         self.backwards = 0
         self.healed_late = False
@@ -88,6 +89,13 @@ class Window(Step):
     def awaits_check(self) -> bool:
         return bool(self._unchecked.losses)
 
+    def save_statistics(self) -> Undo:
+        """Call before the step's first forward. Later calls change nothing."""
+        if not self.has_statistics:
+            self.has_statistics = True
+            self.undo_effects = self._redo.undo_effects = self._run.isolation.capture_statistics()
+        return self.undo_effects
+
     def known_finite(self, weights: Sequence[Tensor]) -> bool:
         is_measured = self.norm < gradients.LARGEST_NORM
         return is_measured and gradients.fingerprint(weights) == self.when_finite
@@ -97,6 +105,7 @@ class Window(Step):
     ) -> None:
         """Add the gradients of `loss`, or set `drop`."""
         run, self.backwards = self._run, self.backwards + 1
+        self.save_statistics()
         if self.is_lost:
             self._total += gradients.read(run.ranks, [loss.detach().sum()])[0]
             return

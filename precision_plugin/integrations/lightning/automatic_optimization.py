@@ -17,6 +17,7 @@ from precision_plugin.numerics import gradients
 from precision_plugin.replay.replaying import is_replaying
 from precision_plugin.replay.undo import Undo
 from precision_plugin.training.run import Run
+from precision_plugin.training.update import Clipping
 
 
 class _NothingToLearn(BaseException):
@@ -77,7 +78,7 @@ class AutomaticOptimization:
             step = self._latest
             if step is not None and step.drop is not None and step.is_lost:
                 update.abandon(step.drop)
-            if step is not None and unwatched and self._needs_no_hooks(step):
+            if step is not None and unwatched and step.drop is None:
                 update.proceed(step.factor())
             else:
                 if step is not None and unwatched:
@@ -126,6 +127,8 @@ class AutomaticOptimization:
         forward = _Forward(self.run, closure)
         early = Check.LOSS if self.run.counters.checks_each_call else Check.LATER
         check = Check.GRADIENTS if last else early
+        if self._caller is _Caller.UPDATE_ALONE and (limit := compat.max_norm(self.trainer)):
+            step.clipping = Clipping(limit, self.run.state.optimized)  # as stock's hooks would
         step.add(forward, {"batch": closure.batch}, check, forward.capture, closure.backward)
         first, latest = forward.take_results()
         if last and step is self._step and step.has_loss:
@@ -140,9 +143,10 @@ class AutomaticOptimization:
         elif last and step.has_overflowed and self._caller is _Caller.LIGHTNING:
             self.run.state.discard_gradients()  # a bare optimizer is about to take them
         elif last:
-            gradients.multiply(self.run.updater.outside_optimizers(), step.factor())
+            unscale = 1 / self.run.counters.scale.value
+            gradients.multiply(self.run.updater.outside_optimizers(), unscale)
             if self._caller is not _Caller.UPDATE_ALONE:
-                gradients.multiply(self.run.state.optimized(), step.factor())
+                gradients.multiply(self.run.state.optimized(), unscale)
         latest.closure_loss = latest.loss  # or Lightning would warn that there was none
         return latest
 
@@ -165,12 +169,6 @@ class AutomaticOptimization:
         step.carried = gradients.copy(kept) if again else []
         gradients.multiply(kept, run.counters.scale.value)
         return step
-
-    def _needs_no_hooks(self, step: ClosureStep) -> bool:
-        """Whether stock's own hooks would leave the gradients as they are."""
-        limit = compat.max_norm(self.trainer)
-        is_clipped = limit is not None and not gradients.is_safely_below(step.norm, limit)
-        return step.drop is None and not is_clipped
 
     def _schedule(self, original: Callable[..., None], interval: str, **kwargs: Any) -> None:
         if not (self._undone and interval == "step"):

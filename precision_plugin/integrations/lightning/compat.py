@@ -31,6 +31,7 @@ class Namespace:
         return _look_up(self.fabric_package, path)
 
 
+@functools.cache
 def _look_up(package: str, path: str) -> Any:
     module, _, name = f"{package}.{path}".rpartition(".")
     return getattr(import_module(module), name)
