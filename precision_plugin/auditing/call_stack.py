@@ -5,10 +5,8 @@ the fast path of `nn.TransformerEncoderLayer`, and make compiled code compile ag
 """
 
 import functools
-import sys
 import threading
-from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -24,8 +22,13 @@ from precision_plugin.base.torch_internals import CALL_SLOT, is_compiled_functio
 
 _MODULE_CALL = nn.Module._call_impl.__code__
 _AUTOGRAD_ENGINE = torch.autograd.graph._engine_run_backward.__code__
+_CHECKPOINT_FILE = torch.utils.checkpoint.__file__
 _LIBRARIES = tuple(f"{Path(path).parent}/" for path in (torch.__file__, Path(__file__).parent))
 _COMPILED_NODE = "CompiledFunctionBackward"
+_ACCUMULATING_NODE = "AccumulateGrad"
+
+_running_node: Callable[[], Any] = torch._C._current_autograd_node
+_next_sequence_number = torch._C._autograd._get_sequence_nr
 
 
 class OpPlace(NamedTuple):
@@ -44,77 +47,105 @@ class OpPlace(NamedTuple):
         return self.code and f"{Path(self.code.co_filename).name}:{self.line}"
 
 
+class _Maker(NamedTuple):
+    """What was running when an autograd node was made."""
+
+    call: ModuleCall
+    graph_task: int
+
+
 class CallStack:
     """Finds the place of each op, and remembers which call made each autograd node."""
 
     def __init__(self, tree: ModelTree) -> None:
         # By id, since a module that is not in the tree may be unhashable.
         self._names = {id(module): name for module, name in tree.names.items()}
-        self._counts: Counter[str] = Counter()
+        self._counts: dict[str, int] = {}
         self._mark = f"audit {id(self)}"
         self._token = object()
-        self._makers: dict[int, dict[int, tuple[ModuleCall, int]]] = {}
-        """For each thread, by sequence number: the call and graph task that made a node."""
+        self._makers: dict[int, list[_Maker]] = {}
+        """By the node's sequence number. Each thread numbers its nodes from zero."""
         self._next_node: dict[int, int] = {}
+        """For each thread, the first sequence number that has no maker yet."""
 
     def resume(self) -> None:
         """Leave out the autograd nodes that this thread made while it was not watched."""
-        self._next_node[threading.get_ident()] = torch._C._autograd._get_sequence_nr()
+        self._next_node[threading.get_ident()] = _next_sequence_number()
 
-    def locate(self) -> OpPlace:
-        node: Any = torch._C._current_autograd_node()
+    def can_ignore_view(self) -> bool:
+        """Whether a view needs no place: it is in a backward, makes no node, and fills no `.grad`.
+
+        A third of all ops are such views.
+        """
+        node = _running_node()
+        return (
+            node is not None
+            and type(node).__name__ != _ACCUMULATING_NODE
+            and self._next_node.get(threading.get_ident()) == _next_sequence_number()
+        )
+
+    def locate(self, frame: FrameType | None) -> OpPlace:
+        """`frame` is the op's caller. A thread of autograd's may have none."""
         call, code, line, compiled, recomputing = None, None, 0, False, False
-        frame: FrameType | None = sys._getframe(1)
-        while frame is not None and call is None and frame.f_code is not _AUTOGRAD_ENGINE:
-            running = frame.f_code
+        while frame is not None and (running := frame.f_code) is not _AUTOGRAD_ENGINE:
             if running is _MODULE_CALL:
-                call = self._call_in(frame)
+                if (call := self._call_in(frame)) is not None:
+                    break
             elif not _is_library(running.co_filename):
                 if code is None:
                     code, line = running, frame.f_lineno
             elif running.co_name == "compile_wrapper":
                 compiled = _compiler_is_on()
-            elif running.co_filename == torch.utils.checkpoint.__file__:
+            elif running.co_filename == _CHECKPOINT_FILE:
                 recomputing = torch.is_grad_enabled()
             frame = frame.f_back
         leaf = None
-        if call is None and node is not None:
-            call = self._maker_of(node)._replace(backward=not recomputing)
-            compiled = compiled or node.name() == _COMPILED_NODE
-            if type(node).__name__ == "AccumulateGrad" and isinstance(node.variable, nn.Parameter):
-                leaf = node.variable
-        self._claim_new_nodes(call or TOP)
-        return OpPlace(call or TOP, code, line, compiled, leaf)
+        if call is None:
+            call, node = TOP, _running_node()
+            if node is not None:
+                module, number, _ = self._maker_of(node)
+                call, kind = ModuleCall(module, number, not recomputing), type(node).__name__
+                compiled = compiled or kind == _COMPILED_NODE
+                if kind == _ACCUMULATING_NODE and isinstance(node.variable, nn.Parameter):
+                    leaf = node.variable
+        self._claim_new_nodes(call)
+        return OpPlace(call, code, line, compiled, leaf)
 
     def _call_in(self, frame: FrameType) -> ModuleCall | None:
         """Number a call when it is first seen. The number is kept among the frame's locals."""
         variables = frame.f_locals
+        call: ModuleCall | None
         token, call = variables.get(self._mark, (None, None))
         if token is not self._token:
-            name = self._names.get(id(variables["self"]))
-            call = None if name is None else ModuleCall(name, self._counts[name])
-            self._counts.update([] if name is None else [name])
+            call = None
+            if (name := self._names.get(id(variables["self"]))) is not None:
+                call = ModuleCall(name, self._counts.get(name, 0))
+                self._counts[name] = call.number + 1
             variables[self._mark] = self._token, call
-        return call if isinstance(call, ModuleCall) else None
+        return call
 
     def _claim_new_nodes(self, call: ModuleCall) -> None:
-        thread, made = threading.get_ident(), torch._C._autograd._get_sequence_nr()
-        numbers = range(self._next_node.get(thread, max(made - 1, 0)), made)
-        self._next_node[thread] = made
-        if numbers:
-            maker = call, torch._C._current_graph_task_id()
-            self._makers.setdefault(thread, {}).update(dict.fromkeys(numbers, maker))
+        thread, end = threading.get_ident(), _next_sequence_number()
+        if (start := self._next_node.get(thread)) == end:
+            return
+        self._next_node[thread] = end
+        maker = _Maker(call, torch._C._current_graph_task_id())
+        for number in range(max(end - 1, 0) if start is None else start, end):
+            self._makers.setdefault(number, []).append(maker)
 
     def _maker_of(self, node: Any) -> ModuleCall:
-        """Each thread numbers its nodes from zero, so two may have used this number.
+        """Return the call that made a node, though two threads may have used its number.
 
         A node that was made during a backward can only run in a later one, as with reentrant
         checkpointing. There it is the likelier of the two.
         """
-        number, task = node._sequence_nr(), torch._C._current_graph_task_id()
-        found = [nodes[number] for nodes in self._makers.values() if number in nodes]
-        earlier = [maker for maker in found if maker[1] < task] or found
-        return max(earlier, key=lambda maker: maker[1])[0] if earlier else TOP
+        if (makers := self._makers.get(node._sequence_nr())) is None:
+            return TOP
+        if len(makers) == 1:
+            return makers[0].call
+        task = torch._C._current_graph_task_id()
+        earlier = [maker for maker in makers if maker.graph_task < task] or makers
+        return max(earlier, key=lambda maker: maker.graph_task).call
 
 
 def is_compiled(modules: Iterable[nn.Module]) -> bool:

@@ -6,7 +6,6 @@ scalars came from the dtype. A wrong guess promotes nothing: a fixed constant is
 the module runs in fp32, so the replay shows no cure.
 """
 
-import functools
 import math
 from types import CodeType
 from typing import Any
@@ -24,7 +23,6 @@ _RANGE_LIMIT = 256
 """A clamp to this or more, in code that looks at the dtype, is there to prevent an overflow."""
 
 
-@functools.cache
 def looks_at_dtype(code: CodeType | None) -> bool:
     """Whether a function may branch on a half dtype, or take constants from it."""
     names = code.co_names if code else ()

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from precision_plugin.auditing.dependence import Dependence
+from precision_plugin.auditing.recorder import Dependence
 from precision_plugin.auditing.shadows import Shadows
 from precision_plugin.base.model import ModelTree, parent_of
 from precision_plugin.numerics.finite import is_plain

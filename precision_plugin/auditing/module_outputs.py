@@ -70,8 +70,8 @@ class OutputPass(ReplayPass):
         masked = least <= _SURELY_MASKED or least == torch.finfo(self.dtype).min
         figures.peak = max(figures.peak, abs(greatest), 0 if masked else abs(least))
         if has_shadow:
-            compared = compare(tensor.contiguous(), exact.contiguous(), is_gradient=False)
-            figures.error = max(figures.error, relative_error([float(x) for x in compared]))
+            compared = compare(tensor.contiguous()[None], exact.contiguous()[None], False)
+            figures.error = max(figures.error, relative_error(compared[0].tolist()))
         elif not greatest < math.inf:
             figures.error = math.inf
 

@@ -5,8 +5,9 @@ other ranks or read a workspace that was laid out for half, so it runs once.
 """
 
 import functools
+from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -78,6 +79,7 @@ _MOVES = """
     pixel_shuffle pixel_unshuffle im2col diag_embed slice_backward select_backward
     diagonal_backward slice_scatter select_scatter
 """
+TESTS_FOR_OVERFLOW = frozenset({"isinf", "isposinf", "isnan"})
 _KINDS = {
     name: kind
     for kind, names in {
@@ -97,8 +99,9 @@ _KINDS = {
 }
 
 
-class OpFacts(NamedTuple):
-    """What the audit needs to know of one overload."""
+@dataclass(frozen=True, slots=True)
+class OpFacts:
+    """What the audit needs to know of one overload. It is worked out once, not at each call."""
 
     name: str
     """Without the underscore of an in-place op."""
@@ -106,6 +109,12 @@ class OpFacts(NamedTuple):
     arguments: tuple[str, ...]
     written: tuple[str, ...]
     """The arguments that it may write to."""
+    is_view: bool
+    is_collective: bool
+    is_special: bool
+    """False for most ops: they write nothing, and their shadow is the same op on shadows."""
+    can_round: bool
+    """False if its results are values of its inputs."""
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """Return the arguments by name. Those left at their defaults may be missing."""
@@ -117,9 +126,21 @@ def facts_of(func: Any) -> OpFacts:
     schema, name = func._schema, func.overloadpacket.__name__.removesuffix("_")
     arguments = tuple(each.name for each in schema.arguments)
     written = tuple(a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write)
-    if "c10d" in func.namespace:
-        return OpFacts(name, OpKind.OPAQUE, arguments, arguments)  # the schemas do not say
-    return OpFacts(name, _kind(func, name, arguments, written), arguments, written)
+    is_collective = "c10d" in func.namespace
+    if is_collective:
+        written = arguments  # the schemas do not say
+    kind = _kind(func, name, arguments, written)
+    runs_again = kind in (OpKind.ARITHMETIC, OpKind.MOVE)
+    return OpFacts(
+        name,
+        kind,
+        arguments,
+        written,
+        is_view=kind is OpKind.VIEW,
+        is_collective=is_collective,
+        is_special=not runs_again or bool(written) or name in TESTS_FOR_OVERFLOW,
+        can_round=kind not in (OpKind.MOVE, OpKind.SELECTION),
+    )
 
 
 def _kind(func: Any, name: str, arguments: tuple[str, ...], written: tuple[str, ...]) -> OpKind:

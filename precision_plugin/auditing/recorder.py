@@ -2,15 +2,16 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from precision_plugin.auditing.call_stack import OpPlace
-from precision_plugin.auditing.dependence import Dependence
 from precision_plugin.auditing.discrete import Tally
-from precision_plugin.auditing.distance import Readings, compare, relative_error
+from precision_plugin.auditing.distance import Readings, relative_error
 from precision_plugin.auditing.measurement import (
     Handover,
     Measurement,
@@ -19,7 +20,7 @@ from precision_plugin.auditing.measurement import (
     WeightGradient,
     WrongChoices,
 )
-from precision_plugin.auditing.shadows import Shadow
+from precision_plugin.auditing.shadows import Shadow, layout_of
 
 _FP16_LIMIT = torch.finfo(torch.float16).max
 _PRODUCTS = frozenset({"mm", "addmm", "convolution"})
@@ -38,6 +39,43 @@ class _Choice(NamedTuple):
     total: int
     evidence: float
     bit: int
+
+
+class Dependence:
+    """Which tensors were computed from which others.
+
+    A marked tensor has a bit of its own, which every op passes on to its outputs.
+    """
+
+    def __init__(self) -> None:
+        self._bits: WeakKeyDictionary[UntypedStorage, int] = WeakKeyDictionary()
+        self._count = 0
+        self.has_marks = False
+        """Until it has, there is nothing to pass on."""
+
+    def mark(self, tensor: Tensor) -> int:
+        bit, self._count = 1 << self._count, self._count + 1
+        self.has_marks = True
+        self._bits[tensor.untyped_storage()] = self.of([tensor]) | bit
+        return bit
+
+    def of(self, tensors: Iterable[Tensor]) -> int:
+        """Return the bits of all the marked tensors that these depend on."""
+        bits = 0
+        for tensor in tensors:
+            bits |= self._bits.get(tensor.untyped_storage(), 0)
+        return bits
+
+    def pass_on(self, inputs: Iterable[Tensor], outputs: Iterable[Tensor]) -> None:
+        bits = self.of(inputs)
+        for tensor in outputs:
+            if bits:
+                self._bits[tensor.untyped_storage()] = bits
+            else:
+                self._bits.pop(tensor.untyped_storage(), None)
+
+    def clear(self) -> None:
+        self._bits.clear()
 
 
 class FigureRecorder:
@@ -72,7 +110,7 @@ class FigureRecorder:
             saved_for_backward = taker.backward and not shadow.maker.backward
             if taker == shadow.maker or saved_for_backward or taker in shadow.takers:
                 return
-            shadow.takers.add(taker)
+            shadow.takers += (taker,)
         self._handovers.append((shadow.maker, taker, self._measure(tensor, shadow), self._now))
 
     def note_weight_gradient(self, module: str, gradient: Tensor, shadow: Shadow) -> None:
@@ -130,8 +168,9 @@ class FigureRecorder:
 
     def _measure(self, tensor: Tensor, shadow: Shadow) -> int:
         if shadow.reading is None:
-            real, exact = (each.as_strided(*shadow.layout) for each in (tensor, shadow.values))
-            shadow.reading = self._readings.add(compare(real, exact, shadow.maker.backward))
+            layout, is_gradient = shadow.layout, shadow.maker.backward
+            real = tensor if layout_of(tensor) == layout else tensor.as_strided(*layout)
+            shadow.reading = self._readings.add_comparison(real, shadow.values, is_gradient)
         return shadow.reading
 
     def _overflow(self, reading: _OpReading, values: list[float]) -> Overflow | None:

@@ -1,7 +1,8 @@
 """Compute the shadow of one op."""
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Container, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from precision_plugin.auditing import constants, discrete, fused_rnn
 from precision_plugin.auditing.attention import shadow_attention
 from precision_plugin.auditing.call_stack import OpPlace
-from precision_plugin.auditing.op_kinds import OpFacts, OpKind
+from precision_plugin.auditing.op_kinds import TESTS_FOR_OVERFLOW, OpFacts, OpKind
 from precision_plugin.auditing.recorder import FigureRecorder
 from precision_plugin.auditing.shadows import FLOATS, Shadows, wide
 from precision_plugin.numerics.finite import is_plain
@@ -18,10 +19,12 @@ from precision_plugin.numerics.masters import HALF
 
 aten = torch.ops.aten
 
-_TESTS_FOR_OVERFLOW = frozenset({"isinf", "isposinf", "isnan"})
+_SOFTMAXES = frozenset({"_softmax", "_log_softmax"})
 _GATED_BY_SECOND_ARGUMENT = frozenset(
     {"threshold_backward", "hardtanh_backward", "leaky_relu_backward"}
 )
+_SCALARS = frozenset({int, float, bool, type(None)})
+_SEQUENCES = (list, tuple)
 _SLOW_AVERAGE = 5
 """BatchNorm's statistics stall more than 10% off if its momentum is under this many epsilons."""
 
@@ -39,8 +42,10 @@ class OpCall:
     """Those of its tensors that have ordinary memory."""
     kind: OpKind
     """As in `facts`, or OPAQUE if this call of it cannot be shadowed."""
+    is_special: bool
+    """As in `facts`, or True if this call of it cannot be shadowed."""
     has_shadows: bool = False
-    updated: list[Tensor] = field(default_factory=list)
+    updated: tuple[Tensor, ...] = ()
     """The tensors that it writes in place, whose shadows have been written too."""
     exact: Any = None
 
@@ -48,14 +53,21 @@ class OpCall:
     def named(self) -> dict[str, Any]:
         return self.facts.bind(self.args, self.kwargs)
 
+    def leave_unshadowed(self) -> None:
+        self.kind, self.is_special, self.updated = OpKind.OPAQUE, True, ()
 
-def tensors_in(values: Any) -> list[Tensor]:
+
+def tensors_in(values: Iterable[Any]) -> list[Tensor]:
     """Flatten an op's arguments or results, which nest only lists and tuples."""
-    if isinstance(values, Tensor):
-        return [values]
-    if isinstance(values, list | tuple):
-        return [t for each in values if type(each) is not int for t in tensors_in(each)]
-    return []
+    found = []
+    for value in values:
+        if type(value) in _SCALARS:  # `isinstance` is slow to say that one is no tensor
+            continue
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, _SEQUENCES):
+            found += tensors_in(value)
+    return found
 
 
 class ShadowOps:
@@ -65,68 +77,96 @@ class ShadowOps:
         self.shadows, self.recorder, self.dtype = shadows, recorder, dtype
 
     def before(self, op: OpCall) -> None:
-        call, source = op.place.call, op.inputs[0] if op.inputs else None
-        passes_through = op.kind is OpKind.CAST and _widens(op)
+        """Measure the inputs that other modules made, and shadow what the op will overwrite."""
+        call, code = op.place.call, op.place.code
+        passes_through = op.is_special and op.kind is OpKind.CAST and _widens(op)
         for tensor in op.inputs:
             if (shadow := self.shadows.current(tensor)) is not None:
                 op.has_shadows = True
-                if not passes_through:
+                if not passes_through and shadow.maker != call:
                     self.recorder.note_use(tensor, shadow, call)
         if not passes_through:
             self.recorder.note_call(call)
-        if constants.looks_at_dtype(op.place.code) or _tests_for_overflow(op):
+        if code is not None and constants.looks_at_dtype(code):
             self.recorder.hiding.add(call)
+        if op.is_special and op.kind is not OpKind.CAST:
+            self._before_special(op)
+
+    def after(self, op: OpCall, result: Any) -> None:
+        """Make the shadows of the op's results."""
+        if isinstance(result, Tensor):
+            outputs = [result] if is_plain(result) else []
+        else:
+            outputs = [*filter(is_plain, tensors_in([result]))]
+        if self.recorder.dependence.has_marks:
+            replaces = op.facts.name == "copy" and op.inputs and _fills_storage(op.inputs[0])
+            self.recorder.dependence.pass_on(op.inputs[1:] if replaces else op.inputs, outputs)
+        if op.is_special:
+            self._after_special(op, result, outputs)
+        elif _has_dtype(outputs, FLOATS) and self._is_worth_it(op, outputs):
+            self._keep(op, result, self._run(op))
+
+    def forget_written(self, op: OpCall) -> None:
+        named = op.named
+        for tensor in filter(is_plain, tensors_in(map(named.get, op.facts.written))):
+            self.shadows.forget(tensor)
+
+    def _before_special(self, op: OpCall) -> None:
+        if _tests_for_overflow(op):
+            self.recorder.hiding.add(op.place.call)
         if op.kind is OpKind.BATCH_NORM and self._is_worth_it(op, []):
             self._batch_norm(op)
         elif op.kind is OpKind.RNN_BACKWARD and self._is_worth_it(op, []):
             op.exact = fused_rnn.shadow_rnn_backward(op.func, op.named, self.shadows.read)
-        elif "c10d" in op.func.namespace:
+        elif op.facts.is_collective:
             self.shadows.leave_room_outside_torch()
-        elif op.facts.written and op.kind is OpKind.ARITHMETIC and source is not None:
-            self._in_place(op, source)
+        elif op.facts.written and op.kind is OpKind.ARITHMETIC and op.inputs:
+            self._in_place(op, op.inputs[0])
         if op.facts.written and not op.updated:
             self.forget_written(op)
 
-    def after(self, op: OpCall, result: Any) -> None:
-        call, outputs = op.place.call, [each for each in tensors_in(result) if is_plain(each)]
-        replaces = op.facts.name == "copy" and op.inputs and _fills_storage(op.inputs[0])
-        self.recorder.dependence.pass_on(op.inputs[1:] if replaces else op.inputs, outputs)
+    def _after_special(self, op: OpCall, result: Any, outputs: list[Tensor]) -> None:
         for tensor in op.updated:
-            self.shadows.written(tensor, call)
-            self._note_range(op, tensor, self.shadows.read(tensor))
-        if op.kind is OpKind.BATCH_NORM:
-            exact = op.exact
+            self.shadows.written(tensor, op.place.call)
+            if tensor.dtype is torch.float16:
+                self._note_range(op, tensor, self.shadows.read(tensor))
+        if op.kind is OpKind.CAST:
+            if self._is_worth_it(op, outputs):
+                self._cast(op, result)
+        elif op.kind is OpKind.BATCH_NORM:
+            self._keep(op, result, op.exact)
         elif op.kind is OpKind.RNN_BACKWARD:
-            result, exact = fused_rnn.gradients_in(result), op.exact
-        elif op.kind is OpKind.OPAQUE or op.facts.written or not self._is_worth_it(op, outputs):
-            return
-        else:
-            exact = self._compute(op, result, outputs)
-        for real, shadow in zip(_as_sequence(result), _as_sequence(exact), strict=False):
-            if isinstance(real, Tensor) and real.dtype in FLOATS and shadow is not None:
-                self._note_range(op, real, shadow)
-                self.shadows.keep(real, shadow, call)
+            self._keep(op, fused_rnn.gradients_in(result), op.exact)
+        elif op.kind is not OpKind.OPAQUE and not op.facts.written:  # noqa: SIM102
+            if self._is_worth_it(op, outputs):
+                self._keep(op, result, self._compute(op, result, outputs))
 
-    def forget_written(self, op: OpCall) -> None:
-        named = op.named
-        for tensor in filter(is_plain, tensors_in([named.get(key) for key in op.facts.written])):
-            self.shadows.forget(tensor)
+    def _keep(self, op: OpCall, real: Any, exact: Any) -> None:
+        """Each of `real` and `exact` is one result, or a sequence of them."""
+        if isinstance(real, Tensor) and isinstance(exact, Tensor):
+            if real.dtype in FLOATS:
+                if real.dtype is torch.float16:
+                    self._note_range(op, real, exact)
+                self.shadows.keep(real, exact, op.place.call)
+        elif isinstance(real, _SEQUENCES) or isinstance(exact, _SEQUENCES):
+            for pair in zip(_as_sequence(real), _as_sequence(exact), strict=False):
+                self._keep(op, *pair)
 
     def _is_worth_it(self, op: OpCall, outputs: list[Tensor]) -> bool:
         """Whether the shadow could differ from the real result, and there is room to compute it."""
-        rounds = op.kind not in (OpKind.MOVE, OpKind.SELECTION) and (
-            any(each.dtype in HALF for each in outputs or op.inputs)
+        could_differ = (
+            op.has_shadows
+            or (op.facts.can_round and _has_dtype(outputs or op.inputs, HALF))
+            or self._arguments(op) is not op.args
         )
-        if not (op.has_shadows or rounds or self._arguments(op) is not op.args):
-            return False
-        widened = [t for t in op.inputs if t.dtype in HALF and self.shadows.find(t) is None]
-        if not self.shadows.has_room(sum(each.numel() for each in (*widened, *outputs))):
-            raise ShadowTooLarge
-        return True
+        if could_differ and not self.shadows.has_room(sum(map(Tensor.numel, op.inputs + outputs))):
+            # Only now is it worth finding out which inputs need no memory.
+            widened = [t for t in op.inputs if t.dtype in HALF and self.shadows.find(t) is None]
+            if not self.shadows.has_room(sum(map(Tensor.numel, widened + outputs))):
+                raise ShadowTooLarge
+        return could_differ
 
     def _compute(self, op: OpCall, result: Any, outputs: list[Tensor]) -> Any:
-        if op.kind is OpKind.CAST:
-            return self._cast(op, result)
         if op.kind is OpKind.SELECTION:
             return self._selection(op, outputs)
         if op.kind is OpKind.ATTENTION:
@@ -139,7 +179,7 @@ class ShadowOps:
             if op.has_shadows and not op.place.call.backward and not _tests_for_overflow(op):
                 self._note_choices(op, result, discrete.tally_comparison(result, self._run(op)))
             return None
-        if not any(each.dtype in FLOATS for each in outputs):
+        if not _has_dtype(outputs, FLOATS):
             return None
         exact = self._run(op)
         return discrete.without_near_ties(result, exact) if op.kind is OpKind.STEP else exact
@@ -147,10 +187,8 @@ class ShadowOps:
     def _run(self, op: OpCall, target: Tensor | None = None) -> Any:
         """Run the op itself on shadows. An in-place op writes to `target`."""
         name, given = op.facts.name, self._arguments(op)
-        args = (
-            [*map(self._widen, given)] if target is None else [target, *map(self._widen, given[1:])]
-        )
-        if name in ("_softmax", "_log_softmax"):
+        args = self._widened(given) if target is None else [target, *self._widened(given[1:])]
+        if name in _SOFTMAXES:
             args[2] = False  # half_to_float
         elif name in _GATED_BY_SECOND_ARGUMENT:
             args[1] = given[1].to(wide(given[1].dtype))  # which units were on is control flow
@@ -158,50 +196,59 @@ class ShadowOps:
             source, upstream, *statistics, eps, _ = args
             wanted = [True] * 3
             return aten.native_batch_norm_backward(upstream, source, *statistics, True, eps, wanted)
-        return op.func(*args, **{key: self._widen(value) for key, value in op.kwargs.items()})
+        if kwargs := op.kwargs:
+            kwargs = dict(zip(kwargs, self._widened(kwargs.values()), strict=True))
+        return op.func.op(*args, **kwargs)
 
     def _arguments(self, op: OpCall) -> tuple[Any, ...]:
         if op.place.call.backward:
             return op.args
         return constants.as_in_fp32(op.facts.name, op.args, op.place.code, self.dtype)
 
-    def _widen(self, value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return self.shadows.read(value)
-        if isinstance(value, list | tuple):
-            return [self._widen(each) for each in value]
-        return wide(value) if isinstance(value, torch.dtype) else value
+    def _widened(self, values: Iterable[Any]) -> list[Any]:
+        """Return an op's arguments as a run in fp32 would have them."""
+        widened = []
+        for value in values:
+            if type(value) in _SCALARS:
+                pass
+            elif isinstance(value, Tensor):
+                value = self.shadows.read(value)
+            elif isinstance(value, _SEQUENCES):
+                value = self._widened(value)
+            elif isinstance(value, torch.dtype):
+                value = wide(value)
+            widened.append(value)
+        return widened
 
     def _in_place(self, op: OpCall, target: Tensor) -> None:
         if target.dtype in FLOATS and self._is_worth_it(op, []):
             shadow = self.shadows.writable(target, op.place.call, op.has_shadows)
             if shadow is not None:
                 self._run(op, shadow)
-                op.updated.append(target)
+                op.updated = (target,)
 
-    def _cast(self, op: OpCall, result: Tensor) -> Tensor | None:
+    def _cast(self, op: OpCall, result: Tensor) -> None:
         """The shadow of a cast is its source."""
         source, call = op.inputs[0], op.place.call
         shadow = self.shadows.find(source)
-        if result.device != source.device and op.kwargs.get("non_blocking"):
-            return None  # the values may not have arrived
+        if op.kwargs.get("non_blocking") and result.device != source.device:
+            return  # the values may not have arrived
         if result.dtype not in FLOATS:
             if shadow and not (result.dtype == torch.bool or result.is_complex() or call.backward):
                 exact = self.shadows.read(source).to(result.device)
                 self._note_choices(op, result, discrete.tally_integer_cast(result, exact))
-            return None
-        if shadow is None and source.dtype == result.dtype:
-            return None
+            return
+        if shadow is None and source.dtype is result.dtype:
+            return
         # A cast to fp32 adds no error, so its values are still those of their maker.
         maker = shadow.maker if shadow and _widens(op) else call
-        if self.shadows.share(result, source, maker):
-            if shadow is not None:
-                self._note_range(op, result, self.shadows.read(result))
-        else:
+        if not self.shadows.share(result, source, shadow, maker):
             exact = self._run(op)
-            self._note_range(op, result, exact)
+            if result.dtype is torch.float16:
+                self._note_range(op, result, exact)
             self.shadows.keep(result, exact, maker)
-        return None
+        elif shadow is not None and result.dtype is torch.float16:
+            self._note_range(op, result, self.shadows.read(result))
 
     def _selection(self, op: OpCall, outputs: list[Tensor]) -> Tensor | None:
         scores, indices = self.shadows.read(op.inputs[0]), outputs[-1]
@@ -215,7 +262,7 @@ class ShadowOps:
     def _batch_norm(self, op: OpCall) -> None:
         """It writes its running statistics, though its schema does not say so."""
         training, momentum, eps = op.args[5:8]
-        statistics = []
+        statistics: list[Tensor | None] = []
         for real in op.args[3:5]:
             shadow = None
             if real is not None and training:
@@ -225,13 +272,14 @@ class ShadowOps:
                     self.shadows.forget(real)
                     shadow = real.to(wide(real.dtype), copy=True)
                 else:
-                    op.updated.append(real)
-            statistics.append(self._widen(real) if shadow is None else shadow)
-        operands = self._widen(op.args[:3])
-        op.exact = aten.native_batch_norm(*operands, *statistics, training, momentum, eps)
+                    op.updated += (real,)
+            statistics += self._widened([real]) if shadow is None else [shadow]
+        operands = self._widened(op.args[:3])
+        op.exact = aten.native_batch_norm.default(*operands, *statistics, training, momentum, eps)
 
     def _note_range(self, op: OpCall, real: Tensor, exact: Tensor) -> None:
-        if real.dtype == torch.float16 and op.kind is not OpKind.MOVE and real.numel():
+        """Call for an fp16 result. No other dtype has a range that matters."""
+        if op.kind is not OpKind.MOVE and real.numel():
             self.recorder.note_range(op.place, op.facts.name, real, exact)
 
     def _note_choices(self, op: OpCall, chosen: Tensor, tally: discrete.Tally) -> None:
@@ -241,6 +289,13 @@ class ShadowOps:
 
 class ShadowTooLarge(Exception):
     """One op would take more than half of the budget."""
+
+
+def _has_dtype(tensors: list[Tensor], dtypes: Container[torch.dtype]) -> bool:
+    for tensor in tensors:  # noqa: SIM110  `any` takes three times as long, and every op asks
+        if tensor.dtype in dtypes:
+            return True
+    return False
 
 
 def _widens(op: OpCall) -> bool:
@@ -253,10 +308,10 @@ def _fills_storage(tensor: Tensor) -> bool:
 
 def _tests_for_overflow(op: OpCall) -> bool:
     if op.kind is not OpKind.COMPARISON:
-        return op.facts.name in _TESTS_FOR_OVERFLOW
+        return op.facts.name in TESTS_FOR_OVERFLOW
     first, second = op.args[:2]
     return second is first or (isinstance(second, float) and math.isinf(second))
 
 
 def _as_sequence(result: Any) -> Any:
-    return result if isinstance(result, list | tuple) else [result]
+    return result if isinstance(result, _SEQUENCES) else [result]

@@ -1,17 +1,27 @@
-"""Watch one real pass, and compute beside it what fp32 would have given."""
+"""Watch one real pass, and compute beside it what fp32 would have given.
 
+[Note: The cost of an op]
+A pass has thousands of ops, and with a small model the audit's time is all Python. So the code that
+every op runs, here and in `call_stack`, `shadow_ops` and `shadows`, asks torch for each thing once,
+makes no tensor that it can do without, and leaves to `op_kinds` what depends only on the op.
+"""
+
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch._C._dynamo import eval_frame
+from torch._ops import OpOverload
 
 from precision_plugin.auditing.call_stack import CallStack, OpPlace, made_by_compiled_code
 from precision_plugin.auditing.half_buffers import HalfBuffers
 from precision_plugin.auditing.measurement import Measurement
-from precision_plugin.auditing.op_kinds import OpKind, facts_of
+from precision_plugin.auditing.op_kinds import OpFacts, facts_of
 from precision_plugin.auditing.recorder import FigureRecorder
 from precision_plugin.auditing.shadow_ops import OpCall, ShadowOps, ShadowTooLarge, tensors_in
 from precision_plugin.auditing.shadows import Shadows, default_budget
@@ -22,6 +32,14 @@ from precision_plugin.numerics.finite import can_overflow, is_plain
 from precision_plugin.replay.dispatch import OpMode, run_as_asked
 
 T = TypeVar("T")
+
+_NOT_RUN = object()
+_USUAL_DTYPES = frozenset(
+    dtype
+    for dtype in vars(torch).values()
+    if isinstance(dtype, torch.dtype)
+    if not (dtype.is_complex or (dtype.is_floating_point and dtype.itemsize == 1))
+)
 
 
 class ShadowPass:
@@ -116,59 +134,85 @@ class ShadowPass:
             self.shadows.clear()
             self._recorder.dependence.clear()
 
-    def aside(self, label: str) -> "_Aside":
-        """Return a context for the audit's own work, which no mode sees and which never raises."""
-        return _Aside(self, label)
+    @contextmanager
+    def aside(self, label: str) -> Iterator[None]:
+        """A block of the audit's own work, which no mode sees and which never raises."""
+        with self._lock:
+            try:
+                with (
+                    torch._C.DisableTorchFunction(),
+                    torch._C._DisableTorchDispatch(),
+                    torch._C._AutoDispatchBelowAutograd(),
+                    torch._C._DisableAutocast(),
+                ):
+                    yield
+            except Exception as error:
+                self._note_skipped(label, error)
 
     def run_real(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return run_as_asked(func, args, kwargs)
 
-    def _on_op(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        op, ready = None, False
-        if not self._closed:
-            with self.aside(func.__name__):
-                if (op := self._describe(func, args, kwargs)) is not None:
-                    self._ops.before(op)
-                    ready = True
-        if op is not None and not ready:
-            op.kind, op.updated = OpKind.OPAQUE, []
-            with self.aside(func.__name__):
-                self._ops.forget_written(op)
-        result = self._run_with_room(func, args, kwargs, op)
+    def _on_op(self, func: Any, args: Any, kwargs: dict[str, Any], caller: FrameType | None) -> Any:
+        facts, op = facts_of(func), None
+        if not (self._closed or (facts.is_view and self._stack.can_ignore_view())):
+            op = self._beside(func, self._before, func, facts, args, kwargs, caller)
+        try:
+            result = (
+                func.op(*args, **kwargs) if facts.is_view else self.run_real(func, args, kwargs)
+            )
+        except Exception as error:
+            if not self._make_room(op, error):
+                raise
+            result = _NOT_RUN
+        if result is _NOT_RUN:  # outside the handler, whose traceback holds memory
+            result = self.run_real(func, args, kwargs)
         if op is not None:
-            with self.aside(func.__name__):
-                self._ops.after(op, result)
+            self._beside(func, self._ops.after, op, result)
         return result
 
-    def _run_with_room(self, func: Any, args: Any, kwargs: Any, op: OpCall | None) -> Any:
-        """If the real op runs out of memory, free the shadows and try it again."""
-        try:
-            return self.run_real(func, args, kwargs)
-        except Exception as error:
-            with self._lock:
-                if op is not None:
-                    op.exact = None
-                    self._ops.forget_written(op)
-                if not (is_out_of_memory(error) and self.shadows.shrink()):
-                    raise
-        return self.run_real(func, args, kwargs)
+    def _beside(self, func: Any, work: Callable[..., T], *args: Any) -> T | None:
+        """Do `work` as in `aside`, but from inside the mode, where that takes less.
 
-    def _describe(self, func: Any, args: Any, kwargs: dict[str, Any]) -> OpCall | None:
-        """Return None if there is nothing to do for this op."""
-        facts, place = facts_of(func), self._stack.locate()
-        if facts.kind is OpKind.VIEW and place.leaf is None:
+        There torch has turned off autograd and autocast, and has taken our mode off its stack.
+        """
+        with self._lock, torch._C.DisableTorchFunction():
+            try:
+                if not torch._C._len_torch_dispatch_stack():
+                    return work(*args)
+                with torch._C._DisableTorchDispatch():
+                    return work(*args)
+            except Exception as error:
+                self._note_skipped(func.__name__, error)
+                return None
+
+    def _before(
+        self, func: Any, facts: OpFacts, args: Any, kwargs: dict[str, Any], caller: FrameType | None
+    ) -> OpCall | None:
+        """Do what must precede the real op. Return None if nothing need follow it."""
+        place = self._stack.locate(caller)
+        if facts.is_view and place.leaf is None:
             return None
-        tensors = tensors_in([*args, *kwargs.values()])
-        inputs = [tensor for tensor in tensors if is_plain(tensor)]
-        if any(map(_is_float8, tensors)):
-            self._float8[place.call.module] = None
-        if place.leaf is not None:
-            self._take_gradient(place, inputs)
+        inputs, can_shadow = [], not place.compiled and place.leaf is None
+        for tensor in tensors_in((*args, *kwargs.values()) if kwargs else args):
+            if plain := is_plain(tensor):
+                inputs.append(tensor)
+            if not plain or tensor.dtype not in _USUAL_DTYPES or tensor.is_neg():
+                can_shadow = False
+                if _is_float8(tensor):
+                    self._float8[place.call.module] = None
         self._saw_compiled |= place.compiled
-        ordinary = len(inputs) == len(tensors) and not any(map(_is_exotic, inputs))
-        seen = ordinary and place.leaf is None and not place.compiled
-        kind = facts.kind if seen else OpKind.OPAQUE
-        return OpCall(func, facts, args, kwargs, place, inputs, kind)
+        op = OpCall(func, facts, args, kwargs, place, inputs, facts.kind, facts.is_special)
+        if not can_shadow:
+            op.leave_unshadowed()
+        try:
+            if place.leaf is not None:
+                self._take_gradient(place, inputs)
+            self._ops.before(op)
+        except Exception as error:
+            self._note_skipped(func.__name__, error)
+            op.leave_unshadowed()
+            self._ops.forget_written(op)
+        return op
 
     def _take_gradient(self, place: OpPlace, inputs: list[Tensor]) -> None:
         """Measure a gradient on its way into `.grad`, before anything adds to it or reduces it."""
@@ -178,35 +222,19 @@ class ShadowPass:
                 self._recorder.note_weight_gradient(owner, tensor, shadow)
                 self.shadows.forget(tensor)
 
+    def _make_room(self, op: OpCall | None, error: Exception) -> bool:
+        """The real op has raised. If it ran out of memory, free the shadows for a second try."""
+        with self._lock:
+            if op is not None:
+                op.exact = None
+                self._ops.forget_written(op)
+            return is_out_of_memory(error) and self.shadows.shrink()
 
-class _Aside:
-    """See `ShadowPass.aside`. It is entered twice for each op, so it is no generator."""
-
-    def __init__(self, shadow: ShadowPass, label: str) -> None:
-        self._shadow, self._label = shadow, label
-
-    def __enter__(self) -> None:
-        self._shadow._lock.acquire()
-        self._guards: tuple[Any, ...] = (
-            torch._C.DisableTorchFunction(),
-            torch._C._DisableTorchDispatch(),
-            torch._C._AutoDispatchBelowAutograd(),
-            torch._C._DisableAutocast(),
-        )
-        for guard in self._guards:
-            guard.__enter__()
-
-    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> bool:
-        for guard in reversed(self._guards):
-            guard.__exit__(None, None, None)
-        if isinstance(error, Exception):
-            reason = f"{type(error).__name__}: {error}".partition("\n")[0]
-            too_large = isinstance(error, ShadowTooLarge)
-            self._shadow._skipped[self._label] = "over the budget" if too_large else reason
-            if is_out_of_memory(error):
-                self._shadow.shadows.shrink()
-        self._shadow._lock.release()
-        return isinstance(error, Exception)
+    def _note_skipped(self, label: str, error: Exception) -> None:
+        reason = f"{type(error).__name__}: {error}".partition("\n")[0]
+        self._skipped[label] = "over the budget" if isinstance(error, ShadowTooLarge) else reason
+        if is_out_of_memory(error):
+            self.shadows.shrink()
 
 
 class _ShadowMode(OpMode):
@@ -221,14 +249,24 @@ class _ShadowMode(OpMode):
         """Otherwise a compiled function that is first called under this mode stays eager."""
         return True
 
-    def on_op(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        return self._shadow._on_op(func, args, kwargs)
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """torch would wrap each call to keep the compiler out. The code is marked once, below."""
+        return False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not isinstance(func, OpOverload):  # `flex_attention` or `cond`, whose insides are unseen
+            return func(*args, **kwargs or {})
+        return self._shadow._on_op(func, args, kwargs or {}, sys._getframe().f_back)
+
+
+# The compiler is to skip this frame, and every frame that it calls.
+eval_frame.set_code_exec_strategy(
+    _ShadowMode.__torch_dispatch__.__code__,
+    eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.SKIP),
+)
 
 
 def _is_float8(tensor: Tensor) -> bool:
     narrow = tensor.dtype.is_floating_point and tensor.dtype.itemsize == 1
     return narrow or "Float8" in type(tensor).__name__
-
-
-def _is_exotic(tensor: Tensor) -> bool:
-    return tensor.is_complex() or tensor.is_neg() or _is_float8(tensor)

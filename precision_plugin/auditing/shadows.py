@@ -4,14 +4,13 @@ A shadow has the layout of the real storage, so a view of the real tensor is the
 shadow. A tensor with no shadow stands for itself, so dropping a shadow is always safe.
 """
 
+import ctypes
 import weakref
 from collections import OrderedDict
-from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
+from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from precision_plugin.auditing.measurement import ModuleCall
 from precision_plugin.numerics.masters import HALF
@@ -22,6 +21,9 @@ _HOST_BUDGET = 2**31
 _LEFT_OUTSIDE_TORCH = 1 / 32
 """The share of a GPU that must be free when a collective starts."""
 _FINGERPRINT = 32
+_HASHED_WHOLE = 4096
+"""Up to this many bytes of host memory take less time to hash than one op takes to dispatch."""
+_HostBytes = ctypes.c_char * _HASHED_WHOLE
 _ALWAYS_WIDENED = 2**20
 _SAME_WIDTH = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -41,7 +43,14 @@ def wide(dtype: torch.dtype) -> torch.dtype:
 
 
 def layout_of(tensor: Tensor) -> Layout:
-    return tensor.shape, tensor.stride(), int(tensor.storage_offset())
+    return tensor.shape, tensor.stride(), tensor.storage_offset()  # type: ignore[return-value]
+
+
+class _Finalizer(weakref.ref[UntypedStorage]):
+    """Calls back when a real storage is freed. It is one object, where a `partial` adds four."""
+
+    __slots__ = ("key",)
+    key: int
 
 
 @dataclass(slots=True)
@@ -49,20 +58,42 @@ class Shadow:
     """The fp32 values of one real storage."""
 
     values: Tensor
+    """Laid out as `layout`, in a storage with as many elements as the real one."""
+    layout: Layout
+    """That of the tensor for which the storage was made. Most ops are given that very tensor."""
     dtype: torch.dtype
     """That of the real tensor."""
-    layout: Layout
-    """That of the tensor for which the storage was made."""
+    real_bytes: int
+    """The size of the real storage."""
     maker: ModuleCall
-    fingerprint: Tensor
-    """A few of the real values, which tell whether something unseen has overwritten them."""
+    fingerprint: Tensor | int
+    """Tells whether something unseen has overwritten the real values."""
     cost: int
-    finalizer: Any
+    """In bytes. It is zero if `values` is on loan from a weight."""
+    finalizer: _Finalizer
     shared: bool = False
     """Whether `values` is also a weight or another shadow, and must be copied before a write."""
+    parked: bool = False
+    """Whether `values` has been moved to the host."""
     reading: int | None = None
     """Where the recorder has put its error, once that is measured."""
-    takers: set[ModuleCall] = field(default_factory=set)
+    takers: tuple[ModuleCall, ...] = ()
+
+    @property
+    def size(self) -> int:
+        """How many elements the storage has."""
+        return self.real_bytes // self.dtype.itemsize
+
+    def view_like(self, tensor: Tensor) -> Tensor:
+        """Return the shadow of one view of the real storage."""
+        layout = layout_of(tensor)
+        return self.values if layout == self.layout else self.values.as_strided(*layout)
+
+    def flat(self) -> Tensor:
+        return self.values.as_strided((self.size,), (1,), 0)
+
+    def replace_flat(self, flat: Tensor) -> None:
+        self.values = flat.as_strided(*self.layout)
 
 
 class Shadows:
@@ -77,29 +108,24 @@ class Shadows:
         """Those on which shadows have been made since the last `clear`."""
 
     def find(self, tensor: Tensor) -> Shadow | None:
-        storage = tensor.untyped_storage()
-        shadow = self._by_storage.get(storage._cdata)
-        if shadow is None or shadow.dtype != tensor.dtype:
-            return None
-        # FSDP frees a gathered weight by resizing its storage, and a shadow may be such a weight.
-        resized = storage.nbytes() != shadow.values.numel() * tensor.element_size()
-        if resized or shadow.values.untyped_storage().nbytes() < shadow.values.nbytes:
-            self._drop(storage._cdata)
-            return None
-        if shadow.values.device != tensor.device:  # it was parked
-            shadow.values = shadow.values.to(tensor.device)
-            self._gpus.add(tensor.device)
-        return shadow
+        shadow = self._by_storage.get((storage := tensor.untyped_storage())._cdata)
+        return shadow if shadow and self._is_usable(shadow, tensor, storage) else None
 
     def current(self, tensor: Tensor) -> Shadow | None:
         """Like `find`, but notice a write that bypassed the dispatcher, as Triton's do."""
-        if (shadow := self.find(tensor)) is None:
+        storage = tensor.untyped_storage()
+        shadow = self._by_storage.get(key := storage._cdata)
+        if shadow is None or not self._is_usable(shadow, tensor, storage):
             return None
-        key = tensor.untyped_storage()._cdata
         self._by_storage.move_to_end(key)
-        if not tensor.is_cpu:
+        if isinstance(shadow.fingerprint, int):
+            is_intact = _hash_of(storage, shadow.real_bytes) == shadow.fingerprint
+        elif tensor.is_cpu:
+            is_intact = torch.equal(_spread(tensor), shadow.fingerprint)
+        else:
             restart_if_overwritten(shadow, tensor)
-        elif not torch.equal(_fingerprint(tensor), shadow.fingerprint):
+            return shadow
+        if not is_intact:
             self._drop(key)
             return None
         return shadow
@@ -108,38 +134,39 @@ class Shadows:
         """Return `tensor` as fp32 would have it. The result must not be written to."""
         if (shadow := self.find(tensor)) is None:
             return tensor.float() if tensor.dtype in HALF else tensor
-        return shadow.values.as_strided(*layout_of(tensor))
+        return shadow.view_like(tensor)
 
     def keep(self, tensor: Tensor, exact: Tensor, maker: ModuleCall) -> None:
         """Make `exact`, which nothing else may hold, the shadow of an op's new output."""
-        size = _storage_size(tensor)
-        if exact.shape != tensor.shape or not tensor.numel():
+        layout, dtype = layout_of(tensor), wide(tensor.dtype)
+        if 0 in layout[0]:
             return
-        same = exact.dtype == wide(tensor.dtype) and layout_of(exact) == layout_of(tensor)
-        if same and _storage_size(exact) == size:
-            values = exact.as_strided((size,), (1,))
-        else:
+        size = _storage_size(tensor)
+        if layout_of(exact) != layout or exact.dtype is not dtype or _storage_size(exact) != size:
+            if exact.shape != tensor.shape:
+                return
             # The storage may be larger than the tensor, as that of a mean loss is.
-            values = tensor.as_strided((size,), (1,), 0).to(wide(tensor.dtype), copy=True)
-            values.as_strided(*layout_of(tensor)).copy_(exact)
-        self._add(tensor, values, maker, values.nbytes)
+            flat = tensor.as_strided((size,), (1,), 0).to(dtype, copy=True)
+            exact = flat.as_strided(*layout).copy_(exact)
+        self._add(tensor, exact, layout, maker, size * dtype.itemsize)
 
-    def share(self, cast: Tensor, source: Tensor, maker: ModuleCall) -> bool:
-        """Let a cast use its source's shadow, or the weight that it was made from, uncopied."""
-        size, shadow = source.numel(), self.find(source)
-        alike = wide(cast.dtype) == wide(source.dtype) and cast.device == source.device
-        if not (alike and cast.stride() == source.stride() and 0 < size == _storage_size(cast)):
+    def share(self, cast: Tensor, source: Tensor, shadow: Shadow | None, maker: ModuleCall) -> bool:
+        """Let a cast use its source's `shadow`, or the weight that it was made from, uncopied."""
+        size, layout = source.numel(), layout_of(cast)
+        alike = wide(cast.dtype) is wide(source.dtype) and cast.device == source.device
+        if not (alike and layout[1] == source.stride()):
             return False
-        if shadow is not None and shadow.values.numel() == size:
+        if not 0 < size == _storage_size(cast) == _storage_size(source):
+            return False
+        if shadow is not None:
             shadow.shared = True
-            self._add(cast, shadow.values, maker, shadow.cost).shared = True
+            self._add(cast, shadow.view_like(cast), layout, maker, shadow.cost).shared = True
             for borrowers in self._borrowers.values() if not shadow.cost else ():
                 if source.untyped_storage()._cdata in borrowers:
                     borrowers.append(cast.untyped_storage()._cdata)
             return True
-        is_weight = isinstance(source, torch.nn.Parameter) and source.dtype == torch.float32
-        if shadow is None and is_weight and _storage_size(source) == size:
-            self._add(cast, source.as_strided((size,), (1,)), maker, 0).shared = True
+        if type(source) is torch.nn.Parameter and source.dtype is torch.float32:
+            self._add(cast, source.as_strided(*layout), layout, maker, 0).shared = True
             borrowers = self._borrowers.setdefault(source.untyped_storage()._cdata, [])
             borrowers.append(cast.untyped_storage()._cdata)
             return True
@@ -157,17 +184,16 @@ class Shadows:
             wanted = size <= _ALWAYS_WIDENED or (from_shadows and size <= 4 * tensor.numel())
             if size == 0 or not (self.has_room(size) and (shadow or wanted)):
                 return None
-            before = shadow.values if shadow else tensor.as_strided((size,), (1,), 0)
-            values = before.to(wide(tensor.dtype), copy=True)
+            before = shadow.flat() if shadow else tensor.as_strided((size,), (1,), 0)
+            flat = before.to(wide(tensor.dtype), copy=True)
             layout = shadow.layout if shadow else layout_of(tensor)
-            shadow = self._add(tensor, values, maker, values.nbytes)
-            shadow.layout = layout
-        return shadow.values.as_strided(*layout_of(tensor))
+            shadow = self._add(tensor, flat.as_strided(*layout), layout, maker, flat.nbytes)
+        return shadow.view_like(tensor)
 
     def written(self, tensor: Tensor, maker: ModuleCall) -> None:
         if (shadow := self.find(tensor)) is not None:
-            shadow.maker, shadow.reading, shadow.takers = maker, None, set()
-            shadow.fingerprint = _fingerprint(tensor).clone()
+            shadow.maker, shadow.reading, shadow.takers = maker, None, ()
+            shadow.fingerprint = _fingerprint(tensor, tensor.untyped_storage(), shadow.real_bytes)
 
     def forget(self, tensor: Tensor) -> None:
         self._recall_loans(tensor)
@@ -196,7 +222,8 @@ class Shadows:
             if not (shadow.cost and shadow.values.is_cuda):
                 continue
             if shadow.cost <= room:
-                shadow.values, room = shadow.values.cpu(), room - shadow.cost
+                shadow.replace_flat(shadow.flat().cpu())
+                shadow.parked, room = True, room - shadow.cost
             elif is_tight:
                 self._drop(key)
 
@@ -213,25 +240,46 @@ class Shadows:
         self.clear()
         return held
 
-    def _add(self, tensor: Tensor, values: Tensor, maker: ModuleCall, cost: int) -> Shadow:
+    def _is_usable(self, shadow: Shadow, tensor: Tensor, storage: UntypedStorage) -> bool:
+        """Drop a shadow that is out of date, and bring back one that is parked."""
+        if shadow.dtype is not tensor.dtype:
+            return False
+        # FSDP frees a gathered weight by resizing its storage, and a shadow may be such a weight.
+        if storage.nbytes() != shadow.real_bytes or (not shadow.cost and _is_freed(shadow.values)):
+            self._drop(storage._cdata)
+            return False
+        if shadow.parked:
+            shadow.replace_flat(shadow.flat().to(tensor.device))
+            shadow.parked = False
+            self._gpus.add(tensor.device)
+        return True
+
+    def _add(
+        self, tensor: Tensor, values: Tensor, layout: Layout, maker: ModuleCall, cost: int
+    ) -> Shadow:
         storage = tensor.untyped_storage()
-        self._drop(key := storage._cdata)
+        if (key := storage._cdata) in self._by_storage:
+            self._drop(key)
         if values.is_cuda:
             self._gpus.add(values.device)
-        while self._by_storage and self.used + cost > self.budget:
+        while self.used + cost > self.budget and self._by_storage:
             self._drop(next(iter(self._by_storage)))
-        finalizer = weakref.ref(storage, partial(self._drop, key))
-        fingerprint = _fingerprint(tensor).clone()
-        shadow = Shadow(
-            values, tensor.dtype, layout_of(tensor), maker, fingerprint, cost, finalizer
-        )
+        finalizer = _Finalizer(storage, self._on_freed)
+        finalizer.key = key
+        nbytes = storage.nbytes()
+        fingerprint = _fingerprint(tensor, storage, nbytes)
+        shadow = Shadow(values, layout, tensor.dtype, nbytes, maker, fingerprint, cost, finalizer)
         if cost <= self.budget:
             self._by_storage[key] = shadow
             self.used += cost
-            self.peak = max(self.peak, self.used)
+            if self.used > self.peak:
+                self.peak = self.used
         return shadow
 
-    def _drop(self, key: int, _storage: object = None) -> None:
+    def _on_freed(self, finalizer: _Finalizer) -> None:
+        self._drop(finalizer.key)
+
+    def _drop(self, key: int) -> None:
         if (shadow := self._by_storage.pop(key, None)) is not None:
             self.used -= shadow.cost
 
@@ -246,9 +294,9 @@ def restart_if_overwritten(shadow: Shadow, tensor: Tensor) -> None:
     """Take the real values if the fingerprint has changed, without waiting for the device."""
     if not shadow.cost:
         return  # the cast of a weight, which a copy would double
-    now = _fingerprint(tensor).clone()
-    real = tensor.as_strided(shadow.values.shape, (1,), 0)
-    shadow.values = torch.where((now != shadow.fingerprint).any(), real, shadow.values)
+    now = _spread(tensor).clone()
+    real = tensor.as_strided((shadow.size,), (1,), 0)
+    shadow.replace_flat(torch.where((now != shadow.fingerprint).any(), real, shadow.flat()))
     shadow.fingerprint, shadow.shared = now, False
 
 
@@ -262,10 +310,27 @@ def _free_share(gpu: torch.device) -> float:
 
 
 def _storage_size(tensor: Tensor) -> int:
-    return tensor.untyped_storage().nbytes() // tensor.element_size()
+    return tensor.untyped_storage().nbytes() // tensor.itemsize
 
 
-def _fingerprint(tensor: Tensor) -> Tensor:
+def _is_freed(weight: Tensor) -> bool:
+    return weight.untyped_storage().nbytes() < weight.nbytes
+
+
+def _fingerprint(tensor: Tensor, storage: UntypedStorage, nbytes: int) -> Tensor | int:
+    """Return the hash of a small storage on the host, and a few of the values of any other."""
+    if nbytes <= _HASHED_WHOLE and tensor.is_cpu:
+        return _hash_of(storage, nbytes)
+    return _spread(tensor).clone()
+
+
+def _hash_of(storage: UntypedStorage, nbytes: int) -> int:
+    """`nbytes` must be the storage's size now. Only that many are read."""
+    address = storage.data_ptr()  # it is null for the zero tensors that autograd makes
+    return hash(_HostBytes.from_address(address)[:nbytes]) if address else 0
+
+
+def _spread(tensor: Tensor) -> Tensor:
     """View a few values spread over the storage as integers, so that NaN equals NaN."""
     size = _storage_size(tensor)
     step = size // _FINGERPRINT | 1

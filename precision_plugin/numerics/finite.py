@@ -1,10 +1,18 @@
 """Check tensors for NaN and infinity, and for change."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor
+from torch._utils import _flatten_dense_tensors
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_WIDE_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_SMALL = 2**12
+"""A tensor of up to this many elements is quicker to copy than to launch an op for."""
+_JOINED_AT_ONCE = 2**16
 
 
 def is_finite(tensor: Tensor) -> bool:
@@ -17,22 +25,50 @@ def is_finite(tensor: Tensor) -> bool:
 
 
 def non_finite(named: Mapping[str, Tensor]) -> list[str]:
-    """Return the names of the tensors that are not finite, with one host read for each device."""
-    found = set()
+    """Return the names of the tensors that are not finite.
+
+    If all are, that takes one host read for each device. If not, it may take a second.
+    """
     dense = {name: tensor for name, tensor in named.items() if can_overflow(tensor)}
-    for device in {tensor.device for tensor in dense.values()}:
-        names = [name for name, tensor in dense.items() if tensor.device == device]
-        finite = torch.stack([extremes(dense[name]) for name in names]).isfinite().all(1).tolist()
-        found |= {name for name, ok in zip(names, finite, strict=True) if not ok}
-    return [n for n, t in named.items() if n in found or (n not in dense and not is_finite(t))]
+    found = {n for n in named.keys() - dense.keys() if not is_finite(named[n])}
+    if not all(map(math.isfinite, _all_extremes(dense.values()))):
+        for device in {tensor.device for tensor in dense.values()}:
+            names = [name for name, tensor in dense.items() if tensor.device == device]
+            finite = torch.stack([extremes(dense[n]) for n in names]).isfinite().all(1).tolist()
+            found |= {name for name, ok in zip(names, finite, strict=True) if not ok}
+    return [name for name in named if name in found] if found else []
 
 
 def largest(tensors: Iterable[Tensor]) -> float:
     """Return the greatest magnitude in any of them, with one host read for each device."""
-    spans: dict[torch.device, list[Tensor]] = {}
+    ends = _all_extremes(tensors)
+    return math.nan if any(map(math.isnan, ends)) else max(map(abs, ends), default=0.0)
+
+
+@torch.no_grad()
+def _all_extremes(tensors: Iterable[Tensor]) -> list[float]:
+    """Return some values, among them the least and the greatest of all, and NaN if there is one."""
+    ends: dict[torch.device, list[Tensor]] = {}
+    for tensor in _joined(tensors):
+        ends.setdefault(tensor.device, []).extend(tensor.aminmax())
+    return [value for each in ends.values() for value in torch.stack(each).tolist()]
+
+
+def _joined(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
+    """Yield the same values in fewer tensors. Most of a model's are small: biases, norms, steps."""
+    small: dict[tuple[torch.device, torch.dtype], list[Tensor]] = defaultdict(list)
+    elements = 0
     for tensor in tensors:
-        spans.setdefault(tensor.device, []).append(extremes(tensor))
-    return max((float(torch.stack(each).abs().max()) for each in spans.values()), default=0.0)
+        if type(tensor) not in _PLAIN_TYPES or (count := tensor.numel()) > _SMALL:
+            yield tensor.detach()
+            continue
+        small[tensor.device, tensor.dtype].append(tensor)
+        elements += count
+        if elements >= _JOINED_AT_ONCE:
+            yield from map(_flatten_dense_tensors, small.values())
+            small.clear()
+            elements = 0
+    yield from map(_flatten_dense_tensors, small.values())
 
 
 def peak(tensors: Iterable[Tensor], masking: bool) -> Tensor:
@@ -50,8 +86,7 @@ def peak(tensors: Iterable[Tensor], masking: bool) -> Tensor:
 def can_overflow(tensor: Tensor) -> bool:
     """Whether this is a plain tensor of 16-bit or wider floats, with something in it."""
     return (
-        tensor.is_floating_point()
-        and tensor.dtype.itemsize > 1
+        tensor.dtype in _WIDE_FLOATS
         and tensor.layout == torch.strided
         and not (tensor.is_meta or tensor.is_nested or torch.nn.parameter.is_lazy(tensor))
         and tensor.numel() > 0
@@ -61,7 +96,7 @@ def can_overflow(tensor: Tensor) -> bool:
 def is_plain(tensor: Tensor) -> bool:
     """Whether this is a dense tensor with ordinary memory behind it."""
     return (
-        type(tensor) in (Tensor, torch.nn.Parameter)
+        type(tensor) in _PLAIN_TYPES
         and tensor.layout == torch.strided
         and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
     )

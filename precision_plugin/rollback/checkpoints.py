@@ -1,5 +1,6 @@
 """What a snapshot holds, and how one rank's part of it is written and read. See docs/formats.md."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -169,7 +170,7 @@ def _models_by_path(state: TrainingState) -> dict[str, Tensor]:
 def _outline(state: TrainingState) -> dict[str, str]:
     """Describe the parts of a run. A checkpoint fits only a run with the same outline."""
     outline = {
-        f"the weight {name}": "lazy" if torch.nn.parameter.is_lazy(p) else str(list(p.shape))
+        f"the weight {name}": "lazy" if torch.nn.parameter.is_lazy(p) else _as_text(p.shape)
         for name, p in (state.trained | state.frozen).items()
     }
     for number, each in enumerate(state.optimizers):
@@ -177,6 +178,11 @@ def _outline(state: TrainingState) -> dict[str, str]:
         outline[f"optimizer {number}"] = f"{type(each).__name__} with groups of {sizes}"
     outline |= {f"scheduler {n}": type(each).__name__ for n, each in enumerate(state.schedulers)}
     return outline | {f"the object {label!r}": "registered" for label in state.registered}
+
+
+@functools.cache
+def _as_text(shape: torch.Size) -> str:
+    return str(list(shape))
 
 
 def _options(state: TrainingState) -> dict[str, str]:

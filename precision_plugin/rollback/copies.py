@@ -1,7 +1,8 @@
 """A copy of some nested state on the host, of which each rank holds only its part."""
 
 import copy
-from collections.abc import Callable, Collection, Iterator, Mapping
+import functools
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import compress
 from typing import Any, NamedTuple, Self
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from precision_plugin.base import nested
-from precision_plugin.base.parallel import Shard, local
+from precision_plugin.base.parallel import Shard, is_sharded, local
 from precision_plugin.base.ranks import Ranks
 from precision_plugin.numerics.finite import checksum, is_plain
 from precision_plugin.replay.undo import overwrite
@@ -18,6 +19,7 @@ from precision_plugin.rollback.memory import Allocator, in_memory
 from precision_plugin.rollback.transfer import Transfer
 
 _SMALLEST_SHARED = 64
+_CONSTANTS = frozenset({int, float, bool, str, type(None)})
 
 
 class Place(NamedTuple):
@@ -32,20 +34,34 @@ class Place(NamedTuple):
         return self.keeper in (None, rank)
 
 
-def places_of(live: Any, ranks: Ranks) -> dict[str, Place]:
-    """What the ranks share is found by looking, so it does not matter how they keep in step."""
-    tensors = dict(nested.named(live))
+def places_of(tensors: Mapping[str, Tensor], ranks: Ranks) -> dict[str, Place]:
+    """Return the place of each path. A tensor that has several paths has one keeper."""
+    keepers = _keepers(tensors, ranks) if ranks.size > 1 else {}
+    whole = functools.cache(Place)  # thousands of tensors have one of a few places
+    return {
+        path: Place(t.device, Shard.of(t))
+        if is_sharded(t)
+        else whole(t.device, None, keepers.get(id(t)))
+        for path, t in tensors.items()
+    }
+
+
+def _keepers(tensors: Mapping[str, Tensor], ranks: Ranks) -> dict[int, int]:
+    """Choose a rank for each tensor that all of them have, by its id.
+
+    What the ranks share is found by looking, so it does not matter how they keep in step.
+    """
+    first_paths: dict[int, str] = {}
     marks = {
         path: (t.shape, t.stride(), t.dtype, checksum(t))
         for path, t in tensors.items()
-        if ranks.size > 1 and is_plain(t) and t.is_floating_point()
-        if t.numel() >= _SMALLEST_SHARED
+        if first_paths.setdefault(id(t), path) == path
+        if is_plain(t) and t.is_floating_point() and t.numel() >= _SMALLEST_SHARED
     }
     leader = ranks.broadcast_object(marks)
     same = ranks.everywhere([marks.get(path) == mark for path, mark in leader.items()])
     shared = {path: tensors[path].nbytes for path in compress(leader, same)}
-    keepers = _deal_out(shared, ranks.size)
-    return {p: Place(t.device, Shard.of(t), keepers.get(p)) for p, t in tensors.items()}
+    return {id(tensors[path]): rank for path, rank in _deal_out(shared, ranks.size).items()}
 
 
 def _deal_out(sizes: Mapping[str, int], ranks: int) -> dict[str, int]:
@@ -66,6 +82,8 @@ class HostCopy:
     places: Mapping[str, Place]
     ranks: Ranks
     transfer: Transfer = field(default_factory=Transfer)
+    rooms: Mapping[str, Tensor] = field(default_factory=dict)
+    """The plain tensors of `value`, each under one path, for the next copy to fill again."""
 
     @classmethod
     def take(
@@ -80,32 +98,41 @@ class HostCopy:
 
         If any tensors are `steady`, wait for `transfer` before changing them or using the copy.
         """
-        places, transfer = places_of(live, ranks), Transfer()
+        tensors = tensors_by_path(live)
+        places, transfer = places_of(tensors, ranks), Transfer()
         steady_ids = set(map(id, steady))
-        old = dict(nested.named(reuse.value)) if reuse else {}
+        old, rooms = dict(reuse.rooms) if reuse else {}, {}
 
         def to_host(path: str, tensor: Tensor) -> Tensor:
-            piece = local(tensor).detach()
+            piece = local(tensor)
             if not places[path].is_held_by(ranks.rank):
                 return torch.empty_like(piece, device="meta")
             if not is_plain(piece):
+                piece = piece.detach()
                 return piece.clone() if piece.is_meta else piece.to("cpu", copy=True)
             room = old.pop(path, None)
-            room = room if room is not None and _fits(room, piece) else allocate(piece)
-            return transfer.add(room, piece, id(tensor) in steady_ids)
+            if room is None or room.shape != piece.shape or room.dtype != piece.dtype:
+                room = allocate(piece)
+            rooms[path] = room
+            transfer.add(room, piece, id(tensor) in steady_ids)
+            return room
 
         value, failure = {}, None
         try:
-            with torch.inference_mode(False):
-                value = rebuilt(live, "", to_host)
+            with torch.inference_mode(False), torch.no_grad():
+                copies: dict[int, Any] = {}
+                for path, tensor in tensors.items():
+                    if id(tensor) not in copies:
+                        copies[id(tensor)] = to_host(path, tensor)
                 transfer.start()
+                value = _deep_copy(live, copies)
         except OSError as error:
             failure = str(error)
         if (failure := ranks.first(failure)) is not None:
             raise OSError(failure)
         if not steady:
             transfer.wait()
-        return cls(value, places, ranks, transfer)
+        return cls(value, places, ranks, transfer, rooms)
 
     def pieces(self, key: str) -> Iterator[tuple[str, Tensor]]:
         """Yield this rank's piece of each tensor in a flat section, on the host."""
@@ -136,7 +163,7 @@ class HostCopy:
 
     def tensor(self, path: str) -> Tensor:
         """Return this rank's piece of one tensor, on the host."""
-        return self._fetch(path, dict(nested.named(self.value))[path])
+        return self._fetch(path, tensors_by_path(self.value)[path])
 
     def _fetch(self, path: str, held: Tensor) -> Tensor:
         if (keeper := self.places[path].keeper) is not None:
@@ -147,7 +174,50 @@ class HostCopy:
 
 def rebuilt(value: Any, path: str, convert: Callable[[str, Tensor], Tensor]) -> Any:
     """Deep-copy `value`, with `convert` making each tensor's copy."""
-    return copy.deepcopy(value, {id(t): convert(p, t) for p, t in nested.named(value, path)})
+    return _deep_copy(value, {id(t): convert(p, t) for p, t in nested.named(value, path)})
+
+
+def tensors_by_path(state: Mapping[Any, Any]) -> dict[str, Tensor]:
+    """Return `dict(nested.named(state))`, without a generator for each level of each tensor."""
+    found: dict[str, Tensor] = {}
+    _collect(state.items(), "", found)
+    return found
+
+
+def _collect(items: Iterable[tuple[Any, Any]], prefix: str, found: dict[str, Tensor]) -> None:
+    for key, member in items:
+        if type(member) in _CONSTANTS:
+            continue
+        if isinstance(member, Tensor):
+            found[f"{prefix}{key}"] = member
+        elif type(member) is dict:
+            _collect(member.items(), f"{prefix}{key}/", found)
+        elif not _is_flat_sequence(member):
+            _collect(nested.items(member), f"{prefix}{key}/", found)
+
+
+def _deep_copy(value: Any, copies: dict[int, Any]) -> Any:
+    """Do as `copy.deepcopy(value, copies)`, which is slow on plain containers of constants."""
+    if id(value) in copies:
+        return copies[id(value)]
+    if type(value) is dict and _CONSTANTS.issuperset(map(type, value)):
+        made: Any = {
+            key: member if type(member) in _CONSTANTS else _deep_copy(member, copies)
+            for key, member in value.items()
+        }
+    elif _is_flat_sequence(value):
+        made = value[:]
+    elif type(value) in (list, tuple):
+        made = type(value)([_deep_copy(member, copies) for member in value])
+    else:
+        return copy.deepcopy(value, copies)
+    copies[id(value)] = made
+    return made
+
+
+def _is_flat_sequence(value: Any) -> bool:
+    """Whether it holds only constants, as the state of Python's generator does: 625 of them."""
+    return type(value) in (list, tuple) and _CONSTANTS.issuperset(map(type, value))
 
 
 def _fits(room: Tensor, piece: Tensor) -> bool:

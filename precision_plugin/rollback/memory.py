@@ -21,6 +21,8 @@ SHARE = 0.5
 """How much of the free memory snapshots may take. Data loaders will want the rest."""
 
 _SMALLEST_FILE = 2**16
+_NO_LIMIT = 2**62
+"""Version 1 of cgroups gives a number above this where version 2 says "max"."""
 _CGROUP_FILES = {
     "": ("memory.max", "memory.current", "inactive_file"),
     "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
@@ -89,18 +91,31 @@ def free_bytes() -> int:
 
 def cgroup_room(root: Path) -> Iterator[int]:
     """Yield the room under each limit. A scheduler may have set one on any ancestor."""
-    listing = root / "proc/self/cgroup"
-    for line in listing.read_text().splitlines() if listing.exists() else []:
+    try:
+        listing = _read(root, "proc/self/cgroup")
+    except OSError:
+        return
+    for line in listing.splitlines():
         _, controllers, group = line.split(":", 2)
         for controller in _CGROUP_FILES.keys() & controllers.split(","):
-            limit, usage, cache = _CGROUP_FILES[controller]
-            for level in (Path(group), *Path(group).parents):
-                folder = root / "sys/fs/cgroup" / controller / level.relative_to("/")
+            names = [name for name in group.split("/") if name]
+            for depth in range(len(names), -1, -1):
+                folder = os.path.join(root, "sys/fs/cgroup", controller, *names[:depth])
                 with suppress(OSError, ValueError):  # not mounted here, or "max"
-                    room = int((folder / limit).read_text()) - int((folder / usage).read_text())
-                    with suppress(OSError):
-                        stat = dict(
-                            map(str.split, (folder / "memory.stat").read_text().splitlines())
-                        )
-                        room += int(stat.get(cache, 0))
-                    yield room
+                    yield from _room_in(folder, *_CGROUP_FILES[controller])
+
+
+def _room_in(folder: str, limit_file: str, usage_file: str, cache_key: str) -> list[int]:
+    """Return the room in one cgroup, or nothing if it has no limit. Its page cache is room."""
+    if (limit := int(_read(folder, limit_file))) >= _NO_LIMIT:
+        return []
+    room = limit - int(_read(folder, usage_file))
+    with suppress(OSError):
+        statistics = dict(map(str.split, _read(folder, "memory.stat").splitlines()))
+        room += int(statistics.get(cache_key, 0))
+    return [room]
+
+
+def _read(folder: Path | str, name: str) -> str:
+    with open(os.path.join(folder, name), "rb", buffering=0) as file:
+        return os.fsdecode(file.read())

@@ -8,13 +8,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from precision_plugin.base import nested
 from precision_plugin.base.parallel import local
 from precision_plugin.numerics.finite import is_plain
 from precision_plugin.replay.replay import MicroBatch
 from precision_plugin.reporting.incidents import logger
 from precision_plugin.rollback import checkpoints, memory
-from precision_plugin.rollback.copies import HostCopy, places_of
+from precision_plugin.rollback.copies import HostCopy, places_of, tensors_by_path
 from precision_plugin.rollback.guard_state import GuardState
 from precision_plugin.rollback.loss_rise import Baseline
 from precision_plugin.rollback.training_state import TrainingState
@@ -70,9 +69,10 @@ class Snapshots:
         """Start again, since the state has changed in a way that the snapshots do not cover."""
         self._kept: list[Snapshot] = []
         self._spare: list[Snapshot] = []
-        self._versions: dict[Tensor, int] = {}
-        self._restless: set[Tensor] = set()
-        """Weights that were seen to change before the update, and so are copied at once."""
+        self._versions: list[tuple[Tensor, int]] = []
+        """Of the tensors that are on their way from the GPU."""
+        self._restless: dict[int, Tensor] = {}
+        """By id, those that were seen to change before the update, and so are copied at once."""
         self._first: int | None = None
         self._last = 0
         self.allocate: memory.Allocator = memory.in_memory
@@ -134,10 +134,7 @@ class Snapshots:
         if old is not None and old.writing is not None:
             old.writing.result()
         largest = state.largest_weight()
-        updated = [*state.optimized(), *nested.tensors(live["optimizers"])]
-        self._versions = {tensor: tensor._version for tensor in updated}
-        # With no other to fall back on, this one may be needed after the device has died.
-        steady = [each for each in updated if each not in self._restless] if self._kept else []
+        steady = self._left_until_the_update(live)
         try:
             copy = self._copy(live, old.copy if old else None, steady)
         except OSError as error:
@@ -150,10 +147,9 @@ class Snapshots:
         """Let the newest arrive from the GPU. Call before using it, or changing the weights."""
         if self._kept:
             self._kept[-1].copy.transfer.wait()
-        while self._versions:
-            tensor, version = self._versions.popitem()
-            if tensor._version != version:
-                self._restless.add(tensor)
+        if self._versions:
+            self._restless |= {id(t): t for t, version in self._versions if t._version != version}
+            self._versions = []
 
     def note_healthy(self, step: int, reference: ReferenceBatch | None) -> Snapshot | None:
         """Count a healthy step. Returns the newest at the end of its trial, for a verdict."""
@@ -189,6 +185,17 @@ class Snapshots:
         chosen.restored, chosen.steps_until_trusted, self._last = True, 0, step
         return chosen
 
+    def _left_until_the_update(self, live: dict[str, Any]) -> list[Tensor]:
+        """Return the tensors that may be copied while the forward and the backward run."""
+        if self.allocate is not memory.pinned:
+            return []
+        moments = tensors_by_path({"optimizers": live["optimizers"]}).values()
+        updated = [*self._state.optimized(), *moments]
+        self._versions = [(tensor, tensor._version) for tensor in updated]
+        if not self._kept:
+            return []  # with no other to fall back on, this may be needed after the device has died
+        return [tensor for tensor in updated if id(tensor) not in self._restless]
+
     def _copy(self, live: dict[str, Any], old: HostCopy | None, steady: list[Tensor]) -> HostCopy:
         try:
             return HostCopy.take(live, self._state.ranks, self.allocate, old, steady)
@@ -203,9 +210,10 @@ class Snapshots:
         folder, ranks = self._settings.checkpoint_dir, self._state.ranks
         if self._state.tree.device.type == "cuda":
             memory.release_pinned()
-        lack = memory.shortage(self._bytes_needed(live), ranks)
+        sizes = self._sizes_held(live)
+        lack = memory.shortage(self._bytes_needed(sizes), ranks)
         if ranks.all(self._state.tree.device.type == "cuda"):
-            tight = memory.shortage(self._bytes_needed(live, memory.pinned_size), ranks)
+            tight = memory.shortage(self._bytes_needed(sizes, memory.pinned_size), ranks)
             self.allocate = memory.in_memory if tight else memory.pinned
         if folder and (lack or not self._settings.snapshot_every):
             self.allocate = memory.on_disk(folder)
@@ -217,15 +225,18 @@ class Snapshots:
         self.off = None if folder else lack
         return not self.off
 
-    def _bytes_needed(self, live: dict[str, Any], rounded: Callable[[int], int] = int) -> int:
-        """For the snapshots, and for setting the weights aside while a snapshot is tried."""
-        ranks = self._state.ranks
-        places = places_of(live, ranks)
-        held = {
-            path: rounded(local(tensor).nbytes)
-            for path, tensor in nested.named(live)
-            if is_plain(local(tensor)) and places[path].is_held_by(ranks.rank)
+    def _sizes_held(self, live: dict[str, Any]) -> dict[str, int]:
+        """Return the bytes of each tensor that this rank would hold."""
+        tensors, ranks = tensors_by_path(live), self._state.ranks
+        return {
+            path: piece.nbytes
+            for path, place in places_of(tensors, ranks).items()
+            if is_plain(piece := local(tensors[path])) and place.is_held_by(ranks.rank)
         }
+
+    def _bytes_needed(self, sizes: dict[str, int], rounded: Callable[[int], int] = int) -> int:
+        """For the snapshots, and for setting the weights aside while a snapshot is tried."""
+        held = {path: rounded(size) for path, size in sizes.items()}
         to_come = self._state.moments_to_come().items()
         further = sum(held.get(f"model/{name}", 0) * (_KEPT * n + 1) for name, n in to_come)
         return _KEPT * sum(held.values()) + further

@@ -168,18 +168,19 @@ class TrainingState:
         A mask or an observer's minimum is infinite on purpose. So what was non-finite when first
         seen is exempt, unless it is a NaN in a trained weight.
         """
-        moments, buffers = dict(self._optimizer_tensors()), self._buffers_by_path()
-        named = {n: t for n, t in self.weights().items() if n in self.trained} | moments | buffers
+        weights = self.weights()
+        moments, buffers = self._optimizer_tensors(), self._buffers_by_path(weights)
+        named = {n: t for n, t in weights.items() if n in self.trained} | moments | buffers
         for label, each in self.registered.items():
             tensors = nested.named(each.state_dict(), label)
             named |= {n: t for n, t in tensors if f"registered/{n}" not in buffers}
-        named = {name: local(tensor) for name, tensor in named.items()}
+        named = {name: local(tensor) for name, tensor in named.items() if name not in self._exempt}
         bad = non_finite(named)
         for name in bad:
             fresh = name not in self._seen and name not in moments
             if fresh and not (name in self.trained and named[name].isnan().any()):
                 self._exempt.add(name)
-        self._seen |= named.keys()
+        self._seen.update(named)
         bad = [name for name in bad if name not in self._exempt]
         spoilt = [path for path in bad if path in buffers and self._is_spoilt(path, named[path])]
         return next((name for name in bad if name not in buffers), None), spoilt
@@ -238,13 +239,13 @@ class TrainingState:
 
     def restore_buffers(self, saved: HostCopy, paths: Sequence[str]) -> None:
         """Put back these buffers alone. All ranks call this together."""
-        buffers = self._buffers_by_path()
+        buffers = self._buffers_by_path(self.weights())
         for path in paths:
             overwrite(local(buffers[path]), saved.tensor(path))
 
-    def _buffers_by_path(self) -> dict[str, Tensor]:
+    def _buffers_by_path(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
         """The model's and the registered modules', by their paths in `live()`."""
-        found = {f"model/{n}": t for n, t in self.weights().items() if n not in self.trained}
+        found = {f"model/{n}": t for n, t in weights.items() if n not in self.trained}
         for label, each in self.registered.items():
             if isinstance(each, nn.Module):
                 buffers, saved = dict(each.named_buffers()), each.state_dict()
@@ -264,8 +265,16 @@ class TrainingState:
                 group.update({key: value for key, value in loaded.items() if key not in keep})
             optimizer.param_groups = groups  # others may hold these very dicts
 
-    def _optimizer_tensors(self) -> Iterator[tuple[str, Tensor]]:
+    def _optimizer_tensors(self) -> dict[str, Tensor]:
+        """Return them under the names that a message uses."""
+        found = {}
         for name, weight in self.trained.items():
             for optimizer in self.optimizers:
-                for key, tensor in nested.named(optimizer.state.get(weight, {})):
-                    yield f"the optimizer's {key} for {name}", tensor
+                state = optimizer.state.get(weight)
+                for key, value in state.items() if type(state) is dict else [("", state)]:
+                    if isinstance(value, Tensor):  # as nearly all are, and they need no walk
+                        found[f"the optimizer's {key} for {name}"] = value
+                    else:
+                        inner = nested.named(value, str(key))
+                        found |= {f"the optimizer's {path} for {name}": t for path, t in inner}
+        return found

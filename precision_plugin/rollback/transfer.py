@@ -10,22 +10,34 @@ class Transfer:
     """What is copied may be read only after `wait`."""
 
     def __init__(self) -> None:
+        self._host_rooms: list[Tensor] = []
+        self._host_sources: list[Tensor] = []
         self._later: list[tuple[Tensor, Tensor]] = []
         self._devices: set[torch.device] = set()
         self._done: list[torch.cuda.Event] = []
 
-    def add(self, room: Tensor, source: Tensor, steady: bool) -> Tensor:
+    def add(self, room: Tensor, source: Tensor, steady: bool) -> None:
         """A `steady` source is one that nothing will write to before `wait`."""
-        if not (source.is_cuda and room.is_pinned()):
-            return room.copy_(source)
-        self._devices.add(source.device)
-        if steady:
-            self._later.append((room, source))
-            return room
-        return room.copy_(source, non_blocking=True)
+        if source.is_cpu:
+            self._host_rooms.append(room)
+            self._host_sources.append(source)
+        elif not (source.is_cuda and room.is_pinned()):
+            room.copy_(source)
+        else:
+            self._devices.add(source.device)
+            if steady:
+                self._later.append((room, source))
+            else:
+                room.copy_(source, non_blocking=True)
 
     def start(self) -> None:
-        """Queue the steady copies on a side stream, behind all that has been queued so far."""
+        """Copy all that is on the host in one call, and queue the steady copies from each GPU.
+
+        Those go on a side stream, behind all that has been queued so far.
+        """
+        if self._host_rooms:
+            torch._foreach_copy_(self._host_rooms, self._host_sources)
+        self._host_rooms, self._host_sources = [], []
         for device in self._devices:
             side = _side_stream(device)
             side.wait_stream(torch.cuda.current_stream(device))

@@ -16,6 +16,7 @@ from precision_plugin.auditing import shadow_ops
 from precision_plugin.auditing.call_stack import is_compiled
 from precision_plugin.auditing.shadow_pass import ShadowPass
 from precision_plugin.base.model import ModelTree
+from precision_plugin.replay.dispatch import OpMode
 from tests.auditing.driver import BF16, FP16, Audited, assert_identical, gradients, unwatched
 from tests.helpers.kit import DEVICE, Apply, batches, build
 
@@ -133,6 +134,37 @@ def test_a_compiled_function_is_still_compiled_and_is_reported():
     assert len(graphs) == 1
     with torch.compiler.set_stance("force_eager"):
         assert not Audited(model).measurement.ran_compiled_code
+
+
+def test_the_compiler_does_not_trace_the_audit_beside_eager_ops():
+    traced = []
+
+    def backend(graph, inputs):
+        traced.append(graph)
+        return graph
+
+    eager = torch.compiler.disable(lambda x: x.bfloat16().sin(), recursive=False)
+    compiled, x = torch.compile(lambda x: eager(x), backend=backend), torch.ones(4, device=DEVICE)
+    with closing(ShadowPass(ModelTree(nn.Identity()), BF16)) as shadow, shadow.watching():
+        compiled(x)
+    assert (traced, shadow.measurement().skipped_ops) == ([], {})
+
+
+def test_torch_turns_off_autograd_and_autocast_inside_a_mode():
+    """The audit's work on each op relies on that, and turns off neither."""
+    left_on = set()
+
+    class Look(OpMode):
+        def on_op(self, func, args, kwargs):
+            product = weight @ weight
+            if product.requires_grad or product.dtype != torch.float32:
+                left_on.add(func)
+            return func(*args, **kwargs)
+
+    model, weight = build(), torch.ones(2, 2, device=DEVICE, requires_grad=True)
+    with Look(), torch.autocast(DEVICE, BF16):
+        model(batches(1)[0]).backward()
+    assert left_on == set()
 
 
 def test_compiled_modules_are_recognised():

@@ -1,5 +1,6 @@
 """A shadow is what fp32 would have computed, within a budget."""
 
+import math
 from contextlib import closing, contextmanager
 
 import pytest
@@ -9,7 +10,7 @@ from torch import nn
 
 from precision_plugin import audit
 from precision_plugin.auditing import attention, op_kinds
-from precision_plugin.auditing.distance import Readings
+from precision_plugin.auditing.distance import Readings, relative_error
 from precision_plugin.auditing.fused_rnn import shadow_rnn_backward
 from precision_plugin.auditing.quick_products import QuickHalfProducts
 from precision_plugin.auditing.shadow_pass import ShadowPass
@@ -125,15 +126,16 @@ def overwrite_unseen(tensor):
         tensor.data.fill_(7)
 
 
-def test_a_write_that_bypasses_the_dispatcher():
+@pytest.mark.parametrize("size", [100, 2048, 2049])
+def test_a_write_that_bypasses_the_dispatcher(size):
     with watched() as shadow:
-        x = torch.randn(100, device=DEVICE).bfloat16()
+        x = torch.randn(size, device=DEVICE).bfloat16()
         overwrite_unseen(x)
         assert shadow_of(shadow, x * 2).unique().tolist() == [14]
 
 
 def test_such_a_write_is_noticed_without_a_host_read():
-    source = torch.randn(100, device=DEVICE)
+    source = torch.randn(3000, device=DEVICE)
     with watched() as shadow:
         x = source.bfloat16()
         found = shadow.shadows.find(x)
@@ -206,6 +208,38 @@ def test_figures_are_read_once_and_not_for_each_op(monkeypatch):
     monkeypatch.setattr(Readings, "read", lambda self: (reads.append(1), read(self))[1])
     assert len(Audited(build()).measurement.handovers) > 5
     assert len(reads) == 1
+
+
+@pytest.mark.parametrize("is_gradient", [False, True])
+def test_each_comparison_has_its_own_figures_though_many_are_made_at_once(is_gradient):
+    readings, expected = Readings(), {}
+    for number, shape in enumerate([(), (16,), (8, 16), (2, 4, 512), (3, 4096)] * 30):
+        exact = torch.rand(shape, device=DEVICE) + 1
+        real = exact * (1 + number / 100)
+        expected[readings.add_comparison(real, exact, is_gradient)] = number / 100
+        readings.add([real.sum()])
+        real.zero_(), exact.fill_(math.nan)
+    values = readings.read()
+    errors = {index: relative_error(values[index : index + 4]) for index in expected}
+    assert errors == pytest.approx(expected, abs=1e-6)
+
+
+def test_an_overflow_or_a_blank_row_spoils_only_its_own_comparison():
+    exact, readings = torch.ones(64, 16, device=DEVICE), Readings()
+    sound, blank, overflowed, masked = (exact.half() for _ in range(4))
+    blank[3], overflowed[3, 3], masked[3] = 0, math.inf, -math.inf
+    pairs = [(sound, exact), (blank, exact), (overflowed, exact), (masked, masked.float())]
+    indices = [readings.add_comparison(*pair, is_gradient=False) for pair in pairs]
+    values = readings.read()
+    assert [relative_error(values[i : i + 4]) for i in indices] == [0, 1, math.inf, 0]
+
+
+def test_the_backward_of_a_view_belongs_to_the_module_that_made_it():
+    layers = nn.Linear(16, 16), Apply(lambda x: x[:, :8]), nn.Linear(8, 1), Apply(torch.mean)
+    model = nn.Sequential(*layers).to(DEVICE)
+    handovers = Audited(model, torch.randn(4, 16, device=DEVICE)).measurement.handovers
+    backward = [(h.giver.module, h.taker.module) for h in handovers if h.giver.backward]
+    assert backward[-2:] == [("2", "1"), ("1", "0")]
 
 
 def test_float8_is_said_not_to_be_audited():

@@ -15,7 +15,8 @@ from torch.distributed.fsdp import fully_shard
 from precision_plugin import Guard
 from precision_plugin.base import nested
 from precision_plugin.base.parallel import local
-from precision_plugin.rollback import shards
+from precision_plugin.rollback import memory, shards
+from precision_plugin.rollback.copies import HostCopy
 from tests.helpers.jobs import data_of, ddp, fsdp, new_model, whole_weights
 
 SETTINGS = {"dtype": "fp16", "init_scale": 256, "snapshot_every": 4}
@@ -62,6 +63,17 @@ def test_a_rollback_is_exact_though_no_large_tensor_is_held_twice(pair, wrap, to
     sizes = pair(_roll_back, wrap)
     assert sum(sizes) == total
     assert min(sizes) > total / 3
+
+
+def _copy_one_tensor_under_two_paths():
+    ranks, weight = start(ddp)[-1]._runtime.ranks, torch.arange(100.0)
+    live = {"model": {"w": weight}, "registered": {"w": weight}}
+    copy = HostCopy.take(live, ranks, memory.in_memory)
+    return [copy.tensor(path).tolist() for path in ("model/w", "registered/w")]
+
+
+def test_a_tensor_under_two_paths_comes_back_under_both(pair):
+    assert list(pair(_copy_one_tensor_under_two_paths)) == [[list(range(100))] * 2] * 2
 
 
 def _run(wrap, resume):

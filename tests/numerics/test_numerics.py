@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from precision_plugin.base.ranks import ALONE
 from precision_plugin.diagnosis.falling_scale import highest_finite
 from precision_plugin.numerics import gradients
-from precision_plugin.numerics.finite import non_finite
+from precision_plugin.numerics.finite import largest, non_finite
 from precision_plugin.numerics.loss_scale import LossScale
 from precision_plugin.replay.outcome import Outcome
 from tests.helpers.kit import DEVICE
@@ -70,3 +70,14 @@ def test_the_norm_is_finite_exactly_when_every_gradient_is(values):
 def test_non_finite_agrees_with_isfinite(values, dtype):
     named = {str(i): torch.tensor(row, device=DEVICE).to(dtype) for i, row in enumerate(values)}
     assert non_finite(named) == [name for name, t in named.items() if not t.isfinite().all()]
+
+
+@pytest.mark.parametrize("where", [0, 17, 18, 39])
+def test_one_value_is_found_among_tensors_that_are_checked_together(where):
+    dtypes, sizes = (torch.float16, torch.float32), (4096, 1, 4097, 4096, 4096)
+    named = {str(i): torch.ones(sizes[i % 5], dtype=dtypes[i % 2]) for i in range(40)}
+    named[str(where)][-1] = -9
+    assert (non_finite(named), largest(named.values())) == ([], 9)
+    named[str(where)][-1] = torch.nan
+    assert non_finite(named) == [str(where)]
+    assert str(largest(named.values())) == "nan"

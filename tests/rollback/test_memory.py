@@ -1,14 +1,18 @@
 """Snapshots stay within the memory that there is."""
 
 import math
+from collections import OrderedDict
 from pathlib import Path
 
 import pytest
+import torch
 from torch import nn
 
 from precision_plugin import Guard, RecoveryError
 from precision_plugin.base import nested
+from precision_plugin.base.ranks import ALONE
 from precision_plugin.rollback import memory
+from precision_plugin.rollback.copies import HostCopy
 from tests.helpers.kit import actions, adam, assert_same, batches, build, train_stock
 
 MIB = 2**20
@@ -47,6 +51,25 @@ def test_two_snapshots_take_turns_in_the_same_host_memory():
     assert {t.data_ptr() for t in seen[5]} == {t.data_ptr() for t in seen[-1]}
     assert {t.device.type for t in seen[-1]} == {"cpu"}
     assert sum(t.nbytes for t in seen[-1]) == pytest.approx(6 * MIB, rel=0.05)
+
+
+def test_a_copy_has_the_shape_of_the_state_and_shares_nothing_with_it():
+    weight, counts = nn.Parameter(torch.ones(2)), [1, 2]
+    live = {"a": OrderedDict(w=weight), "b": (counts, [{3: weight}], {4}), "c": counts}
+    copy = HostCopy.take(live, ALONE, memory.in_memory)
+    weight.data.zero_(), counts.clear(), live["b"][2].clear()
+    held = copy.value["a"]["w"]
+    assert copy.value == {"a": OrderedDict(w=held), "b": ([1, 2], [{3: held}], {4}), "c": [1, 2]}
+    assert (held.tolist(), held.requires_grad) == ([1, 1], False)
+    assert copy.value["c"] is copy.value["b"][0]
+    assert list(copy.places) == [path for path, _ in nested.named(live)]
+
+
+def test_two_paths_that_no_longer_share_a_tensor_do_not_share_its_room():
+    shared = torch.zeros(2)
+    old = HostCopy.take({"a": shared, "b": shared}, ALONE, memory.in_memory)
+    new = HostCopy.take({"a": shared + 1, "b": shared + 2}, ALONE, memory.in_memory, old)
+    assert [each.tolist() for each in new.value.values()] == [[1, 1], [2, 2]]
 
 
 def test_with_no_room_and_no_folder_it_says_at_once_that_rollback_is_off(monkeypatch, caplog):
@@ -92,8 +115,9 @@ def test_with_a_folder_they_go_to_the_disk(monkeypatch, caplog, tmp_path, settin
             [900],
         ),
         ("0::/", {}, []),
+        ("2:memory:/", {"memory/memory.limit_in_bytes": "9223372036854771712"}, []),
     ],
-    ids=["v2, limit on an ancestor", "v1, in a container", "no limit"],
+    ids=["v2, limit on an ancestor", "v1, in a container", "no limit", "v1, no limit"],
 )
 def test_the_limit_of_a_cgroup(tmp_path, listing, files, rooms):
     files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
