@@ -1,4 +1,4 @@
-"""Time and weigh one AdamW step on bf16 weights: compensated, and by the other cures.
+"""Time and weigh one AdamW step on bf16 weights: compensated, and by the other repairs.
 
 python benchmarks/compensation.py [--cpu-time]
 

@@ -13,7 +13,7 @@ from timing import DEVICE, machine, seconds, show
 from torch import nn
 
 from precision_plugin.base.ranks import ALONE
-from precision_plugin.numerics import gradients
+from precision_plugin.numerics import gradients, norms
 
 SCALE, ROUNDS = 65536.0, 20
 
@@ -36,8 +36,8 @@ def stock(then_step: bool = False) -> None:
 
 
 def factor() -> float | torch.Tensor:
-    _, norm = gradients.read(ALONE, (), weights)
-    return gradients.unscale_and_clip_factor(weights, norm / SCALE, MAX_NORM, SCALE)
+    _, norm = norms.read(ALONE, (), weights)
+    return norms.unscale_and_clip_factor(weights, norm / SCALE, MAX_NORM, SCALE)
 
 
 def ours(then_step: bool = False) -> None:

@@ -17,6 +17,7 @@ from precision_plugin.base import nested
 from precision_plugin.base.model import ROOT, Models, ModelTree, lineage
 from precision_plugin.base.ranks import ALONE
 from precision_plugin.errors import PrecisionError, SettingsError
+from precision_plugin.healing.failsafe import GuardFailure
 from precision_plugin.healing.healer import Backward, Healer, Unhealed
 from precision_plugin.numerics import gradients
 from precision_plugin.numerics.regions import Regions, Scope, promoted_in
@@ -28,7 +29,6 @@ from precision_plugin.replay.save_point import Isolation
 from precision_plugin.replay.undo import chain_undo
 from precision_plugin.reporting import audit_messages
 from precision_plugin.reporting.audit_table import Audit, ModuleAudit
-from precision_plugin.reporting.failure_messages import GuardFailure
 from precision_plugin.settings import Settings
 
 

@@ -6,7 +6,7 @@ the fast path of `nn.TransformerEncoderLayer`, and make compiled code compile ag
 
 import functools
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -18,17 +18,19 @@ from torch import Tensor, nn
 from precision_plugin.auditing.measurement import TOP, ModuleCall
 from precision_plugin.base.model import ModelTree
 from precision_plugin.base.stand_ins import behind_stand_ins
-from precision_plugin.base.torch_internals import CALL_SLOT, is_compiled_function
+from precision_plugin.base.torch_internals import (
+    AUTOGRAD_ENGINE,
+    CALL_SLOT,
+    MODULE_CALL,
+    is_compiled_function,
+    next_node_number,
+    running_node,
+)
 
-_MODULE_CALL = nn.Module._call_impl.__code__
-_AUTOGRAD_ENGINE = torch.autograd.graph._engine_run_backward.__code__
 _CHECKPOINT_FILE = torch.utils.checkpoint.__file__
 _LIBRARIES = tuple(f"{Path(path).parent}/" for path in (torch.__file__, Path(__file__).parent))
 _COMPILED_NODE = "CompiledFunctionBackward"
 _ACCUMULATING_NODE = "AccumulateGrad"
-
-_running_node: Callable[[], Any] = torch._C._current_autograd_node
-_next_sequence_number = torch._C._autograd._get_sequence_nr
 
 
 class OpPlace(NamedTuple):
@@ -70,25 +72,25 @@ class CallStack:
 
     def resume(self) -> None:
         """Leave out the autograd nodes that this thread made while it was not watched."""
-        self._next_node[threading.get_ident()] = _next_sequence_number()
+        self._next_node[threading.get_ident()] = next_node_number()
 
     def can_ignore_view(self) -> bool:
         """Whether a view needs no place: it is in a backward, makes no node, and fills no `.grad`.
 
         A third of all ops are such views.
         """
-        node = _running_node()
+        node = running_node()
         return (
             node is not None
             and type(node).__name__ != _ACCUMULATING_NODE
-            and self._next_node.get(threading.get_ident()) == _next_sequence_number()
+            and self._next_node.get(threading.get_ident()) == next_node_number()
         )
 
     def locate(self, frame: FrameType | None) -> OpPlace:
         """`frame` is the op's caller. A thread of autograd's may have none."""
         call, code, line, compiled, recomputing = None, None, 0, False, False
-        while frame is not None and (running := frame.f_code) is not _AUTOGRAD_ENGINE:
-            if running is _MODULE_CALL:
+        while frame is not None and (running := frame.f_code) is not AUTOGRAD_ENGINE:
+            if running is MODULE_CALL:
                 if (call := self._call_in(frame)) is not None:
                     break
             elif not _is_library(running.co_filename):
@@ -101,14 +103,14 @@ class CallStack:
             frame = frame.f_back
         leaf = None
         if call is None:
-            call, node = TOP, _running_node()
+            call, node = TOP, running_node()
             if node is not None:
                 module, number, _ = self._maker_of(node)
                 call, kind = ModuleCall(module, number, not recomputing), type(node).__name__
                 compiled = compiled or kind == _COMPILED_NODE
                 if kind == _ACCUMULATING_NODE and isinstance(node.variable, nn.Parameter):
                     leaf = node.variable
-        self._claim_new_nodes(call)
+        self._note_new_nodes(call)
         return OpPlace(call, code, line, compiled, leaf)
 
     def _call_in(self, frame: FrameType) -> ModuleCall | None:
@@ -124,8 +126,8 @@ class CallStack:
             variables[self._mark] = self._token, call
         return call
 
-    def _claim_new_nodes(self, call: ModuleCall) -> None:
-        thread, end = threading.get_ident(), _next_sequence_number()
+    def _note_new_nodes(self, call: ModuleCall) -> None:
+        thread, end = threading.get_ident(), next_node_number()
         if (start := self._next_node.get(thread)) == end:
             return
         self._next_node[thread] = end

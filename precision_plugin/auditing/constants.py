@@ -3,7 +3,7 @@
 The shadow follows the half run's Python code, so left alone it would add the same
 `finfo(x.dtype).eps` and apply the same `if x.dtype == torch.float16: clamp`. Here it guesses which
 scalars came from the dtype. A wrong guess promotes nothing: a fixed constant is still there when
-the module runs in fp32, so the replay shows no cure.
+the module runs in fp32, so the replay shows no repair.
 """
 
 import math

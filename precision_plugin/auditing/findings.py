@@ -13,7 +13,7 @@ from precision_plugin.replay.origin import Kind, Origin
 
 @dataclass(frozen=True)
 class Finding:
-    """A silent fault, and the cure that a replay has confirmed."""
+    """A silent fault, and the repair that a replay has confirmed."""
 
     harm: Harm
     origin: Origin

@@ -15,7 +15,6 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch._C._dynamo import eval_frame
 from torch._ops import OpOverload
 
 from precision_plugin.auditing.call_stack import CallStack, OpPlace, made_by_compiled_code
@@ -28,6 +27,7 @@ from precision_plugin.auditing.shadows import Shadows, default_budget
 from precision_plugin.base import nested
 from precision_plugin.base.error_kinds import is_out_of_memory
 from precision_plugin.base.model import ModelTree, parent_of
+from precision_plugin.base.torch_internals import never_compile_from
 from precision_plugin.numerics.finite import can_overflow, is_plain
 from precision_plugin.replay.dispatch import OpMode, run_as_asked
 
@@ -260,11 +260,7 @@ class _ShadowMode(OpMode):
         return self._shadow._on_op(func, args, kwargs or {}, sys._getframe().f_back)
 
 
-# The compiler is to skip this frame, and every frame that it calls.
-eval_frame.set_code_exec_strategy(
-    _ShadowMode.__torch_dispatch__.__code__,
-    eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.SKIP),
-)
+never_compile_from(_ShadowMode.__torch_dispatch__)
 
 
 def _is_float8(tensor: Tensor) -> bool:

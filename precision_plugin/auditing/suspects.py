@@ -47,7 +47,7 @@ class Harm(Enum):
 
 @dataclass(frozen=True)
 class Suspect:
-    """A module, and the one figure that a cure must bring down."""
+    """A module, and the one figure that a repair must bring down."""
 
     harm: Harm
     module: str

@@ -59,7 +59,7 @@ class ReplayPass(ShadowPass):
 
 
 @dataclass(frozen=True)
-class Trial:
+class TrialRun:
     """How one replay went. All but `measurement` is the same on every rank."""
 
     plan: Plan
@@ -81,7 +81,7 @@ class Trials:
     budget: int | None
     count: int = 0
 
-    def run(self, plan: Plan, scale: float | None, wide_buffers: Sequence[str]) -> Trial:
+    def run(self, plan: Plan, scale: float | None, wide_buffers: Sequence[str]) -> TrialRun:
         tree = self.regions.tree
         shadow = ReplayPass(tree, self.regions.dtype, self.budget, wide_buffers)
         self.count += 1
@@ -99,7 +99,7 @@ class Trials:
             error.__traceback__ = None  # its frames hold the activations
         own = measurement.result_is_finite, said, refused_by, shadow.outside_autocast
         finite, errors, refusers, outside = zip(*self.ranks.gather(own), strict=True)
-        return Trial(
+        return TrialRun(
             plan, measurement, all(finite), _first(errors), _first(refusers), set().union(*outside)
         )
 

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 import torch._functorch.config
 from torch import nn
+from torch._C._dynamo import eval_frame
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_pre_hooks
 
@@ -43,14 +44,16 @@ def owner_of(frame: FrameType) -> Any:
 # Autograd.
 
 
-def next_node_number() -> int:
-    """Return the sequence number of the next autograd node that this thread makes."""
-    return torch._C._autograd._get_sequence_nr()
+next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
+"""Returns the sequence number of the next autograd node that this thread makes."""
+
+running_node: Callable[[], Any] = torch._C._current_autograd_node
+"""Returns the autograd node that this thread is running, or None."""
 
 
 def in_backward() -> bool:
     """Whether this thread is running an autograd node, as when a checkpoint recomputes."""
-    return torch._C._current_autograd_node() is not None
+    return running_node() is not None
 
 
 def runs_only_torchs_code(node: Any) -> bool:
@@ -130,10 +133,16 @@ def never_compile_alone(*functions: Callable[..., Any]) -> None:
     After a graph break, code that all modules share would be compiled anew for each of them, until
     the compiler gave up.
     """
-    from torch._dynamo.eval_frame import skip_code  # slow to import
-
+    skip, usual = eval_frame._FrameAction.SKIP, eval_frame._FrameAction.DEFAULT
     for function in functions:
-        skip_code(function.__code__)
+        strategy = eval_frame._FrameExecStrategy(skip, usual)
+        eval_frame.set_code_exec_strategy(function.__code__, strategy)
+
+
+def never_compile_from(function: Callable[..., Any]) -> None:
+    """Have the compiler skip this function, and all that it calls."""
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
 
 
 def is_compiled_function(function: Any) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 from precision_plugin.base import nested
 from precision_plugin.base.ranks import Ranks
 from precision_plugin.base.torch_internals import without_autocast
-from precision_plugin.numerics import gradients
+from precision_plugin.numerics import norms
 from precision_plugin.numerics.finite import can_overflow, peak
 from precision_plugin.replay.outcome import Outcome
 
@@ -35,12 +35,12 @@ class OutputCheck(NamedTuple):
     def measure(self, ranks: Ranks, output: Any) -> Outcome:
         """This is the one wait for the device of a healthy call."""
         if self.masking or self.gaps or ranks.size > 1:
-            return Outcome(*gradients.read(ranks, [self.peak(output)]))
+            return Outcome(*norms.read(ranks, [self.peak(output)]))
         # In as few ops as can be. A NaN or an infinity shows in the extremes.
         ends: list[Tensor] = []
         for tensor in _floats(output):
             ends += tensor.detach().aminmax() if tensor.ndim else [tensor.detach()]
-        values = gradients.to_floats(ends)
+        values = norms.to_floats(ends)
         return Outcome(0.0 if all(map(math.isfinite, values)) else sum(map(abs, values)), 0.0)
 
 

@@ -15,7 +15,7 @@ from torch import nn
 from torch.autograd.function import BackwardCFunction
 
 from precision_plugin.base.model import ROOT, ModelTree
-from precision_plugin.base.torch_internals import next_node_number, owner_of
+from precision_plugin.base.torch_internals import next_node_number, owner_of, running_node
 from precision_plugin.numerics.wrappers import in_mixed_precision
 
 _NOT_USER_CODE = tuple(f"{Path(path).parent}/" for path in (torch.__file__, Path(__file__).parent))
@@ -66,7 +66,7 @@ class Sites:
             yield
 
     def current(self) -> Site:
-        node = torch._C._current_autograd_node()
+        node = running_node()
         # Grad mode is on in the backward only while a checkpoint recomputes its forward.
         if node is not None and not self._stack:
             site = self.of_node(node)

@@ -1,1 +1,1 @@
-"""The three ways to drive a step. Each turns its work into an `Attempt`."""
+"""The three ways to drive a step. Each fills in a `Step`, which the run's ledger ends."""

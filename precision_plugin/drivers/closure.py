@@ -18,7 +18,7 @@ from precision_plugin.auditing.replays import shadowed
 from precision_plugin.base import error_kinds, parallel
 from precision_plugin.base.ranks import ALONE
 from precision_plugin.healing.auditor import AuditedPass, Conclusion
-from precision_plugin.numerics import gradients
+from precision_plugin.numerics import gradients, norms
 from precision_plugin.replay.inputs import Inputs
 from precision_plugin.replay.outcome import Outcome, run_checked
 from precision_plugin.replay.replay import MicroBatch, Replay, scaled
@@ -170,13 +170,11 @@ class ClosureStep(Step):
             if meet:
                 ranks.sync()
             return Outcome()
-        if check is Check.LOSS and (outcome := Outcome(*gradients.read(ranks, self._losses))).ok:
+        if check is Check.LOSS and (outcome := Outcome(*norms.read(ranks, self._losses))).ok:
             return outcome
         if self.clipping is None or not run.updater.was_clipped:
-            return Outcome(*gradients.read(ranks, self._losses, run.state.optimized()))
-        loss, norm, torchs = gradients.read_for_clipping(
-            ranks, self._losses, self.clipping.weights()
-        )
+            return Outcome(*norms.read(ranks, self._losses, run.state.optimized()))
+        loss, norm, torchs = norms.read_for_clipping(ranks, self._losses, self.clipping.weights())
         return Outcome(loss, norm, torchs_norm=torchs)
 
     def _backpropagate(self, batch: MicroBatch, loss: Tensor | None) -> None:

@@ -14,8 +14,8 @@ from typing import TypeVar
 from precision_plugin.base import error_kinds
 from precision_plugin.base.ranks import Ranks
 from precision_plugin.base.signals import signals_deferred
-from precision_plugin.reporting import failure_messages as messages
 from precision_plugin.reporting.incidents import IncidentLog, logger
+from precision_plugin.reporting.messages import headline
 
 T = TypeVar("T")
 
@@ -92,13 +92,13 @@ class Failsafe:
         own = ranks is not None and ranks.size < self._ranks.size
         if means not in self._reported:
             self._reported.add(means)
-            self._log.record(step, "failure", messages.failed(name, why, loss), own=own)
+            self._log.record(step, "failure", _failed(name, why, loss), own=own)
         if own:
             return
         self._in_a_row[means] += 1
         if self._in_a_row[means] == _FAILURES_IN_A_ROW:
             self._given_up.add(means)
-            self._log.note_given_up(step, messages.given_up(name, _FAILURES_IN_A_ROW, loss))
+            self._log.note_given_up(step, _given_up(name, _FAILURES_IN_A_ROW, loss))
 
 
 def _then_meet(work: Callable[[], T], ranks: Ranks, must_meet: bool) -> T:
@@ -108,3 +108,21 @@ def _then_meet(work: Callable[[], T], ranks: Ranks, must_meet: bool) -> T:
     if must_meet or ranks.meetings != meetings:
         ranks.sync()
     return result
+
+
+class GuardFailure(Exception):
+    """A failure that its raiser can explain better than the exception that caused it."""
+
+
+def _failed(means: str, why: Exception | str, loss: str) -> str:
+    """`loss` says what goes undone without the `means`."""
+    cause = why if isinstance(why, str | GuardFailure) else headline(why)
+    return (
+        f"the guard's {means} failed: {cause}\n"
+        f"  The run goes on as it would without it, so {loss}.\n"
+        "  The precision_plugin logger has any traceback at DEBUG."
+    )
+
+
+def _given_up(means: str, times: int, loss: str) -> str:
+    return f"The {means} failed {times} times in a row and was given up, so {loss}."

@@ -18,19 +18,19 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, NoReturn
 
-from precision_plugin.auditing import cures
+from precision_plugin.auditing import repairs
 from precision_plugin.auditing.findings import AuditVerdict
 from precision_plugin.auditing.measurement import Measurement
 from precision_plugin.auditing.replays import keeping_real_run, rerun
 from precision_plugin.auditing.trials import Trials
 from precision_plugin.base import error_kinds
 from precision_plugin.diagnosis.search import NoRepair, Repair, Why, find_repair, is_the_users_own
+from precision_plugin.healing.failsafe import GuardFailure
 from precision_plugin.numerics.regions import Regions
 from precision_plugin.replay.origin import Origin
 from precision_plugin.replay.outcome import Outcome
 from precision_plugin.replay.replay import Replay
 from precision_plugin.reporting import messages
-from precision_plugin.reporting.failure_messages import GuardFailure
 
 
 class Promotion(NamedTuple):
@@ -145,8 +145,8 @@ class Healer:
                 trial = Trials(again, regions, ranks, budget=None).run(regions.plan, scale, ())
                 is_finite = trial.is_finite and trial.error is None
                 seen = replace(trial.measurement, result_is_finite=is_finite)
-            highest = cures.HIGHEST_SCALE if may_raise_scale else None
-            return Audited(seen, cures.search(seen, again, regions, ranks, max_scale=highest))
+            highest = repairs.HIGHEST_SCALE if may_raise_scale else None
+            return Audited(seen, repairs.search(seen, again, regions, ranks, max_scale=highest))
 
     def _promote_until_finite(
         self, replay: Replay, failed: Outcome, backward: Backward | None

@@ -6,11 +6,13 @@ from torch.optim import Optimizer
 
 from precision_plugin.base.model import ROOT, ModelTree, unwrap
 from precision_plugin.base.patches import Patches
+from precision_plugin.base.ranks import process_rank
 from precision_plugin.drivers.user_loop.loop import UserLoop
 from precision_plugin.guard import guard_for
 from precision_plugin.numerics import masters
 from precision_plugin.numerics.device_memory import Placement
 from precision_plugin.policy import master_weights, validation
+from precision_plugin.reporting.incidents import logger, speak_for
 from precision_plugin.settings import Settings
 from precision_plugin.training.run import Run
 
@@ -66,3 +68,20 @@ class ModelRegistry:
         placeholder = nn.Module()
         placeholder.register_buffer("anchor", torch.empty(0, device=self._device))
         return Run(placeholder, self._settings, patches=self.patches, more_to_come=True)
+
+
+NOT_PROTECTED = "This run is not protected, and trains as it would in stock"
+
+
+def idle_run(
+    obstacle: str,
+    dtype: torch.dtype | None,
+    rank: int | None = None,
+    missing: str = NOT_PROTECTED,
+) -> ModelRegistry:
+    """Warn, and return a run that holds nothing, so that the code which uses a guard still runs."""
+    settings = Settings(dtype=dtype, preferred=torch.float32, alone=True)
+    registry = ModelRegistry(settings, torch.device("cpu"))
+    speak_for((process_rank() or 0) if rank is None else rank)
+    logger.warning("%s.\n  %s", missing, obstacle)
+    return registry

@@ -10,8 +10,7 @@ from precision_plugin.base.model import Models
 from precision_plugin.base.parallel import is_a
 from precision_plugin.errors import SettingsError
 from precision_plugin.guard import Guard
-from precision_plugin.integrations.model_registry import ModelRegistry
-from precision_plugin.integrations.unprotected import idle_run
+from precision_plugin.integrations.model_registry import ModelRegistry, idle_run
 
 
 def protect(target: Any, /, **settings: Any) -> Guard:

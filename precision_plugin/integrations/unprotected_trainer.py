@@ -11,7 +11,7 @@ from precision_plugin import config
 from precision_plugin.guard import Guard
 from precision_plugin.integrations.accelerate import compat
 from precision_plugin.integrations.accelerate.launcher import launch_block
-from precision_plugin.integrations.unprotected import NOT_PROTECTED, idle_run
+from precision_plugin.integrations.model_registry import NOT_PROTECTED, idle_run
 from precision_plugin.numerics.finite import non_finite
 from precision_plugin.reporting.incidents import IncidentLog
 

@@ -38,7 +38,7 @@ class LossScale:
     worked: float | None = None
     """The highest value that has had a good step, since the scale last grew."""
     in_doubt: bool = False
-    """Whether the latest diagnosis found a fault in the backward, and no cure for it."""
+    """Whether the latest diagnosis found a fault in the backward, and no repair for it."""
 
     @classmethod
     def dynamic(cls, start: float, growth_interval: int, min_scale: float | None) -> Self:

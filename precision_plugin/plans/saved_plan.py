@@ -34,7 +34,7 @@ class SavedPlan:
 
     @classmethod
     def of(cls, tree: ModelTree, plan: Plan) -> Self:
-        """Companions are left out. They get their promotions back as twins, or by healing."""
+        """Auxiliary models are left out. They get their promotions back as twins, or by healing."""
 
         def is_own(name: str) -> bool:
             return name.partition(".")[0] not in tree.auxiliaries

@@ -25,7 +25,7 @@ from precision_plugin.base import error_kinds
 from precision_plugin.base.model import ModelTree
 from precision_plugin.base.ranks import Ranks, could_not_be_shared, process_rank
 from precision_plugin.errors import PrecisionError
-from precision_plugin.numerics import gradients
+from precision_plugin.numerics import gradients, norms
 from precision_plugin.replay.draws import RngReplay
 from precision_plugin.replay.graphless import Graphless
 from precision_plugin.replay.inputs import Inputs
@@ -254,7 +254,7 @@ class Replay:
                 if (loss := run(batch)) is not None:
                     losses.append(loss)
                 self.ranks.sync()
-            figures = gradients.read(self.ranks, losses, self.measured() if measure else ())
+            figures = norms.read(self.ranks, losses, self.measured() if measure else ())
             return Outcome(*figures, loss_is_excused=self.excuses_loss)
 
         with replaying():

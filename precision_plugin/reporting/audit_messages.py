@@ -38,7 +38,7 @@ def not_healed(finding: Finding, tree: ModelTree | None = None) -> str:
 
 
 def advised(finding: Finding, tree: ModelTree | None = None) -> str:
-    """For a finding whose cure is left to the user."""
+    """For a finding whose repair is left to the user."""
     return f"{_fault(finding)}\n  {_advice(finding, tree)}"
 
 
@@ -85,12 +85,12 @@ def _after(finding: Finding) -> str:
 
 
 def _advice(finding: Finding, tree: ModelTree | None) -> str:
-    cures = [exclude_setting(finding.modules, tree)] if finding.modules else []
+    repairs = [exclude_setting(finding.modules, tree)] if finding.modules else []
     if finding.scale is not None:
-        cures.append(f"init_scale={finding.scale:.0f}")
+        repairs.append(f"init_scale={finding.scale:.0f}")
     if finding.harm is Harm.BUFFER:
-        cures.insert(0, "keep the buffer in fp32, with .float() after the model is cast")
-    return f"This brings it to {finding.after:.2%}: {', and '.join(cures)}"
+        repairs.insert(0, "keep the buffer in fp32, with .float() after the model is cast")
+    return f"This brings it to {finding.after:.2%}: {', and '.join(repairs)}"
 
 
 def _label(name: str) -> str:

@@ -14,7 +14,7 @@ from precision_plugin.base.parallel import Shard, local
 from precision_plugin.errors import SettingsError
 from precision_plugin.replay import generators
 from precision_plugin.reporting.incidents import logger
-from precision_plugin.rollback.copies import HostCopy, Place, rebuilt
+from precision_plugin.rollback.copies import HostCopy, Source, rebuilt
 from precision_plugin.rollback.guard_state import GuardState
 from precision_plugin.rollback.training_state import TrainingState
 
@@ -127,7 +127,7 @@ def _for_this_rank(
 ) -> HostCopy:
     """Fetch what is stored elsewhere, and cut each tensor as the live one is cut."""
     models, on_device = _models_by_path(state), set(stored["on_device"])
-    places: dict[str, Place] = {}
+    places: dict[str, Source] = {}
     wanted: dict[str, Tensor] = {}
     offsets: dict[str, torch.Size] = {}
 
@@ -136,7 +136,7 @@ def _for_this_rank(
         like = models.get(path, models.get(path.rpartition("/")[0]))
         shard = Shard.of(like) if like is not None and like.shape == tensor.shape else None
         elsewhere = state.tree.device if like is None else like.device
-        places[path] = Place(
+        places[path] = Source(
             elsewhere if shard or path in on_device else torch.device("cpu"), shard
         )
         at = shard.offsets if shard else torch.Size([0] * tensor.ndim)

@@ -22,7 +22,7 @@ _SMALLEST_SHARED = 64
 _CONSTANTS = frozenset({int, float, bool, str, type(None)})
 
 
-class Place(NamedTuple):
+class Source(NamedTuple):
     """Where a tensor came from."""
 
     device: torch.device
@@ -34,12 +34,12 @@ class Place(NamedTuple):
         return self.keeper in (None, rank)
 
 
-def places_of(tensors: Mapping[str, Tensor], ranks: Ranks) -> dict[str, Place]:
+def places_of(tensors: Mapping[str, Tensor], ranks: Ranks) -> dict[str, Source]:
     """Return the place of each path. A tensor that has several paths has one keeper."""
     keepers = _keepers(tensors, ranks) if ranks.size > 1 else {}
-    whole = functools.cache(Place)  # thousands of tensors have one of a few places
+    whole = functools.cache(Source)  # thousands of tensors have one of a few places
     return {
-        path: Place(t.device, Shard.of(t))
+        path: Source(t.device, Shard.of(t))
         if is_sharded(t)
         else whole(t.device, None, keepers.get(id(t)))
         for path, t in tensors.items()
@@ -79,7 +79,7 @@ class HostCopy:
 
     value: dict[str, Any]
     """Has this rank's piece of a sharded tensor, and a meta tensor for one that another holds."""
-    places: Mapping[str, Place]
+    places: Mapping[str, Source]
     ranks: Ranks
     transfer: Transfer = field(default_factory=Transfer)
     rooms: Mapping[str, Tensor] = field(default_factory=dict)
@@ -92,15 +92,16 @@ class HostCopy:
         ranks: Ranks,
         allocate: Allocator,
         reuse: Self | None = None,
-        steady: Collection[Tensor] = (),
+        can_wait: Collection[Tensor] = (),
     ) -> Self:
         """Copy `live`, into the memory of `reuse` where it fits. An OSError is raised on all.
 
-        If any tensors are `steady`, wait for `transfer` before changing them or using the copy.
+        If the copies of any tensors `can_wait`, wait for `transfer` before changing them or using
+        the copy.
         """
         tensors = tensors_by_path(live)
         places, transfer = places_of(tensors, ranks), Transfer()
-        steady_ids = set(map(id, steady))
+        ids_that_can_wait = set(map(id, can_wait))
         old, rooms = dict(reuse.rooms) if reuse else {}, {}
 
         def to_host(path: str, tensor: Tensor) -> Tensor:
@@ -114,7 +115,7 @@ class HostCopy:
             if room is None or room.shape != piece.shape or room.dtype != piece.dtype:
                 room = allocate(piece)
             rooms[path] = room
-            transfer.add(room, piece, id(tensor) in steady_ids)
+            transfer.add(room, piece, id(tensor) in ids_that_can_wait)
             return room
 
         value, failure = {}, None
@@ -130,7 +131,7 @@ class HostCopy:
             failure = str(error)
         if (failure := ranks.first(failure)) is not None:
             raise OSError(failure)
-        if not steady:
+        if not can_wait:
             transfer.wait()
         return cls(value, places, ranks, transfer, rooms)
 

@@ -34,6 +34,9 @@ from precision_plugin.rollback.snapshots import Snapshot, Snapshots
 from precision_plugin.rollback.training_state import TrainingState
 from precision_plugin.rollback.weight_growth import Norms, greatest_growth, growth, weight_norms
 
+Evidence = Callable[[], Replay | None]
+"""Returns what computes the step's loss again, if anything can. A healthy step never asks."""
+
 
 class _BlowUp(NamedTuple):
     """The least that makes a rise strong evidence."""
@@ -154,11 +157,12 @@ class DivergenceDetector:
         return greatest_growth(self._state, self._norms_of(good), self._norms_now()) > _WRECK_GROWTH
 
     def check_loss(
-        self, step: int, loss: float, norm: float, replay: Replay | None, key: Hashable
+        self, step: int, loss: float, norm: float, evidence: Evidence, key: Hashable
     ) -> DroppedStep | None:
         good, tracked = self._snapshots.good, self._losses[key]
         self._latest = tracked
         rise = tracked.see(step, loss, good.baselines.get(key) if good else None)
+        replay = evidence() if tracked.monitor.lasted or rise is not None else None
         drop = self._check_high_loss(step, loss, norm, replay)
         if drop is None and rise is not None:
             drop = self._check_rise(rise, norm, replay) or self._skip_if_spike(rise)

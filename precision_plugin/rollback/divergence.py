@@ -13,7 +13,7 @@ from torch import Tensor
 
 from precision_plugin.base.parallel import local
 from precision_plugin.base.signals import signals_deferred
-from precision_plugin.numerics import gradients
+from precision_plugin.numerics import norms
 from precision_plugin.replay.replay import InputsChanged, Replay
 from precision_plugin.replay.undo import Undo
 from precision_plugin.rollback.copies import HostCopy
@@ -136,7 +136,7 @@ class DivergenceTest:
                 product = grads[name].grad.conj() * (now - then.to(now.device))
                 rise += float(torch.real(product.sum())) * grads[name].pieces
         (rise,) = ranks.all_reduce_sum(rise)
-        _, present = gradients.read(ranks, (), grads.values())
+        _, present = norms.read(ranks, (), grads.values())
         return rise / ranks.size * norm > present * excess / 2
 
     def learning_rates(self) -> tuple[float, float]:

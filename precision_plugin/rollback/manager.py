@@ -13,7 +13,7 @@ from precision_plugin.replay.undo import Undo
 from precision_plugin.reporting import rollback_messages as messages
 from precision_plugin.reporting.incidents import logger
 from precision_plugin.rollback.checkpointer import Checkpointer
-from precision_plugin.rollback.detector import DivergenceDetector
+from precision_plugin.rollback.detector import DivergenceDetector, Evidence
 from precision_plugin.rollback.dropped_step import DroppedStep
 from precision_plugin.rollback.guard_state import GuardState
 from precision_plugin.rollback.hold import Hold
@@ -124,17 +124,17 @@ class RollbackManager:
         step: int,
         loss: float,
         norm: float,
-        evidence: Callable[[], Replay | None],
+        evidence: Evidence,
         key: Hashable = None,
     ) -> DroppedStep | None:
         """Look at a finite loss before its update is applied. `key` tells one loss from another."""
         if self.is_suspended():
             return None
-        check = partial(self._check_divergence, step, loss, norm, evidence(), key)
+        check = partial(self._check_divergence, step, loss, norm, evidence, key)
         return self._failsafe.attempt(Means.DIVERGENCE_CHECK, check, routine=True)
 
     def _check_divergence(
-        self, step: int, loss: float, norm: float, replay: Replay | None, key: Hashable
+        self, step: int, loss: float, norm: float, evidence: Evidence, key: Hashable
     ) -> DroppedStep | None:
         ranks = self._state.ranks
         if self._detector.is_high(loss, key):
@@ -144,7 +144,7 @@ class RollbackManager:
             edited = may_be and not ranks.all(not self._edits.is_deliberate())
         if edited and not self._detector.is_wreck(loss, key):
             self._accept_edit(step)
-        return self._detector.check_loss(step, loss, norm, replay, key)
+        return self._detector.check_loss(step, loss, norm, evidence, key)
 
     def check_overflow(self, step: int, replay: Replay | None) -> DroppedStep | None:
         """After an overflow, ask whether the weights have blown up. A promotion would hide that."""

@@ -71,7 +71,7 @@ class Snapshots:
         self._spare: list[Snapshot] = []
         self._versions: list[tuple[Tensor, int]] = []
         """Of the tensors that are on their way from the GPU."""
-        self._restless: dict[int, Tensor] = {}
+        self._written_early: dict[int, Tensor] = {}
         """By id, those that were seen to change before the update, and so are copied at once."""
         self._first: int | None = None
         self._last = 0
@@ -134,9 +134,9 @@ class Snapshots:
         if old is not None and old.writing is not None:
             old.writing.result()
         largest = state.largest_weight()
-        steady = self._left_until_the_update(live)
+        can_wait = self._left_until_the_update(live)
         try:
-            copy = self._copy(live, old.copy if old else None, steady)
+            copy = self._copy(live, old.copy if old else None, can_wait)
         except OSError as error:
             logger.error("step %d: no snapshot could be taken: %s", guard.step, error)
             return None
@@ -148,7 +148,9 @@ class Snapshots:
         if self._kept:
             self._kept[-1].copy.transfer.wait()
         if self._versions:
-            self._restless |= {id(t): t for t, version in self._versions if t._version != version}
+            self._written_early |= {
+                id(t): t for t, version in self._versions if t._version != version
+            }
             self._versions = []
 
     def note_healthy(self, step: int, reference: ReferenceBatch | None) -> Snapshot | None:
@@ -194,17 +196,17 @@ class Snapshots:
         self._versions = [(tensor, tensor._version) for tensor in updated]
         if not self._kept:
             return []  # with no other to fall back on, this may be needed after the device has died
-        return [tensor for tensor in updated if id(tensor) not in self._restless]
+        return [tensor for tensor in updated if id(tensor) not in self._written_early]
 
-    def _copy(self, live: dict[str, Any], old: HostCopy | None, steady: list[Tensor]) -> HostCopy:
+    def _copy(self, live: dict[str, Any], old: HostCopy | None, can_wait: list[Tensor]) -> HostCopy:
         try:
-            return HostCopy.take(live, self._state.ranks, self.allocate, old, steady)
+            return HostCopy.take(live, self._state.ranks, self.allocate, old, can_wait)
         except OSError as error:
             if self.allocate is not memory.pinned:
                 raise
             logger.warning("Training will wait while each snapshot is copied: %s", error)
             self.allocate = memory.in_memory
-            return self._copy(live, old, steady)
+            return self._copy(live, old, can_wait)
 
     def _find_room(self, live: dict[str, Any]) -> bool:
         folder, ranks = self._settings.checkpoint_dir, self._state.ranks

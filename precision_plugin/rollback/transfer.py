@@ -16,8 +16,8 @@ class Transfer:
         self._devices: set[torch.device] = set()
         self._done: list[torch.cuda.Event] = []
 
-    def add(self, room: Tensor, source: Tensor, steady: bool) -> None:
-        """A `steady` source is one that nothing will write to before `wait`."""
+    def add(self, room: Tensor, source: Tensor, can_wait: bool) -> None:
+        """A copy `can_wait` if nothing will write to its source before `wait`."""
         if source.is_cpu:
             self._host_rooms.append(room)
             self._host_sources.append(source)
@@ -25,13 +25,13 @@ class Transfer:
             room.copy_(source)
         else:
             self._devices.add(source.device)
-            if steady:
+            if can_wait:
                 self._later.append((room, source))
             else:
                 room.copy_(source, non_blocking=True)
 
     def start(self) -> None:
-        """Copy all that is on the host in one call, and queue the steady copies from each GPU.
+        """Copy all that is on the host in one call, and queue those that can wait, from each GPU.
 
         Those go on a side stream, behind all that has been queued so far.
         """

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from precision_plugin.base.ranks import Ranks
-from precision_plugin.numerics import gradients
+from precision_plugin.numerics import gradients, norms
 from precision_plugin.policy import validation
 from precision_plugin.reporting import messages
 from precision_plugin.reporting.incidents import IncidentLog, logger
@@ -77,7 +77,7 @@ class Overflows:
 
     def norm_of(self, optimizer: Any = None) -> float:
         weights = self._state.optimized() if optimizer is None else _weights_of(optimizer)
-        return gradients.read(self._ranks, (), weights)[1]
+        return norms.read(self._ranks, (), weights)[1]
 
     def drop_step(self, optimizer: Any = None) -> None:
         """Lower the scale in place of this optimizer's step."""
@@ -95,7 +95,7 @@ class Overflows:
         if not self._leftovers:
             return
         weights, self._leftovers = self._leftovers, []
-        if not math.isfinite(gradients.read(self._ranks, (), weights)[1]):
+        if not math.isfinite(norms.read(self._ranks, (), weights)[1]):
             gradients.discard(weights)
 
     def _stop_bare_step(self, optimizer: Optimizer, *_: Any) -> None:

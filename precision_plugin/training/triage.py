@@ -14,7 +14,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from precision_plugin.healing.failsafe import Failsafe, Means
-from precision_plugin.numerics import gradients
+from precision_plugin.numerics import norms
 from precision_plugin.replay.first_run import FirstRun
 from precision_plugin.replay.outcome import Outcome
 from precision_plugin.replay.replay import Replay
@@ -113,7 +113,7 @@ class Triage:
             return UNDIAGNOSED
         if failed.gradients_ok:
             # DDP's buckets and FSDP's buffers are reused, so a replay may have written over them.
-            norm = gradients.read(replay.ranks, (), replay.measured())[1]
+            norm = norms.read(replay.ranks, (), replay.measured())[1]
             if not math.isclose(norm, failed.norm, rel_tol=1e-4):
                 return UNDIAGNOSED
         return self.as_stock(failed)

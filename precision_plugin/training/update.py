@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from precision_plugin.base.patches import NO_CONTEXT
-from precision_plugin.numerics import fused, gradients
+from precision_plugin.numerics import gradients, norms
 from precision_plugin.policy.master_weights import Compensation
 from precision_plugin.reporting import messages
 from precision_plugin.rollback.backoff import backed_off
@@ -59,9 +59,9 @@ class Updater:
         self, clipping: Clipping, norm: float, torchs_norm: Tensor | None
     ) -> float | Tensor:
         """Return the one number that both unscales and clips. `norm` is of unscaled gradients."""
-        self.was_clipped = not gradients.is_safely_below(norm, clipping.max_norm)
+        self.was_clipped = not norms.is_safely_below(norm, clipping.max_norm)
         weights, scale = clipping.weights(), self._counters.scale.value
-        return gradients.unscale_and_clip_factor(
+        return norms.unscale_and_clip_factor(
             weights, norm, clipping.max_norm, scale, torchs_norm=torchs_norm
         )
 
@@ -79,8 +79,14 @@ class Updater:
                 return NO_CONTEXT
             # A fused kernel divides, which for a clipping factor would not give stock's bits.
             is_plain = not state.tree.wrappers.fsdp and self._counters.lr_factor == 1
-            if state.only_device and is_plain and fused.can_multiply(state.optimizers, factor):
-                return fused.multiplying(state.optimizers[0], factor, state.only_device)
+            if (
+                state.only_device
+                and is_plain
+                and gradients.fused_step_can_multiply(state.optimizers, factor)
+            ):
+                return gradients.multiplied_in_fused_step(
+                    state.optimizers[0], factor, state.only_device
+                )
         gradients.multiply(state.optimized(), factor)
         return NO_CONTEXT
 

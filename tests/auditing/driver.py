@@ -4,7 +4,7 @@ from contextlib import closing
 
 import torch
 
-from precision_plugin.auditing.cures import search
+from precision_plugin.auditing.repairs import search
 from precision_plugin.auditing.shadow_pass import ShadowPass
 from precision_plugin.base.model import ModelTree
 from precision_plugin.base.ranks import ALONE

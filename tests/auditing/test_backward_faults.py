@@ -26,7 +26,7 @@ def spread(x):
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="CUDA's kernel adds in fp32")
 class TestASumThatSaturates:
-    def test_it_is_found_and_cured(self):
+    def test_it_is_found_and_healed(self):
         audited = Audited(build(middle=Apply(spread)), dtype=BF16)
         (finding,) = audited.findings
         assert worst_output(audited.measurement) < 0.02
@@ -38,7 +38,7 @@ class TestASumThatSaturates:
         assert finding.after < 0.02 < 0.7 < finding.before
         assert "The gradient of hot is finite" in audit_messages.promoted("middle", finding)
 
-    def test_a_fault_in_the_top_level_code_is_put_under_the_module_that_cures_it(self):
+    def test_a_fault_in_the_top_level_code_is_put_under_the_module_that_repairs_it(self):
         (finding,) = Audited(build(middle=Apply(spread)), dtype=BF16).findings
         at_the_top = replace(finding, origin=replace(finding.origin, module=""))
         assert audit_messages.promoted("hot", at_the_top).startswith("hot is not sound")

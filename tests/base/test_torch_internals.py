@@ -169,16 +169,17 @@ def test_a_compiled_backward_can_be_kept_out_of_autocast():
     assert weight.grad.item() == 1 + 2**-12
 
 
-def test_shared_code_is_not_compiled_by_itself():
-    def shared(x):
-        return x + 1
-
-    graphs = []
-    internals.never_compile_alone(shared)
-    caller = torch.compiler.disable(lambda x: shared(x), recursive=False)
-    backend = lambda graph, _: graphs.append(graph) or graph  # noqa: E731
-    assert torch.compile(lambda x: caller(x), backend=backend)(torch.ones(1)) == 2
-    assert graphs == []
+@pytest.mark.parametrize("with_callees", [False, True])
+def test_the_compiler_can_be_kept_out_of_a_function(with_callees):
+    graphs, scope = [], {}
+    exec("def callee(x): return x * 2\ndef marked(x): return callee(x + 1)", scope)  # new code
+    (internals.never_compile_from if with_callees else internals.never_compile_alone)(
+        scope["marked"]
+    )
+    caller = torch.compiler.disable(lambda x: scope["marked"](x), recursive=False)
+    backend = lambda graph, _: graphs.append(graph.code) or graph  # noqa: E731
+    assert torch.compile(lambda x: caller(x), backend=backend)(torch.ones(1)) == 4
+    assert ["+ 1" in code for code in graphs] == ([] if with_callees else [False])
 
 
 @pytest.mark.parametrize("is_global", [False, True])

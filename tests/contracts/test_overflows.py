@@ -111,7 +111,7 @@ def test_a_scale_that_has_worked_falls_only_to_a_sixteenth_before_the_diagnosis(
     assert guard.loss_scale == 1024
 
 
-def test_a_gradient_that_nothing_cures_ends_the_run_with_its_cause():
+def test_a_gradient_that_nothing_repairs_ends_the_run_with_its_cause():
     model = build(middle=Apply(lambda x: x + (x * 0).sqrt()))
     with pytest.raises(RecoveryError, match="fails in fp32 too"):
         ways.closure(model, sgd(model), batches(30), dtype="fp16", init_scale=64, max_skips=3)

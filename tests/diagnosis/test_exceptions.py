@@ -1,4 +1,4 @@
-"""Any exception is worth one replay in fp32, and is raised unchanged unless that cures it."""
+"""Any exception is worth one replay in fp32, and is raised unchanged unless that repairs it."""
 
 import itertools
 

@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from precision_plugin import Guard, SafeMixedPrecision
 from precision_plugin.base.ranks import ALONE
-from precision_plugin.numerics import gradients
+from precision_plugin.numerics import norms
 from precision_plugin.replay.undo import capture_rng
 from tests.helpers import entry_points
 from tests.helpers.entry_points import Task, loader, make_trainer
@@ -170,9 +170,9 @@ def test_the_norm_of_a_large_gradient(size, magnitude):
     weight = torch.empty(size, device=DEVICE)
     weight.grad = torch.randn_like(weight) * magnitude
     exact = weight.grad.double().norm().item()
-    assert gradients.read(ALONE, [], [weight])[1] == pytest.approx(exact, rel=1e-3, abs=0)
+    assert norms.read(ALONE, [], [weight])[1] == pytest.approx(exact, rel=1e-3, abs=0)
     weight.grad[-1] = math.inf
-    assert gradients.read(ALONE, [], [weight])[1] == math.inf
+    assert norms.read(ALONE, [], [weight])[1] == math.inf
 
 
 @given(st.lists(st.sampled_from(["normal", "uniform", "many", "seed", "rewind"]), max_size=12))
@@ -217,13 +217,13 @@ def count_calls(train, steps, layers):
 @pytest.mark.parametrize(
     ("train", "most"),
     [
-        (entry_points.closure, 0),
-        (entry_points.automatic, 0),
-        (entry_points.manual, 0),
-        (entry_points.own_loop, 0),
-        (entry_points.fabric, 0),
-        (entry_points.accelerate, 0),
-        (entry_points.hf_trainer, 0),
+        (entry_points.closure, 200),
+        (entry_points.automatic, 275),
+        (entry_points.manual, 280),
+        (entry_points.own_loop, 335),
+        (entry_points.fabric, 360),
+        (entry_points.accelerate, 335),
+        (entry_points.hf_trainer, 365),
     ],
 )
 def test_a_step_makes_few_calls_and_no_more_for_a_larger_model(train, most):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from precision_plugin.base.ranks import ALONE
 from precision_plugin.diagnosis.falling_scale import highest_finite
-from precision_plugin.numerics import gradients
+from precision_plugin.numerics import norms
 from precision_plugin.numerics.finite import largest, non_finite
 from precision_plugin.numerics.loss_scale import LossScale
 from precision_plugin.replay.outcome import Outcome
@@ -59,7 +59,7 @@ def test_the_norm_is_finite_exactly_when_every_gradient_is(values):
     for weight, row in zip(weights, values, strict=True):
         weight.grad = torch.tensor(row, device=DEVICE)
     flat = [value for row in values for value in row]
-    _, norm = gradients.read(ALONE, [], weights)
+    _, norm = norms.read(ALONE, [], weights)
     if all(map(math.isfinite, flat)):
         assert norm == pytest.approx(math.hypot(*flat), rel=1e-5, abs=1e-18)
     else:

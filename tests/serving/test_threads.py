@@ -60,7 +60,7 @@ def answers(model, requests=1):
 
 
 @pytest.mark.parametrize("requests", [1, 3])
-@pytest.mark.parametrize("settings", [{}, {"exclude": ["members.1.hot"], "heal": False}], ids=str)
+@pytest.mark.parametrize("settings", [{}, {"exclude": ["members.1.head"], "heal": False}], ids=str)
 def test_a_forward_that_waits_for_workers_answers(settings, requests):
     model = served(build(Ensemble, by_pool))
     expected = model(X)
@@ -117,7 +117,7 @@ def test_a_healed_call_that_draws_leaves_the_generator_where_stock_does(beside_a
     def run(protected):
         model = served(build(Predictor, gain=LOUD, middle=Apply(lambda x: x + torch.rand_like(x))))
         guard = protect(model) if protected else None
-        with sampler(int if beside_a_thread else float) if beside_a_thread else torch.no_grad():
+        with sampler(int) if beside_a_thread else torch.no_grad():
             output = model(X)
         return guard, output, torch.rand(2, device=DEVICE).tolist()
 

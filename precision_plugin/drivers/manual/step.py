@@ -25,7 +25,7 @@ from precision_plugin.drivers.manual.unwinding import (
 )
 from precision_plugin.healing.auditor import AuditedPass
 from precision_plugin.healing.failsafe import Means
-from precision_plugin.numerics import gradients
+from precision_plugin.numerics import gradients, norms
 from precision_plugin.replay.inputs import Inputs
 from precision_plugin.replay.outcome import SOUND, Outcome, run_checked
 from precision_plugin.replay.replay import MicroBatch, Replay, scaled
@@ -118,7 +118,7 @@ class ManualStep(Step):
             gradients.multiply(weights, scale)
             with run.precision.outside_autocast(), self._auditing_backward(loss, scale):
                 backpropagate(scaled(loss, scale))
-            outcome = Outcome(*gradients.read(run.ranks, [loss.detach().sum()], weights))
+            outcome = Outcome(*norms.read(run.ranks, [loss.detach().sum()], weights))
             if self.progress.is_live:
                 self._check(outcome)
                 catch_up()

@@ -31,7 +31,7 @@ from precision_plugin.drivers.user_loop.calls import LoopCalls
 from precision_plugin.drivers.user_loop.loss_graph import LossGraph
 from precision_plugin.drivers.user_loop.surrogate import SurrogateLoss
 from precision_plugin.drivers.user_loop.window_triage import WindowTriage, confirm_promotions
-from precision_plugin.numerics import gradients
+from precision_plugin.numerics import gradients, norms
 from precision_plugin.replay.outcome import SOUND, Outcome, run_checked
 from precision_plugin.replay.replay import scaled
 from precision_plugin.replay.undo import Undo
@@ -97,7 +97,7 @@ class Window(Step):
         return self.undo_effects
 
     def known_finite(self, weights: Sequence[Tensor]) -> bool:
-        is_measured = self.norm < gradients.LARGEST_NORM
+        is_measured = self.norm < norms.LARGEST_NORM
         return is_measured and gradients.fingerprint(weights) == self.when_finite
 
     def backward(
@@ -107,7 +107,7 @@ class Window(Step):
         run, self.backwards = self._run, self.backwards + 1
         self.save_statistics()
         if self.is_lost:
-            self._total += gradients.read(run.ranks, [loss.detach().sum()])[0]
+            self._total += norms.read(run.ranks, [loss.detach().sum()])[0]
             return
         weights = run.updater.unscaled_weights()
         self._note_edits(weights)
@@ -150,7 +150,7 @@ class Window(Step):
         if max_norm is None or self.drop is not None:
             return norm, 1.0
         weights = run.state.in_model_order()
-        return norm, gradients.unscale_and_clip_factor(weights, norm, max_norm, is_stale=is_stale)
+        return norm, norms.unscale_and_clip_factor(weights, norm, max_norm, is_stale=is_stale)
 
     def _is_due_for_a_check(self, position: Position, stays_on_rank: bool) -> bool:
         counters = self._run.counters
@@ -176,7 +176,7 @@ class Window(Step):
         if is_known and ranks.size == 1:
             return self.norm, True
         needs_no_read = is_known and (max_norm is None or not weights)
-        own = self.norm if needs_no_read else gradients.read(ALONE, (), weights)[1]
+        own = self.norm if needs_no_read else norms.read(ALONE, (), weights)[1]
         return math.sqrt(ranks.all_reduce_sum(own * own)[0] / ranks.size), False
 
     def _note_edits(self, weights: list[Tensor]) -> None:
@@ -277,7 +277,7 @@ class Window(Step):
             unchecked.error = None
             raise error
         measured = self._redo.measured() if with_gradients else ()
-        loss, norm = gradients.read(ALONE, unchecked.losses, measured)
+        loss, norm = norms.read(ALONE, unchecked.losses, measured)
         if any(call.has_lost_graph for call in unchecked.calls):
             norm = math.nan
         if not self._gradients_are_scaled:

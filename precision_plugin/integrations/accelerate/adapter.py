@@ -17,7 +17,7 @@ from precision_plugin.base.ranks import ALONE, process_rank
 from precision_plugin.drivers.user_loop.window import Position
 from precision_plugin.errors import SettingsError
 from precision_plugin.integrations import entry, frozen_calls
-from precision_plugin.integrations.accelerate import compat, fsdp
+from precision_plugin.integrations.accelerate import compat
 from precision_plugin.integrations.accelerate.launcher import launch_block
 from precision_plugin.integrations.accelerate.scaler import Scaler
 from precision_plugin.integrations.model_registry import ModelRegistry
@@ -110,7 +110,9 @@ class Protected(_Accelerator):  # type: ignore[misc, valid-type]
             return super().prepare(*args, **kwargs)
         as_found = self._registry.run.settings.as_found
         with (
-            nullcontext() if as_found else fsdp.sharding_as_loaded(self, self._registry.guard.dtype)
+            nullcontext()
+            if as_found
+            else compat.sharding_as_loaded(self, self._registry.guard.dtype)
         ):
             results = super().prepare(*args, **kwargs)
         for each in results if len(args) > 1 else [results]:

@@ -17,7 +17,6 @@ from precision_plugin.base.ranks import Ranks
 from precision_plugin.drivers.user_loop.loop import UserLoop
 from precision_plugin.errors import PrecisionError
 from precision_plugin.guard import Guard, guard_for
-from precision_plugin.integrations import unprotected
 from precision_plugin.integrations.lightning import compat
 from precision_plugin.integrations.lightning.checkpoint_gate import CheckpointGate
 from precision_plugin.integrations.lightning.drawn_batches import keep_drawn_batches
@@ -26,6 +25,7 @@ from precision_plugin.integrations.lightning.stock import (
     placement_under,
     suspend_during_lr_find,
 )
+from precision_plugin.integrations.model_registry import idle_run
 from precision_plugin.policy import master_weights
 from precision_plugin.reporting.incidents import IncidentLog
 from precision_plugin.rollback.guard_state import GuardState
@@ -63,7 +63,7 @@ class LightningAdapter:
         self.loop, self._guard = loop, None if loop is None else guard_for(loop)
 
     def stand_aside(self, obstacle: str, rank: int) -> None:
-        self._idle = unprotected.idle_run(obstacle, self.settings.dtype, rank).guard
+        self._idle = idle_run(obstacle, self.settings.dtype, rank).guard
 
     def settings_under(self, strategy: Any) -> Settings:
         """After a fit on several ranks, one of them may go on by itself with one device."""

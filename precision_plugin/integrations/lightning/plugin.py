@@ -15,11 +15,12 @@ from precision_plugin import config
 from precision_plugin.base.model import unwrap
 from precision_plugin.errors import PrecisionError
 from precision_plugin.guard import Guard
-from precision_plugin.integrations import scaler_state, unprotected
+from precision_plugin.integrations import scaler_state
 from precision_plugin.integrations.lightning import compat, install
 from precision_plugin.integrations.lightning.adapter import LightningAdapter, adapter_of
 from precision_plugin.integrations.lightning.automatic_optimization import AutomaticOptimization
 from precision_plugin.integrations.lightning.manual_optimization import ManualOptimization
+from precision_plugin.integrations.model_registry import idle_run
 from precision_plugin.settings import Settings
 from precision_plugin.training.host import Host
 
@@ -227,7 +228,7 @@ def protect_as_built(owner: Any, asked: Any) -> None:
     stock = compat.plugin_given_to(owner.strategy)
     if type(stock).__name__ not in _REPLACEABLE:
         obstacle = f"The script has a precision plugin of its own, {type(stock).__name__}."
-        unprotected.idle_run(obstacle, None, owner.global_rank)
+        idle_run(obstacle, None, owner.global_rank)
         return
     preferred = _DTYPES[str(asked or stock.precision).partition("-")[0]]
     scaler = stock.scaler.state_dict() if getattr(stock, "scaler", None) else {}

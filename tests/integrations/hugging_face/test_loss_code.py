@@ -67,7 +67,7 @@ def test_it_also_works_in_an_evaluation_that_comes_first():
     assert evaluate(protected=True) == evaluate(protected=False)
 
 
-def test_an_error_that_autocast_does_not_cure_is_the_users():
+def test_an_error_that_autocast_does_not_repair_is_the_users():
     def compute_loss(model, batch):
         raise RuntimeError("Half of the batch is missing")
 

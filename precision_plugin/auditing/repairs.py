@@ -1,4 +1,4 @@
-"""Find by replay the smallest change that cures each suspect.
+"""Find by replay the smallest change that repairs each suspect.
 
 A promotion is tried on the suspect's own ops, and then with the modules that ran just before it,
 since what it magnifies may be their rounding. If no few modules remove the error, it is let go.
@@ -19,7 +19,7 @@ from precision_plugin.auditing.suspects import (
     nearby_modules,
     only_cancels,
 )
-from precision_plugin.auditing.trials import Rerun, Trial, Trials
+from precision_plugin.auditing.trials import Rerun, TrialRun, Trials
 from precision_plugin.base.model import ROOT, parent_of
 from precision_plugin.base.ranks import ALONE, Ranks
 from precision_plugin.diagnosis.search import keeping_out_of_half
@@ -27,8 +27,8 @@ from precision_plugin.numerics.regions import Regions, Scope, promoted_in
 from precision_plugin.replay.origin import Origin
 
 HIGHEST_SCALE = 2.0**24
-_CURE = 3
-"""A cure divides the error by at least this."""
+_LEAST_GAIN = 3
+"""A repair divides the error by at least this."""
 _WINDOWS = (1, 4, 24)
 _LARGEST_PROMOTION = 8
 _LAYERS_FOR_GRADIENT = 2
@@ -57,7 +57,7 @@ def search(
     if ranks.all(not find_suspects(first)) or not ranks.all(first.result_is_finite):
         return AuditVerdict(regions.plan)
     trials = Trials(rerun, regions, ranks, budget)
-    verdict = _CureSearch(trials, first, max_scale).run()
+    verdict = _RepairSearch(trials, first, max_scale).run()
     verdict.replays = trials.count
     return verdict
 
@@ -72,16 +72,16 @@ class _Case(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Cure:
+class _Repair:
     """A replay with one change, and the suspect's error in it."""
 
-    trial: Trial
+    trial: TrialRun
     error: float
     scale: float | None = None
 
 
-class _CureSearch:
-    """Takes one suspect after another, each under the cures of those before it."""
+class _RepairSearch:
+    """Takes one suspect after another, each under the repairs of those before it."""
 
     def __init__(self, trials: Trials, first: Measurement, max_scale: float | None) -> None:
         self.trials, self.regions, self.ranks = trials, trials.regions, trials.ranks
@@ -100,33 +100,33 @@ class _CureSearch:
         """The modules that have weights of their own."""
 
     def run(self) -> AuditVerdict:
-        # A fault that a plain replay does not show would seem to be cured by anything.
+        # A fault that a plain replay does not show would seem to be healed by anything.
         current = self.trials.run(self.state.plan, None, ())
         self.outside_autocast, confirmed = current.outside_autocast, self.state
         with_backward = False
         while current.error is None and len(self.acquitted) < _MAX_ACQUITTALS:
             case = self.ranks.first(self.next_case(current.measurement))
             if case is None:
-                # A cure of the forward changes the backward, so that is measured anew.
+                # A repair of the forward changes the backward, so that is measured anew.
                 in_doubt = self.scale is not None and (self.doubts_gradients or self.state.findings)
                 if with_backward or not (in_doubt and current.is_finite):
                     break
                 current = self.trials.run(self.state.plan, self.scale, self.state.buffers)
                 with_backward = True
-            elif (cure := self.cure(case, current)) is None:
+            elif (repair := self.repair(case, current)) is None:
                 self.acquitted.add(_identity(case.suspect))
             else:
-                self.adopt(case, cure)
-                current, with_backward = cure.trial, case.suspect.harm is Harm.GRADIENT
-                # A cure can bring to light an overflow further on, which the model was hiding.
+                self.adopt(case, repair)
+                current, with_backward = repair.trial, case.suspect.harm is Harm.GRADIENT
+                # A repair can bring to light an overflow further on, which the model was hiding.
                 confirmed = self.state if current.is_finite else confirmed
         return replace(confirmed, unsettled=current.error or self.cut_short)
 
     def next_case(self, measurement: Measurement) -> _Case | None:
-        # A result that is not finite has a cause among the suspects, if a cure has exposed it.
-        cured = {each.victim for each in self.state.findings if each.harm is Harm.BUFFER}
+        # A result that is not finite has a cause among the suspects, if a repair has exposed it.
+        healed = {each.victim for each in self.state.findings if each.harm is Harm.BUFFER}
         for suspect in find_suspects(replace(measurement, result_is_finite=True)):
-            again = suspect.harm is Harm.BUFFER and suspect.victim in cured
+            again = suspect.harm is Harm.BUFFER and suspect.victim in healed
             module = self.regions.tree.modules.get(suspect.module)
             is_zero = suspect.harm is Harm.GRADIENT and only_cancels(measurement, suspect, module)
             if _identity(suspect) not in self.acquitted and not (again or is_zero):
@@ -134,32 +134,38 @@ class _CureSearch:
                 return _Case(suspect, nearby_modules(measurement, suspect), origin, self.ranks.rank)
         return None
 
-    def adopt(self, case: _Case, cure: _Cure) -> None:
+    def adopt(self, case: _Case, repair: _Repair) -> None:
         suspect, state = case.suspect, self.state
-        added = [name for name in promoted_in(cure.trial.plan) if name not in state.plan]
+        added = [name for name in promoted_in(repair.trial.plan) if name not in state.plan]
         finding = Finding(
-            suspect.harm, case.origin, suspect.error, cure.error, added, cure.scale, suspect.victim
+            suspect.harm,
+            case.origin,
+            suspect.error,
+            repair.error,
+            added,
+            repair.scale,
+            suspect.victim,
         )
-        self.scale = cure.scale or self.scale
+        self.scale = repair.scale or self.scale
         self.state = AuditVerdict(
-            cure.trial.plan,
-            cure.scale or state.scale,
+            repair.trial.plan,
+            repair.scale or state.scale,
             self.buffers_for(suspect),
             [*state.findings, finding],
         )
 
-    def cure(self, case: _Case, current: Trial) -> _Cure | None:
+    def repair(self, case: _Case, current: TrialRun) -> _Repair | None:
         if case.suspect.harm is Harm.BUFFER:
-            cure = self.attempt(case, [])
-            return cure if cure.error < case.suspect.error / _CURE else None
+            repair = self.attempt(case, [])
+            return repair if repair.error < case.suspect.error / _LEAST_GAIN else None
         if case.suspect.harm is not Harm.GRADIENT:
             return self.promote(case, math.inf)
         # Near a minimum every gradient is mostly rounding, to which all the layers add. That is
-        # no fault of a module's, so the cure may take few layers, and not all of them.
+        # no fault of a module's, so the repair may take few layers, and not all of them.
         most = min(_LAYERS_FOR_GRADIENT, max(len(self.layers) - 1, 1))
         return self.raise_scale(case, current) or self.promote(case, most)
 
-    def raise_scale(self, case: _Case, current: Trial) -> _Cure | None:
+    def raise_scale(self, case: _Case, current: TrialRun) -> _Repair | None:
         """A higher loss scale costs nothing, so it is tried before any promotion."""
         if self.regions.dtype != torch.float16 or self.max_scale is None or self.scale is None:
             return None
@@ -171,9 +177,9 @@ class _CureSearch:
         scale = self.scale * 2 ** math.floor(math.log2(min(room, 2**32)))
         trial = self.trials.run(self.state.plan, scale, self.state.buffers)
         error = self.error_in(case, trial)
-        return _Cure(trial, error, scale) if error <= self.target(case.suspect) else None
+        return _Repair(trial, error, scale) if error <= self.target(case.suspect) else None
 
-    def promote(self, case: _Case, most_layers: float) -> _Cure | None:
+    def promote(self, case: _Case, most_layers: float) -> _Repair | None:
         suspect, target = case.suspect, self.target(case.suspect)
         names: list[str] = []
         best = None
@@ -183,17 +189,17 @@ class _CureSearch:
                 names, best = wider, self.attempt(case, wider)
                 if best.error <= target:
                     break
-        if best is None or not best.error < suspect.error / _CURE:
+        if best is None or not best.error < suspect.error / _LEAST_GAIN:
             return None
-        enough = min(max(1.5 * best.error, target), suspect.error / _CURE)
+        enough = min(max(1.5 * best.error, target), suspect.error / _LEAST_GAIN)
         # Drop what was not needed, in halves, beginning with the farthest.
         doubtful = [names] if len(names) > 1 else []
         needed: set[str] = set()
         while doubtful:
             group = doubtful.pop()
             rest = [name for name in names if name not in group]
-            if rest and (cure := self.attempt(case, rest)).error <= enough:
-                names, best = rest, cure
+            if rest and (repair := self.attempt(case, rest)).error <= enough:
+                names, best = rest, repair
             elif middle := len(group) // 2:
                 doubtful += [group[:middle], group[middle:]]
             else:
@@ -202,7 +208,7 @@ class _CureSearch:
                 return None
         return best if promoted_in(best.trial.plan) != promoted_in(self.state.plan) else None
 
-    def attempt(self, case: _Case, names: list[str]) -> _Cure:
+    def attempt(self, case: _Case, names: list[str]) -> _Repair:
         """Promote `names`. A module that then raises on fp32 must follow, or stay in half."""
         scale = self.scale if case.suspect.harm is Harm.GRADIENT else None
         changes = {name: Scope.OWN for name in names if name not in self.half_only}
@@ -221,9 +227,9 @@ class _CureSearch:
                 break
         if trial.refused_by is None:
             self.cut_short = self.cut_short or trial.error
-        return _Cure(trial, self.error_in(case, trial))
+        return _Repair(trial, self.error_in(case, trial))
 
-    def error_in(self, case: _Case, trial: Trial) -> float:
+    def error_in(self, case: _Case, trial: TrialRun) -> float:
         if trial.error is not None:
             return math.inf
         own = case.suspect.error_in(trial.measurement)
@@ -232,7 +238,7 @@ class _CureSearch:
 
     def target(self, suspect: Suspect) -> float:
         """Return the error at which there is no need to try more."""
-        return min(suspect.tolerance(self.regions.dtype) / 2, suspect.error / _CURE)
+        return min(suspect.tolerance(self.regions.dtype) / 2, suspect.error / _LEAST_GAIN)
 
     def buffers_for(self, suspect: Suspect) -> list[str]:
         own = [suspect.victim] if suspect.harm is Harm.BUFFER and suspect.victim else []
