@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from precision_plugin.base.patches import NO_CONTEXT
+from precision_plugin.base.torch_internals import has_step_pre_hooks
 from precision_plugin.numerics import gradients, norms
 from precision_plugin.policy.master_weights import Compensation
 from precision_plugin.reporting import messages
@@ -103,9 +104,10 @@ class Updater:
     def with_closure(self) -> "ClosureUpdate":
         """Begin an update by an optimizer that calls its closure."""
         optimizers = self._state.optimizers
-        # torch's own evaluate the closure before they touch a weight.
+        # torch's own evaluate the closure before they touch a weight. A hook may not wait.
         evaluates_first = all(
-            type(each).__module__.startswith("torch.optim.") for each in optimizers
+            type(each).__module__.startswith("torch.optim.") and not has_step_pre_hooks(each)
+            for each in optimizers
         )
         if not evaluates_first:
             self._rollback.snapshots.wait()
