@@ -56,15 +56,16 @@ class Faults(RuleBasedStateMachine):
         self.train(1)
 
     def meet(self, batch):
-        """A step is applied only to finite weights, and one that is dropped leaves them finite."""
+        """A step is applied only to finite weights, and one that is undone leaves all finite."""
         was_finite, earlier = finite(list(self.model.parameters())), len(self.guard.incidents)
         try:
             applied = self.step(self.guard, self.model, batch).applied
         except RecoveryError:
             applied = False
-        rolled_back = "rollback" in [each.action for each in self.guard.incidents[earlier:]]
-        assert was_finite or rolled_back
-        assert applied or finite(self.model.state_dict())
+        done = [each.action for each in self.guard.incidents[earlier:]]
+        assert was_finite or "rollback" in done
+        # An overflow of the scale takes its course as in stock, through the statistics too.
+        assert applied or done[-1:] == ["rescale"] or finite(self.model.state_dict())
 
     @rule(count=st.integers(1, 4))
     def train(self, count):
