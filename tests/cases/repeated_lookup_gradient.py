@@ -14,7 +14,7 @@ KIND: str = "silent_gradient"
 DTYPE: str = "bf16"
 STEPS: int = 40
 CULPRIT: str | None = "table"
-FAILS_UNDER_CUDA_AUTOCAST: bool = True  # the gradient is added in the table's dtype
+FAILS_UNDER_CUDA_AUTOCAST: bool = False  # CUDA's kernel adds in fp32, and the CPU's in bf16
 
 HELD_OUT_SEED = 1000
 

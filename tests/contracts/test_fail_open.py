@@ -83,7 +83,8 @@ def test_with_no_replay_a_fault_costs_what_it_costs_in_stock(train, error, caplo
     assert_same(model, stock)
     assert guard.loss_scale == 256 / 2**5
     assert "this batch is gone" in only(guard, "failure").message or error is torch.OutOfMemoryError
-    summary = next(r.getMessage() for r in caplog.records if r.getMessage().startswith("After"))
+    # Not any summary: a guard of an earlier test gives its own whenever it is collected.
+    summary = next(each for each in caplog.messages if each.startswith("After 20 steps"))
     assert "The replay failed 3 times in a row and was given up" in summary
 
 

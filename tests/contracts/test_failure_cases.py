@@ -93,7 +93,7 @@ def test_recovers(case, train):
 @each_case
 def test_stock_amp_does_not(case):
     if not shows_here(case):
-        pytest.skip("CUDA's autocast runs the op at fault in fp32")
+        pytest.skip("CUDA runs the op at fault in fp32")
     model, optimizer = set_up(case)
     try:
         train_stock(model, optimizer, to_device(case.batches()), DTYPES[case.DTYPE], 2.0**16)

@@ -54,8 +54,7 @@ def fresh(make):
 @pytest.mark.parametrize("train", entry_points.ALL)
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("make", [resnet_50, gpt_2])
-def test_a_healthy_run_has_the_bits_of_stock(make, dtype, train, monkeypatch):
-    monkeypatch.setattr(transformers.trainer, "set_seed", lambda _: None)
+def test_a_healthy_run_has_the_bits_of_stock(make, dtype, train):
     stock = train_stock(*fresh(make), DTYPES[dtype], init_scale=64)
     model, optimizer, data = fresh(make)
     guard = train(model, optimizer, data, dtype=dtype, init_scale=64)

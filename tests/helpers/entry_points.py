@@ -149,14 +149,12 @@ def training_arguments(cls=transformers.TrainingArguments, **options):
 
 
 def make_hf_trainer(model, optimizer, data, callbacks=None, **options):
-    state = torch.get_rng_state()
     steady = torch.optim.lr_scheduler.ExponentialLR(optimizer, gamma=1.0)
     arguments = training_arguments(**options)
-    trainer = InOrder(
-        model, arguments, train_dataset=data, optimizers=(optimizer, steady), callbacks=callbacks
-    )
+    given = {"train_dataset": data, "optimizers": (optimizer, steady), "callbacks": callbacks}
+    with torch.random.fork_rng([0] if DEVICE == "cuda" else []):  # it seeds every device
+        trainer = InOrder(model, arguments, **given)
     trainer.pop_callback(transformers.PrinterCallback)
-    torch.set_rng_state(state)  # it sets a seed of its own
     return trainer
 
 
