@@ -1,5 +1,6 @@
 """The dtype of a run: chosen once for the devices that the model is on, and explained once."""
 
+import functools
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
@@ -30,6 +31,12 @@ def half_dtype_of(tree: ModelTree) -> torch.dtype | None:
     present = [each.dtype for each in sorted(weights, key=lambda weight: not weight.requires_grad)]
     found = [*tree.wrappers.gathered_dtypes, *trained, *present]
     return next((each for each in found if each in masters.HALF), None)
+
+
+@functools.cache
+def warn_once(warning: str) -> None:
+    """What is known against a device holds for the process, however many guards that has."""
+    logger.warning("%s", warning)
 
 
 class DtypeSelection:
@@ -86,7 +93,7 @@ class DtypeSelection:
             "\n  ".join(self._decision.reasons),
         )
         for warning in self._decision.warnings:
-            logger.warning("%s", warning)
+            warn_once(warning)
 
     def announce_change(self, dtype: torch.dtype, hardware: Sequence[str]) -> None:
         """On resuming, say how this differs from the run that was saved."""

@@ -8,6 +8,7 @@ import torch
 from precision_plugin import Guard, probe
 from precision_plugin.hardware import machine
 from precision_plugin.hardware.facts import Facts
+from precision_plugin.policy.dtype_selection import warn_once
 from tests.helpers.devices import A100, BAD_H20, T4
 from tests.helpers.kit import LOUD, batches, build, sgd
 
@@ -37,7 +38,8 @@ def test_auto_is_what_the_probe_says_and_is_logged_once(caplog):
 
 
 def test_an_explicit_dtype_that_is_known_to_be_bad_is_used_with_one_warning(start_on, caplog):
-    assert start_on(BAD_H20, dtype="bf16").dtype == torch.bfloat16
+    warn_once.cache_clear()
+    assert [start_on(BAD_H20, dtype="bf16").dtype for _ in range(2)] == [torch.bfloat16] * 2
     assert caplog.text.count("SIGFPE") == 1
 
 
