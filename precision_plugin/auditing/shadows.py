@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from precision_plugin.auditing.measurement import ModuleCall
+from precision_plugin.numerics.device_memory import free_bytes
 from precision_plugin.numerics.masters import HALF
 
 FLOATS = (*HALF, torch.float32, torch.float64)
@@ -32,10 +33,7 @@ Layout = tuple[tuple[int, ...], tuple[int, ...], int]
 
 def default_budget(device: torch.device) -> int:
     """Return half of what is free on a CUDA device, and 2 GiB anywhere else."""
-    if device.type != "cuda":
-        return _HOST_BUDGET
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return (torch.cuda.mem_get_info(device)[0] + cached) // 2
+    return free_bytes(device) // 2 if device.type == "cuda" else _HOST_BUDGET
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:
@@ -215,16 +213,19 @@ class Shadows:
     def park(self) -> None:
         """Wait on the host, since code that is not watched cannot make us give way.
 
-        What does not fit there stays only on a device that is at least half empty.
+        If they do not all fit there, a device that is at least half empty keeps them all: moving
+        a part would free little of it, and the host waits for each copy, there and back.
         """
-        room, is_tight = _HOST_BUDGET, any(_free_share(gpu) < 0.5 for gpu in self._gpus)
+        room = _HOST_BUDGET
+        if self.used > room and all(map(_is_half_empty, self._gpus)):
+            return
         for key, shadow in reversed(list(self._by_storage.items())):
             if not (shadow.cost and shadow.values.is_cuda):
                 continue
             if shadow.cost <= room:
                 shadow.replace_flat(shadow.flat().cpu())
                 shadow.parked, room = True, room - shadow.cost
-            elif is_tight:
+            else:
                 self._drop(key)
 
     def leave_room_outside_torch(self) -> None:
@@ -301,12 +302,13 @@ def restart_if_overwritten(shadow: Shadow, tensor: Tensor) -> None:
 
 
 def _is_nearly_full(gpu: torch.device) -> bool:
-    return _free_share(gpu) < _LEFT_OUTSIDE_TORCH
-
-
-def _free_share(gpu: torch.device) -> float:
+    """For those who allocate outside torch, and so cannot use its cache."""
     free, total = torch.cuda.mem_get_info(gpu)
-    return free / total
+    return free < _LEFT_OUTSIDE_TORCH * total
+
+
+def _is_half_empty(gpu: torch.device) -> bool:
+    return 2 * free_bytes(gpu) >= torch.cuda.mem_get_info(gpu)[1]
 
 
 def _storage_size(tensor: Tensor) -> int:

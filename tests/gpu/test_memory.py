@@ -10,6 +10,7 @@ from peft import LoraConfig, get_peft_model
 from torch import nn
 
 from precision_plugin import Guard, SettingsError, protect
+from precision_plugin.auditing import shadows
 from precision_plugin.numerics.compensation.state import REMAINDER
 from tests.helpers import entry_points
 from tests.helpers.compensated import Unhooked
@@ -23,6 +24,7 @@ from tests.helpers.kit import (
     by_closure,
     by_own_loop,
     sgd,
+    train_stock,
 )
 
 
@@ -133,6 +135,31 @@ def test_a_model_in_fp32_does_not_copy_all_its_frozen_weights_at_once(simulated)
     protect(model, exclude=["layers"], audit=False, heal=False)
     simulated.limit = simulated.live + sum(p.nbytes for p in model.parameters()) // 4
     assert model.layers(torch.ones(2, 128, device="cuda").half()).dtype == torch.float32
+
+
+@pytest.mark.parametrize("step", [by_closure, by_own_loop])
+def test_an_audit_on_a_roomy_card_does_not_wait_for_each_layer(simulated, step, monkeypatch):
+    monkeypatch.setattr(shadows, "_HOST_BUDGET", 2**19)  # half of the forward's shadows
+    model, x = build(Tower), torch.randn(64, 128, device="cuda")
+    guard = Guard(model, sgd(model), dtype="bf16", snapshot_every=None)
+    simulated.waits = 0
+    assert step(guard, model, x).applied
+    assert simulated.waits < len(model.layers) / 2
+
+
+@pytest.mark.usefixtures("no_collector")
+def test_an_audit_on_a_full_card_gives_way_only_a_few_times(simulated, monkeypatch):
+    """Each time, a GPU frees torch's whole cache."""
+    model, x = build(Tower), torch.randn(2048, 128, device="cuda")
+    simulated.peak, emptied = 0, []
+    train_stock(model, sgd(model), [x], torch.bfloat16)
+    simulated.limit = int(simulated.peak / 0.9)
+    monkeypatch.setattr(shadows, "_HOST_BUDGET", simulated.limit // 40)  # as on an H100
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: emptied.append(simulated.live))
+    guard = Guard(model, sgd(model), dtype="bf16")
+    assert all(by_own_loop(guard, model, x).applied for _ in range(3))
+    assert actions(guard) == []
+    assert 2 <= len(emptied) <= 6
 
 
 def by_autograd(x):
