@@ -9,7 +9,7 @@ import torch
 import transformers
 from loops import MAX_NORM, adamw, closure, stock
 from models import Workload
-from timing import DEVICE, GPU, advance, in_turns, machine, seconds, show
+from timing import DEVICE, GPU, advance, in_turns, machine, seconds, show, show_turns
 from torch import Tensor, nn
 
 from precision_plugin import Guard
@@ -68,7 +68,7 @@ def time_healed(work: Workload) -> None:
     loops = {"fp32": stock(work, torch.float32), "healed fp16": closure(work, torch.float16)}
     for loop in loops.values():
         advance(loop, 5)
-    show("After the repair, 30 steps", in_turns(loops, 30))
+    show_turns("After the repair, 30 steps", in_turns(loops, 30))
 
 
 def main() -> None:

@@ -8,7 +8,7 @@ import torch
 from frameworks import FRAMEWORKS, lightning
 from loops import CHECKED_AT_STEP, PLAIN, stock
 from models import Workload
-from timing import GPU, advance, in_turns, machine, show
+from timing import GPU, advance, in_turns, machine, show_turns
 
 CASES = {
     "tiny": (lambda: models.mlp(32, 3, 16), torch.float16, 10_000),
@@ -35,7 +35,7 @@ def plain(case: str, steps: int | None) -> None:
     work, steps = make(), steps or usual
     warm_up(work, dtype)
     loops = {name: loop(work, dtype) for name, loop in (PLAIN | CHECKED_AT_STEP).items()}
-    show(f"{case}: {dtype}, {work}, {steps:,} steps", in_turns(loops, steps))
+    show_turns(f"{case}: {dtype}, {work}, {steps:,} steps", in_turns(loops, steps))
 
 
 def framework(name: str, steps: int | None) -> None:
@@ -45,7 +45,7 @@ def framework(name: str, steps: int | None) -> None:
     warm_up(work, torch.bfloat16)
     advance(loop(work, protected=False), 3)
     loops = {"stock": loop(work, protected=False), "protected": loop(work, protected=True)}
-    return show(f"{name}: {torch.bfloat16}, {work}, {steps:,} steps", in_turns(loops, steps))
+    return show_turns(f"{name}: {torch.bfloat16}, {work}, {steps:,} steps", in_turns(loops, steps))
 
 
 def accumulating(steps: int | None) -> None:
@@ -54,7 +54,7 @@ def accumulating(steps: int | None) -> None:
     loops = {"stock": lightning(work, protected=False, accumulate=8)}
     for check in ("call", "step"):
         loops[f'check="{check}"'] = lightning(work, protected=True, accumulate=8, check=check)
-    show(f"Lightning, accumulating 8: {work}, {steps:,} steps", in_turns(loops, steps))
+    show_turns(f"Lightning, accumulating 8: {work}, {steps:,} steps", in_turns(loops, steps))
 
 
 def main() -> None:

@@ -2,12 +2,16 @@
 
 import platform
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from statistics import mean, median
 
 import torch
 
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
+TURN = 10
+"""Steps that are timed together. A wait after each would keep stock's host from running ahead."""
 
 Steps = Iterator[object]
 """Takes one training step each time that it is advanced."""
@@ -28,14 +32,14 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def in_turns(loops: Mapping[str, Steps], steps: int, block: int = 10) -> dict[str, float]:
-    """Return each loop's mean seconds per step. Every step counts, the first too."""
-    totals, order = dict.fromkeys(loops, 0.0), list(loops)
-    for _ in range(steps // block):
+def in_turns(loops: Mapping[str, Steps], steps: int) -> dict[str, list[float]]:
+    """Return each loop's seconds per step in each turn. Every step counts, the first too."""
+    times, order = {name: [] for name in loops}, list(loops)
+    for _ in range(steps // TURN):
         for name in order:
-            totals[name] += seconds(lambda loop=loops[name]: advance(loop, block))
+            times[name].append(seconds(partial(advance, loops[name], TURN)) / TURN)
         order.reverse()
-    return {name: total / (steps // block * block) for name, total in totals.items()}
+    return times
 
 
 def advance(loop: Steps, steps: int) -> None:
@@ -49,3 +53,20 @@ def show(title: str, times: Mapping[str, float]) -> None:
     print(title)
     for name, taken in times.items():
         print(f"  {name:28}{taken * 1000:10.3f} ms{taken / base:8.3f} x", flush=True)
+
+
+def show_turns(title: str, times: Mapping[str, Sequence[float]]) -> None:
+    """Print the mean step and the steady one, with their ratios to the first loop's.
+
+    The steady step is that of the median turn. The seconds beyond it are shown for the first turn,
+    which has the first audit and the snapshots' allocations, and for all the later ones.
+    """
+    base = next(iter(times.values()))
+    print(title)
+    print(f"  {'':28}{'mean step':>23}{'steady step':>23}{'first turn':>13}{'later turns':>13}")
+    for name, turns in times.items():
+        cells = [
+            f"{of(turns) * 1000:10.3f} ms{of(turns) / of(base):8.3f} x" for of in (mean, median)
+        ]
+        first, *later = (TURN * (each - median(turns)) for each in turns)
+        print(f"  {name:28}{''.join(cells)}{first:+11.2f} s{sum(later):+11.2f} s", flush=True)

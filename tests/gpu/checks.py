@@ -35,24 +35,29 @@ class Check(NamedTuple):
 
 def tests(*names: str) -> list[str]:
     files = [f"tests/gpu/test_{name}.py" for name in names]
-    return ["-m", "pytest", "-q", "-rfEsP", "--tb=short", "-p", "no:cacheprovider", *files]
+    options = ["--durations=3", "-p", "no:cacheprovider"]
+    return ["-m", "pytest", "-q", "-rfEsP", "--tb=short", *options, *files]
 
 
 def step_time(*cases: str) -> list[str]:
     return ["benchmarks/step_time.py", "--steps", "100", "--cases", *cases]
 
 
+PROBE = ["-c", "from precision_plugin.cli import main; main()", "probe", "--retest"]
+"""The `precision-plugin` command, which a clone has not installed."""
+
+# The seconds are from an H100, where a process took 7 s to start and more to import frameworks.
 CHECKS = [
-    Check("The probe", 40, ["-m", "precision_plugin", "probe", "--retest"]),
-    Check("Healing, snapshots and FSDP2", 80, tests("cuda", "fsdp2")),
-    Check("ResNet-50 and GPT-2 beside stock, bit for bit", 90, tests("beside_stock")),
-    Check("Their step times", 110, step_time("gpt", "gpt-fp16", "resnet", "accelerate")),
-    Check("The audit beside fused attention and cuDNN", 40, tests("audited_kernels")),
-    Check("A full card", 40, tests("full_card")),
-    Check("The audit's time at long contexts", 30, ["benchmarks/long_context.py"]),
-    Check("The compensated kernel", 30, tests("compensation")),
+    Check("The probe", 35, PROBE),
+    Check("Healing, snapshots and FSDP2", 100, tests("cuda", "fsdp2")),
+    Check("ResNet-50 and GPT-2 beside stock, bit for bit", 95, tests("beside_stock")),
+    Check("Their step times", 95, step_time("gpt", "resnet", "accelerate")),
+    Check("The audit beside fused attention and cuDNN", 60, tests("audited_kernels")),
+    Check("A full card", 60, tests("full_card")),
+    Check("The audit's time at long contexts", 22, ["benchmarks/long_context.py"]),
+    Check("The compensated kernel", 35, tests("compensation")),
     Check("Its time", 30, ["benchmarks/compensation.py"]),
-    Check("CUDA graphs, RNNs and offloaded weights", 90, tests("graphs_and_offload", "rnn")),
+    Check("CUDA graphs, RNNs and offloaded weights", 55, tests("graphs_and_offload", "rnn")),
 ]
 
 

@@ -16,6 +16,22 @@ def test_the_list_fits_in_ten_minutes_and_leaves_out_no_test():
     assert left_out == {"test_checks", "test_memory"}  # that one needs the simulated device
 
 
+def test_the_commands_take_their_arguments(simulated, tmp_path):
+    """The probe runs on the CPU. A benchmark reads its arguments as on a GPU, and stops at help."""
+    start = (
+        "import runpy, sys, tests.simulated_cuda.device; sys.path.append('benchmarks');"
+        "del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')"
+    )
+    commands = [each for each in CHECKS if "pytest" not in each.arguments and each.arguments[1:]]
+    listed = [
+        Check(title, 120, ["-c", start, *given, "--help"] if given[0].endswith(".py") else given)
+        for title, _, given in commands
+    ]
+    page = tmp_path / "results.md"
+    assert run_all(listed, page), page.read_text()
+    assert [each for each in ("Accelerator(", "--cases") if each not in page.read_text()] == []
+
+
 def test_it_goes_on_after_a_failure_a_crash_and_a_hang(simulated, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTEST_PLUGINS", "tests.simulated_cuda.plugin")
     page, start = tmp_path / "results.md", time.monotonic()

@@ -1,6 +1,7 @@
 """These fill the card, so nothing else may use it meanwhile."""
 
 import gc
+import time
 
 import pytest
 import torch
@@ -31,10 +32,15 @@ def loop(x, steps, protected):
     accelerator, model = make_accelerator(mixed_precision="bf16"), build(Wide)
     guard = protect(accelerator) if protected else None
     model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), 1e-5))
-    for _ in range(steps):
+    for step in range(steps):
+        start = time.perf_counter()
         accelerator.backward(model(x))
         optimizer.step()
         optimizer.zero_grad()
+        torch.cuda.synchronize()
+        print(
+            f"Measured: {len(x):,} rows, {protected=}, {step=}: {time.perf_counter() - start:.2f} s"
+        )
     reset_accelerate()
     return model, guard
 
@@ -42,7 +48,8 @@ def loop(x, steps, protected):
 def test_an_accelerate_loop_that_fills_nine_tenths_of_the_card():
     loop(torch.randn(2**14, 1024, device="cuda"), 1, protected=False)
     total = torch.cuda.mem_get_info()[1]
-    x = torch.randn(int(2**14 * 0.91 * total / torch.cuda.max_memory_allocated()), 1024).cuda()
+    rows = int(2**14 * 0.91 * total / torch.cuda.max_memory_allocated())
+    x = torch.randn(rows, 1024, device="cuda")
     stock, _ = loop(x, 3, protected=False)
     share = torch.cuda.max_memory_allocated() / total
     print(f"Measured: stock's peak is {share:.0%} of the card")
