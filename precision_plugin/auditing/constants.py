@@ -19,6 +19,7 @@ _TAKE_AN_EPSILON = _CLAMPS | {
 }
 _FILLS = frozenset({"full", "full_like", "new_full", "scalar_tensor", "fill", "masked_fill"})
 _HALF_NAMES = frozenset({"float16", "bfloat16", "half", "finfo"})
+_CASTING_NAMES = frozenset({"to", "type", "type_as", "half", "bfloat16"})
 _RANGE_LIMIT = 256
 """A clamp to this or more, in code that looks at the dtype, is there to prevent an overflow."""
 
@@ -27,6 +28,11 @@ def looks_at_dtype(code: CodeType | None) -> bool:
     """Whether a function may branch on a half dtype, or take constants from it."""
     names = code.co_names if code else ()
     return "dtype" in names and not _HALF_NAMES.isdisjoint(names)
+
+
+def may_cast(code: CodeType | None) -> bool:
+    """Whether a function has casts of its own. Those in any other are autocast's."""
+    return code is not None and not _CASTING_NAMES.isdisjoint(code.co_names)
 
 
 def as_in_fp32(

@@ -26,6 +26,8 @@ class Finding:
     """The loss scale to go up to."""
     victim: str | None = None
     """The module whose weights got a wrong gradient, or the buffer to keep in fp32."""
+    shown_by: str | None = None
+    """If `origin` is a cast to half, the module that magnified its rounding."""
 
 
 @dataclass

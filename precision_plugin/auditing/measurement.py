@@ -67,6 +67,13 @@ class WrongChoices(NamedTuple):
     time: int
 
 
+class Cast(NamedTuple):
+    """A line of a module's own code that casts to half, in any of its calls."""
+
+    module: str
+    location: str | None
+
+
 @dataclass
 class Measurement:
     """All errors are those of the real pass against its fp32 shadow."""
@@ -81,6 +88,8 @@ class Measurement:
     overflows: list[Overflow] = field(default_factory=list)
     choices: dict[str, WrongChoices] = field(default_factory=dict)
     """By module, for choices that the result depends on."""
+    casts: dict[Cast, int] = field(default_factory=dict)
+    """With the time at which each first ran."""
     lost_updates: dict[str, float] = field(default_factory=dict)
     """For each half buffer that was updated, the share of its changes that were rounded away."""
     largest_gradient: float = 0.0

@@ -13,6 +13,7 @@ from precision_plugin.auditing.call_stack import OpPlace
 from precision_plugin.auditing.discrete import Tally
 from precision_plugin.auditing.distance import Readings, relative_error
 from precision_plugin.auditing.measurement import (
+    Cast,
     Handover,
     Measurement,
     ModuleCall,
@@ -92,6 +93,7 @@ class FigureRecorder:
         self._ranges: list[_OpReading] = []
         self._gradient_ranges: list[int] = []
         self._choices: list[_Choice] = []
+        self._casts: dict[Cast, int] = {}
         self._updates: dict[str, int] = {}
         self._results: list[tuple[int, bool]] = []
         self._result_bits = 0
@@ -129,6 +131,9 @@ class FigureRecorder:
         bit = self.dependence.mark(chosen)
         self._choices.append(_Choice(reading, tally.total, tally.evidence, bit))
 
+    def note_cast(self, cast: Cast) -> None:
+        self._casts.setdefault(cast, self._now)
+
     def note_update(self, buffer: str, due: Tensor, lost: Tensor) -> None:
         self._updates[buffer] = self._readings.add([due, lost])
 
@@ -139,7 +144,7 @@ class FigureRecorder:
 
     def fill(self, into: Measurement) -> None:
         values = self._readings.read()
-        into.timeline = list(self._timeline)
+        into.timeline, into.casts = list(self._timeline), dict(self._casts)
         into.result_is_finite = all(
             values[index + 1] < math.inf and (may_be_masked or values[index] > -math.inf)
             for index, may_be_masked in self._results

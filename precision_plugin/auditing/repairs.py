@@ -2,6 +2,7 @@
 
 A promotion is tried on the suspect's own ops, and then with the modules that ran just before it,
 since what it magnifies may be their rounding. If no few modules remove the error, it is let go.
+If that rounding is all one cast's, the cast is named, and its module alone is preferred.
 """
 
 import math
@@ -11,11 +12,12 @@ from typing import NamedTuple
 import torch
 
 from precision_plugin.auditing.findings import AuditVerdict, Finding, origin_of
-from precision_plugin.auditing.measurement import Measurement
+from precision_plugin.auditing.measurement import Cast, Measurement
 from precision_plugin.auditing.suspects import (
     Harm,
     Suspect,
     find_suspects,
+    nearby_casts,
     nearby_modules,
     only_cancels,
 )
@@ -24,7 +26,7 @@ from precision_plugin.base.model import ROOT, parent_of
 from precision_plugin.base.ranks import ALONE, Ranks
 from precision_plugin.diagnosis.search import keeping_out_of_half
 from precision_plugin.numerics.regions import Regions, Scope, promoted_in
-from precision_plugin.replay.origin import Origin
+from precision_plugin.replay.origin import Kind, Origin
 
 HIGHEST_SCALE = 2.0**24
 _LEAST_GAIN = 3
@@ -67,6 +69,7 @@ class _Case(NamedTuple):
 
     suspect: Suspect
     nearby: list[str]
+    casts: list[Cast]
     origin: Origin
     rank: int
 
@@ -78,6 +81,8 @@ class _Repair:
     trial: TrialRun
     error: float
     scale: float | None = None
+    cast: Cast | None = None
+    """The one that did the harm, if any."""
 
 
 class _RepairSearch:
@@ -131,7 +136,9 @@ class _RepairSearch:
             is_zero = suspect.harm is Harm.GRADIENT and only_cancels(measurement, suspect, module)
             if _identity(suspect) not in self.acquitted and not (again or is_zero):
                 origin = origin_of(suspect, measurement, self.regions.tree)
-                return _Case(suspect, nearby_modules(measurement, suspect), origin, self.ranks.rank)
+                nearby = nearby_modules(measurement, suspect)
+                casts = nearby_casts(measurement, suspect) if origin.kind is Kind.INEXACT else []
+                return _Case(suspect, nearby, casts, origin, self.ranks.rank)
         return None
 
     def adopt(self, case: _Case, repair: _Repair) -> None:
@@ -146,6 +153,9 @@ class _RepairSearch:
             repair.scale,
             suspect.victim,
         )
+        if (cast := repair.cast) is not None:
+            at_cast = replace(case.origin, module=cast.module, location=cast.location)
+            finding = replace(finding, origin=at_cast, shown_by=suspect.module)
         self.scale = repair.scale or self.scale
         self.state = AuditVerdict(
             repair.trial.plan,
@@ -159,11 +169,41 @@ class _RepairSearch:
             repair = self.attempt(case, [])
             return repair if repair.error < case.suspect.error / _LEAST_GAIN else None
         if case.suspect.harm is not Harm.GRADIENT:
-            return self.promote(case, math.inf)
+            return self.narrowed_to_a_cast(case, self.promote(case, math.inf))
         # Near a minimum every gradient is mostly rounding, to which all the layers add. That is
         # no fault of a module's, so the repair may take few layers, and not all of them.
         most = min(_LAYERS_FOR_GRADIENT, max(len(self.layers) - 1, 1))
-        return self.raise_scale(case, current) or self.promote(case, most)
+        raised = self.raise_scale(case, current)
+        return raised or self.narrowed_to_a_cast(case, self.promote(case, most))
+
+    def narrowed_to_a_cast(self, case: _Case, repair: _Repair | None) -> _Repair | None:
+        """If one cast does the harm, name it, and promote only its module if that is as good.
+
+        The module that shows such a fault may compute in fp32 already. Promoting it helps only
+        because the modules that it calls then hand each other fp32.
+        """
+        if repair is None or (cast := self.harmful_cast(case)) is None:
+            return repair
+        added = set(promoted_in(repair.trial.plan)) - self.state.plan.keys()
+        if added != {cast.module} and cast.module != ROOT and self.can_promote(cast.module):
+            alone = self.attempt(case, [cast.module])
+            repair = alone if alone.error <= self.enough(case.suspect, repair) else repair
+        return replace(repair, cast=cast)
+
+    def harmful_cast(self, case: _Case) -> Cast | None:
+        """Find by bisection the cast without whose rounding there would be no fault."""
+
+        def do_the_harm(casts: list[Cast]) -> bool:
+            plan, scale = self.state.plan, self.scale_for(case.suspect)
+            trial = self.trials.run(plan, scale, self.state.buffers, excused=casts)
+            return self.error_in(case, trial) <= self.target(case.suspect)
+
+        casts = case.casts
+        if not (casts and do_the_harm(casts)):
+            return None
+        while middle := len(casts) // 2:
+            casts = next(filter(do_the_harm, (casts[:middle], casts[middle:])), [])
+        return casts[0] if casts else None
 
     def raise_scale(self, case: _Case, current: TrialRun) -> _Repair | None:
         """A higher loss scale costs nothing, so it is tried before any promotion."""
@@ -191,7 +231,7 @@ class _RepairSearch:
                     break
         if best is None or not best.error < suspect.error / _LEAST_GAIN:
             return None
-        enough = min(max(1.5 * best.error, target), suspect.error / _LEAST_GAIN)
+        enough = self.enough(suspect, best)
         # Drop what was not needed, in halves, beginning with the farthest.
         doubtful = [names] if len(names) > 1 else []
         needed: set[str] = set()
@@ -210,7 +250,7 @@ class _RepairSearch:
 
     def attempt(self, case: _Case, names: list[str]) -> _Repair:
         """Promote `names`. A module that then raises on fp32 must follow, or stay in half."""
-        scale = self.scale if case.suspect.harm is Harm.GRADIENT else None
+        scale = self.scale_for(case.suspect)
         changes = {name: Scope.OWN for name in names if name not in self.half_only}
         while True:
             plan = keeping_out_of_half({**self.state.plan, **changes}, self.outside_autocast)
@@ -239,6 +279,13 @@ class _RepairSearch:
     def target(self, suspect: Suspect) -> float:
         """Return the error at which there is no need to try more."""
         return min(suspect.tolerance(self.regions.dtype) / 2, suspect.error / _LEAST_GAIN)
+
+    def enough(self, suspect: Suspect, best: _Repair) -> float:
+        """Return the error at which a smaller promotion is as good as `best`."""
+        return min(max(1.5 * best.error, self.target(suspect)), suspect.error / _LEAST_GAIN)
+
+    def scale_for(self, suspect: Suspect) -> float | None:
+        return self.scale if suspect.harm is Harm.GRADIENT else None
 
     def buffers_for(self, suspect: Suspect) -> list[str]:
         own = [suspect.victim] if suspect.harm is Harm.BUFFER and suspect.victim else []

@@ -11,6 +11,7 @@ from torch import Tensor
 from precision_plugin.auditing import constants, discrete, fused_rnn
 from precision_plugin.auditing.attention import shadow_attention
 from precision_plugin.auditing.call_stack import OpPlace
+from precision_plugin.auditing.measurement import Cast
 from precision_plugin.auditing.op_kinds import TESTS_FOR_OVERFLOW, OpFacts, OpKind
 from precision_plugin.auditing.recorder import FigureRecorder
 from precision_plugin.auditing.shadows import FLOATS, Shadows, wide
@@ -75,6 +76,8 @@ class ShadowOps:
 
     def __init__(self, shadows: Shadows, recorder: FigureRecorder, dtype: torch.dtype) -> None:
         self.shadows, self.recorder, self.dtype = shadows, recorder, dtype
+        self.excused: Container[Cast] = ()
+        """Casts whose rounding the shadow takes on too, so that it counts as no error."""
 
     def before(self, op: OpCall) -> None:
         """Measure the inputs that other modules made, and shadow what the op will overwrite."""
@@ -240,6 +243,12 @@ class ShadowOps:
             return
         if shadow is None and source.dtype is result.dtype:
             return
+        if (cast := _own_cast_to_half(op, result)) is not None:
+            self.recorder.note_cast(cast)
+            if cast in self.excused:
+                rounding = (result - source).nan_to_num_(0, 0, 0)  # a mask is not rounded
+                self.shadows.keep(result, self.shadows.read(source) + rounding, call)
+                return
         # A cast to fp32 adds no error, so its values are still those of their maker.
         maker = shadow.maker if shadow and _widens(op) else call
         if not self.shadows.share(result, source, shadow, maker):
@@ -300,6 +309,15 @@ def _has_dtype(tensors: list[Tensor], dtypes: Container[torch.dtype]) -> bool:
 
 def _widens(op: OpCall) -> bool:
     return op.kwargs.get("dtype") in (torch.float32, torch.float64)
+
+
+def _own_cast_to_half(op: OpCall, result: Tensor) -> Cast | None:
+    source, place = op.inputs[0], op.place
+    if place.call.backward or not constants.may_cast(place.code):
+        return None
+    narrows = source.dtype is torch.float32 and result.dtype in HALF
+    is_activation = source.device == result.device and not isinstance(source, torch.nn.Parameter)
+    return Cast(place.call.module, place.location) if narrows and is_activation else None
 
 
 def _fills_storage(tensor: Tensor) -> bool:

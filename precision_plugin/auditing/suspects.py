@@ -14,7 +14,7 @@ from itertools import chain, zip_longest
 import torch
 from torch import nn
 
-from precision_plugin.auditing.measurement import Handover, Measurement, ModuleCall
+from precision_plugin.auditing.measurement import Cast, Handover, Measurement, ModuleCall
 from precision_plugin.base.model import parent_of
 
 _OUTPUT_TOLERANCE = {torch.float16: 0.02, torch.bfloat16: 0.05}
@@ -120,6 +120,13 @@ def nearby_modules(measurement: Measurement, suspect: Suspect) -> list[str]:
     )
     names = [suspect.module, *victim, *(call.module for call in earlier)]
     return list(dict.fromkeys(names))[:_NEARBY]
+
+
+def nearby_casts(measurement: Measurement, suspect: Suspect) -> list[Cast]:
+    """Return the casts of the `nearby_modules` that ran before the fault showed, nearest first."""
+    earlier = [cast for cast, time in reversed(measurement.casts.items()) if time <= suspect.time]
+    modules = nearby_modules(measurement, suspect)
+    return [cast for name in modules for cast in earlier if cast.module == name]
 
 
 def only_cancels(measurement: Measurement, suspect: Suspect, module: nn.Module | None) -> bool:

@@ -1,6 +1,6 @@
 """One shadowed replay under a trial plan."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from precision_plugin.auditing.half_buffers import trying_wide_buffers
-from precision_plugin.auditing.measurement import Measurement
+from precision_plugin.auditing.measurement import Cast, Measurement
 from precision_plugin.auditing.quick_products import run_quickly
 from precision_plugin.auditing.shadow_pass import ShadowPass
 from precision_plugin.base.error_kinds import is_out_of_memory
@@ -33,8 +33,10 @@ class ReplayPass(ShadowPass):
         dtype: torch.dtype,
         budget: int | None = None,
         wide_buffers: Sequence[str] = (),
+        excused: Collection[Cast] = (),
     ) -> None:
         super().__init__(tree, dtype, budget)
+        self._ops.excused = excused
         self.outside_autocast: set[str] = set()
         """Modules that the user's code calls with autocast off."""
         self._wide_buffers = list(wide_buffers)
@@ -81,9 +83,15 @@ class Trials:
     budget: int | None
     count: int = 0
 
-    def run(self, plan: Plan, scale: float | None, wide_buffers: Sequence[str]) -> TrialRun:
+    def run(
+        self,
+        plan: Plan,
+        scale: float | None,
+        wide_buffers: Sequence[str],
+        excused: Collection[Cast] = (),
+    ) -> TrialRun:
         tree = self.regions.tree
-        shadow = ReplayPass(tree, self.regions.dtype, self.budget, wide_buffers)
+        shadow = ReplayPass(tree, self.regions.dtype, self.budget, wide_buffers, excused)
         self.count += 1
         try:
             with self.regions.trying(plan):

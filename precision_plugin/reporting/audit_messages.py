@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from precision_plugin.auditing.findings import Finding
 from precision_plugin.auditing.suspects import Harm
 from precision_plugin.base.model import ROOT, ModelTree
+from precision_plugin.replay.origin import Origin
 from precision_plugin.reporting.exclude_rules import exclude_setting
 from precision_plugin.reporting.messages import describe_for
 from precision_plugin.settings import DTYPE_NAMES
@@ -15,7 +16,8 @@ _NAMED = 3
 
 def promoted(name: str, finding: Finding, tree: ModelTree | None = None) -> str:
     """`name` is one of `finding.modules`."""
-    subject = "It" if name == finding.origin.module and finding.victim is None else _label(name)
+    is_only_one_named = finding.victim is None and finding.shown_by in (None, name)
+    subject = "It" if name == finding.origin.module and is_only_one_named else _label(name)
     # The replay proved them together, and one alone may not be enough.
     together = [each for each in finding.modules if each != ROOT]
     advice = f"\n  To start that way: {exclude_setting(together, tree)}" if name != ROOT else ""
@@ -55,13 +57,18 @@ def float8_not_audited(modules: Sequence[str]) -> str:
 def _fault(finding: Finding, promoted: str = ROOT) -> str:
     origin, before = finding.origin, finding.before
     if finding.harm is Harm.BUFFER:
-        dtype = DTYPE_NAMES[origin.dtype] if origin.dtype else "half"
         return (
-            f"the buffer {finding.victim} is too coarse in {dtype} for its update\n"
+            f"the buffer {finding.victim} is too coarse in {_dtype(origin)} for its update\n"
             f"  Of the values that should have moved, {before:.0%} stood still."
         )
+    it, its = "it", "its"
+    if finding.shown_by not in (None, origin.module):
+        it = finding.shown_by or "the top-level code"
+        its = f"{it}'s"
     if finding.harm is Harm.CHOICE:
-        harm = f"Nothing became NaN, but {before:.0%} of the results of its {origin.op} are wrong."
+        harm = (
+            f"Nothing became NaN, but {before:.0%} of the results of {its} {origin.op} are wrong."
+        )
     elif finding.harm is Harm.GRADIENT:
         whose = finding.victim or "the top-level weights"
         harm = f"The gradient of {whose} is finite, but {before:.1%} off fp32."
@@ -70,10 +77,21 @@ def _fault(finding: Finding, promoted: str = ROOT) -> str:
     elif finding.harm is Harm.OVERFLOW:
         harm = "The model hides the infinity from the loss."
     elif math.isfinite(before):
-        harm = f"Nothing became NaN, but what it hands on is {before:.1%} off fp32."
+        harm = f"Nothing became NaN, but what {it} hands on is {before:.1%} off fp32."
     else:
         harm = "It hands on an infinity, which the model hides from the loss."
-    return f"{describe_for(promoted, origin)}\n  {harm}"
+    cause = describe_for(promoted, origin) if finding.shown_by is None else _cast(origin)
+    return f"{cause}\n  {harm}"
+
+
+def _cast(origin: Origin) -> str:
+    rank = f" on rank {origin.rank}" if origin.rank is not None else ""
+    where = f"at {origin.location}{rank}"
+    return f"{_label(origin.module or ROOT)} loses too much in a cast to {_dtype(origin)} {where}"
+
+
+def _dtype(origin: Origin) -> str:
+    return DTYPE_NAMES[origin.dtype] if origin.dtype else "half"
 
 
 def _after(finding: Finding) -> str:
