@@ -102,12 +102,17 @@ def refuse_wrapped(tree: ModelTree, weights: Sequence[Tensor]) -> None:
         )
 
 
-def widen_in(tree: ModelTree, tensors: Sequence[Tensor], optimizers: Sequence[Optimizer]) -> None:
-    """Like `widen`, but the dtypes are remembered, and FSDP is told of its shards."""
+def remember_dtypes(tree: ModelTree, tensors: Sequence[Tensor]) -> None:
+    """Call before they are widened, for `loaded_dtypes`."""
     half = {tensor for tensor in tensors if tensor.dtype in HALF}
     for module in tree.names:
         if own := {key: each.dtype for key, each in own_tensors(module).items() if each in half}:
             _loaded_as.setdefault(module, {}).update(own)
+
+
+def widen_in(tree: ModelTree, tensors: Sequence[Tensor], optimizers: Sequence[Optimizer]) -> None:
+    """Like `widen`, but the dtypes are remembered, and FSDP is told of its shards."""
+    remember_dtypes(tree, tensors)
     for module in tree.wrappers.fsdp:
         if any(is_sharded(weight) for weight in half_trainable(module.parameters())):
             widen_shards(module, filter(is_sharded, tensors))

@@ -25,6 +25,7 @@ from precision_plugin.numerics.regions import Regions, promoted_in
 from precision_plugin.numerics.twins import holds_a_twin
 from precision_plugin.policy import master_weights, validation
 from precision_plugin.policy.precision import Precision
+from precision_plugin.policy.recasts import Recasts
 from precision_plugin.replay.inputs import EditHistory
 from precision_plugin.replay.replay import MicroBatch, Replay
 from precision_plugin.replay.save_point import Isolation
@@ -123,7 +124,8 @@ class Run:
 
         # Ending a step.
         self._compensation = master_weights.Compensation(self.tree, settings, ranks)
-        self.updater = updater = Updater(state, counters, rollback, self._compensation)
+        self._recasts = recasts = Recasts(self.tree, settings, log, lambda: counters.step)
+        self.updater = updater = Updater(state, counters, rollback, self._compensation, recasts)
         self.ledger = Ledger(
             counters, state, isolation, updater, rollback, drops, overflows, promotions, log
         )
@@ -169,6 +171,7 @@ class Run:
         validation.check_optimizers(optimizers, self.tree, self.settings)
         master_weights.prepare(self.tree, self.settings, self.log, self.counters.step, optimizers)
         self._compensation.set_optimizers(optimizers)
+        self._recasts.watch(optimizers)
         self.state.optimizers = list(optimizers)
         self.rescan_model()
         self.rollback.forget_snapshots(self.counters.step)  # they do not cover these optimizers
@@ -269,6 +272,7 @@ class Run:
             self.finish()
             self.precision.close()
             self._compensation.close()
+            self._recasts.close()
 
     def close(self) -> None:
         self.release_models()
@@ -282,7 +286,8 @@ class Run:
         precision = self.precision
         if precision.closed:
             raise PrecisionError("This guard has been closed. Make a new one.")
-        if precision.has_moved:
+        if precision.has_moved or self._recasts.needs_rescan:
+            self._recasts.needs_rescan = False
             self.rescan_model()
 
     def autocast(self) -> AbstractContextManager[None]:
@@ -291,6 +296,7 @@ class Run:
 
     def begin_step(self) -> None:
         """Catch up with what the user has changed, and take a snapshot if one is due."""
+        self._recasts.before_step()
         self.refresh_if_moved()
         validation.check_step(self.tree, self.settings, self.ranks)
         self._take_new_optimizers()

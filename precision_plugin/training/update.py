@@ -13,6 +13,7 @@ from precision_plugin.base.patches import NO_CONTEXT
 from precision_plugin.base.torch_internals import has_step_pre_hooks
 from precision_plugin.numerics import gradients, norms
 from precision_plugin.policy.master_weights import Compensation
+from precision_plugin.policy.recasts import Recasts
 from precision_plugin.reporting import messages
 from precision_plugin.rollback.backoff import backed_off
 from precision_plugin.rollback.dropped_step import DroppedStep
@@ -40,9 +41,10 @@ class Updater:
         counters: Counters,
         rollback: RollbackManager,
         compensation: Compensation,
+        recasts: Recasts,
     ) -> None:
         self._state, self._counters = state, counters
-        self._rollback, self._compensation = rollback, compensation
+        self._rollback, self._compensation, self._recasts = rollback, compensation, recasts
         self.was_clipped = False
         """Whether the latest norm was near its limit, so that the next is likely to be."""
 
@@ -75,6 +77,7 @@ class Updater:
         """Get ready for an update, which must be made inside the result."""
         state = self._state
         self._rollback.snapshots.wait()
+        self._recasts.before_update()
         if not isinstance(factor, Tensor):
             if factor == 1:
                 return NO_CONTEXT
