@@ -6,8 +6,10 @@ when it no longer does what is said here. Those of DDP and FSDP are in `parallel
 that would raise if it went away is used where it is needed.
 """
 
+import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
@@ -17,6 +19,13 @@ from torch import nn
 from torch._C._dynamo import eval_frame
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_pre_hooks
+from torch.overrides import (
+    TorchFunctionMode,
+    _get_current_function_mode_stack,
+    _pop_mode,
+    _push_mode,
+)
+from torch.utils._device import DeviceContext
 
 # Module calls.
 
@@ -112,6 +121,55 @@ def ops_as_under_no_grad() -> AbstractContextManager[Any]:
 without_autocast: Callable[[], AbstractContextManager[Any]] = torch._C._DisableAutocast
 """For our own ops inside the user's autocast, whose `cat` refuses the other half type on a CPU.
 Unlike `torch.autocast(enabled=False)` it covers every device, and leaves the weight cache alone."""
+
+
+# Function modes.
+
+
+def has_foreign_function_mode() -> bool:
+    """Whether one is on, other than that of `torch.device`, which keeps to the stack's bottom."""
+    return not all(isinstance(mode, DeviceContext) for mode in _get_current_function_mode_stack())
+
+
+def remove_function_mode(mode: TorchFunctionMode) -> int | None:
+    """Take a mode out from under any others. Return how many those were, or None if it is off."""
+    stack = _get_current_function_mode_stack()
+    if mode not in stack:
+        return None
+    above = stack[stack.index(mode) + 1 :]
+    _replace_top_modes(len(above) + 1, above)
+    return len(above)
+
+
+def insert_function_mode(mode: TorchFunctionMode, depth: int) -> None:
+    stack = _get_current_function_mode_stack()
+    above = stack[max(len(stack) - depth, 0) :]
+    _replace_top_modes(len(above), [mode, *above])
+
+
+def _replace_top_modes(count: int, modes: list[TorchFunctionMode]) -> None:
+    for _ in range(count):
+        _pop_mode()
+    for mode in modes:
+        _push_mode(mode)
+
+
+# Frames.
+
+_LIBRARIES = tuple(f"{Path(path).parent}/" for path in (torch.__file__, Path(__file__).parent))
+
+
+@functools.cache
+def is_library_file(path: str) -> bool:
+    """Whether a source file is torch's or ours, and so not the user's."""
+    return path.startswith(_LIBRARIES)
+
+
+def users_frame(frame: FrameType | None) -> FrameType | None:
+    """Return the innermost frame of the user's code, from `frame` outwards."""
+    while frame is not None and is_library_file(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame
 
 
 # The compiler.

@@ -71,6 +71,7 @@ class CallChecker:
         audit_at: int | None = None,
         *,
         statistics: Undo | None = None,
+        watched_by: AuditedPass | None = None,
         compiled_by: nn.Module | None = None,
         after_first_run: Callable[[SavePoint], None] | None = None,
     ) -> Checked[F]:
@@ -79,6 +80,7 @@ class CallChecker:
         Args:
             audit_at: The time by its kind's schedule, if an audit is due.
             statistics: A capture of the model's that is still current.
+            watched_by: An audit of more than this call, which the client will conclude.
             compiled_by: The wrapper that the call came through, if `call.module` is not that.
             after_first_run: For a client that would know what the run has written.
         """
@@ -86,13 +88,17 @@ class CallChecker:
         point = self._isolation.capture(call.module, is_due, statistics=statistics)
         call.restore, call.restore_statistics = point.restore, point.restore_statistics
         self._save_inputs(call, is_due)
-        audit = None if audit_at is None else self._begin_audit(call, audit_at, compiled_by)
+        audit = watched_by
+        if audit is None and audit_at is not None:
+            audit = self._begin_audit(call, audit_at, compiled_by)
         checked: Checked[F] = self._first_run(call, audit)
         point.end_first_run()
         call.inputs.note_edits()
         if after_first_run is not None:
             after_first_run(point)
-        if audit is not None:
+        if watched_by is not None and checked.outcome.ok:
+            call.audit = watched_by
+        elif audit is not None:
             with _replaying_unseen():
                 self._conclude_audit(call, audit, checked)
         if not checked.outcome.ok:

@@ -15,17 +15,21 @@ from torch import nn
 from torch.autograd.function import BackwardCFunction
 
 from precision_plugin.base.model import ROOT, ModelTree
-from precision_plugin.base.torch_internals import next_node_number, owner_of, running_node
+from precision_plugin.base.torch_internals import (
+    is_library_file,
+    next_node_number,
+    owner_of,
+    running_node,
+    users_frame,
+)
 from precision_plugin.numerics.wrappers import in_mixed_precision
-
-_NOT_USER_CODE = tuple(f"{Path(path).parent}/" for path in (torch.__file__, Path(__file__).parent))
 
 
 def line_of_forward(module: nn.Module | None) -> str | None:
     """Return where a module's `forward` is defined, if that is in the user's code."""
     forward: Any = inspect.getattr_static(type(module), "forward", None)
     code = getattr(inspect.unwrap(forward), "__code__", None)
-    if code is None or code.co_filename.startswith(_NOT_USER_CODE):
+    if code is None or is_library_file(code.co_filename):
         return None
     return f"{Path(code.co_filename).name}:{code.co_firstlineno}"
 
@@ -114,7 +118,7 @@ def site_of_error(tree: ModelTree, traceback: TracebackType | None) -> Site:
         owner = owner_of(frame)
         if isinstance(owner, nn.Module):
             module = tree.names.get(owner, module)
-        if not frame.f_code.co_filename.startswith(_NOT_USER_CODE):
+        if not is_library_file(frame.f_code.co_filename):
             location = f"{Path(frame.f_code.co_filename).name}:{traceback.tb_lineno}"
         traceback = traceback.tb_next
     return Site(module, location)
@@ -123,10 +127,9 @@ def site_of_error(tree: ModelTree, traceback: TracebackType | None) -> Site:
 def raised_inside_torch(error: BaseException) -> bool:
     """Under a dispatch mode an op raises from torch's frames, and an `assert` from the user's."""
     frames = [frame for frame, _ in walk_tb(error.__traceback__)]
-    return bool(frames) and frames[-1].f_code.co_filename.startswith(_NOT_USER_CODE)
+    return bool(frames) and is_library_file(frames[-1].f_code.co_filename)
 
 
 def _user_line(frame: FrameType | None) -> str | None:
-    while frame is not None and frame.f_code.co_filename.startswith(_NOT_USER_CODE):
-        frame = frame.f_back
+    frame = users_frame(frame)
     return frame and f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"

@@ -9,6 +9,7 @@ from precision_plugin.drivers.user_loop.surrogate import SurrogateLoss
 from precision_plugin.numerics import gradients
 from precision_plugin.replay.replay import MicroBatch, Replay
 from precision_plugin.replay.save_point import Isolation
+from precision_plugin.replay.tape import Tape
 from precision_plugin.replay.undo import Undo, chain_undo, nothing
 from precision_plugin.rollback.training_state import TrainingState
 from precision_plugin.training.update import Updater
@@ -21,6 +22,8 @@ class Unchecked:
         self.losses: list[Tensor] = []
         self.calls: list[LoopCall] = []
         self.surrogates: list[SurrogateLoss | None] = []
+        self.tape: Tape | None = None
+        """That of the forward, if there has been just one backward, and it can be played."""
         self.is_linear = True
         """Whether the gradients for the calls' outputs hold whatever those outputs are."""
         self.error: Exception | None = None
@@ -58,6 +61,18 @@ class Redo:
     def of(self, batches: Sequence[MicroBatch]) -> Replay:
         ranks = self.state.ranks
         return Replay(self.isolation, ranks, batches, self.rewind, self.measured, self.carried)
+
+    def of_tape(self, tape: Tape | None) -> Replay | None:
+        """Return a replay of a whole forward, if all the ranks have tapes that are alike."""
+        calls = self.state.ranks.gather(None if tape is None else tape.calls)
+        if tape is None or len(set(calls)) > 1:
+            return None
+        return self.of([tape.micro_batch(self.state.backpropagator(True))])
+
+    def can_take_gradients_from(self, tape: Tape | None, is_only_backward: bool) -> bool:
+        """A tape has its calls inside DDP, and so its gradients stay on their rank."""
+        is_whole = tape is not None and tape.gives_every_gradient and is_only_backward
+        return is_whole and self.state.ranks.size == 1 and self.state.gradients_survive_replays
 
     def of_surrogate(self, surrogate: SurrogateLoss, calls: Iterable[LoopCall]) -> Replay:
         """Return a replay of some calls, which also measures the gradients of their inputs."""

@@ -15,13 +15,16 @@ from precision_plugin.base.ranks import ALONE
 from precision_plugin.base.torch_internals import next_node_number
 from precision_plugin.calls.call import Call, Checked, named_arguments, signature_of
 from precision_plugin.calls.checker import CallChecker
+from precision_plugin.drivers.user_loop.loss_code import LossCode, Recording
+from precision_plugin.healing.auditor import AuditedPass
 from precision_plugin.healing.failsafe import Means
 from precision_plugin.numerics.finite import is_finite
 from precision_plugin.policy.precision import Precision
 from precision_plugin.replay.inputs import Inputs
 from precision_plugin.replay.outcome import Outcome
-from precision_plugin.replay.replay import InputsChanged, Replay
+from precision_plugin.replay.replay import InputsChanged, MicroBatch, Replay
 from precision_plugin.replay.save_point import Isolation
+from precision_plugin.replay.tape import MadeCall
 from precision_plugin.replay.undo import Undo, nothing, unless_drawn_from
 from precision_plugin.reporting import messages
 from precision_plugin.reporting.incidents import logger
@@ -72,6 +75,7 @@ class LoopCalls:
     triage: Triage
     promotions: PromotionLog
     ledger: Ledger
+    loss_code: LossCode
     _trust: dict[nn.Module, _Trust] = field(default_factory=dict)
     _warned: set[tuple[nn.Module, str]] = field(default_factory=set)
     _dtypes_elsewhere: dict[nn.Module, list[torch.dtype]] = field(default_factory=dict)
@@ -94,19 +98,18 @@ class LoopCalls:
         )
         is_audited = self.audit_times.is_due(call.kind.schedule)
         call.is_checked = self._needs_a_check(call, is_audited)
-        try:
-            audit_at = self.counters.step if is_audited else None
-            checked = self.checker.run(call, self._heal, audit_at, statistics=statistics)
-            if checked.fault is not None:
-                self._note_unhealed(call, checked.fault, checked.outcome)
-        except BaseException as error:
-            self.ledger.clean_up_after(error, call.restore_statistics)
-            raise
-        if checked.first_dtypes and call.ranks.size < self.triage.state.ranks.size:
-            self._dtypes_elsewhere.setdefault(module, checked.first_dtypes)
-        if self._dtypes_elsewhere:
-            self._cast_as_on_other_ranks(call, checked)
-        return call, checked.output
+        if trains:
+            self.loss_code.begin_if_wanted(is_audited)
+        if (recording := self.loss_code.recording) is None:
+            return call, self._check(call, is_audited, statistics)
+
+        def make() -> MadeCall:
+            output = self._check_on_tape(call, is_audited, statistics, recording)
+            return output, MicroBatch(
+                call.forward, inputs, call.restore_rng, restore_state=call.restore
+            )
+
+        return call, recording.tape.record_call(module, args, kwargs, make)
 
     def excuse(self, calls: list[LoopCall]) -> None:
         """What these calls returned has done no harm."""
@@ -124,6 +127,47 @@ class LoopCalls:
         if drop is not None:
             calls[0].restore()
         return drop
+
+    def _check_on_tape(
+        self, call: LoopCall, is_audited: bool, statistics: Undo | None, recording: Recording
+    ) -> Any:
+        """The audit of a forward's first call goes on through its later ones, to the loss."""
+        audit = recording.audit if torch.is_grad_enabled() and recording.tape.is_playable else None
+        if audit is not None and is_audited:
+            call.kind.schedule.note_audit(self.counters.step, self.precision.regions.plan)
+            recording.covered.append(call.kind.schedule)
+        output = self._check(call, is_audited, statistics, audit)
+        if audit is not None and call.audit is None:  # the call has failed, and ended it
+            recording.give_up_audit()
+        elif audit is not None:
+            call.audit = None
+            audit.pause()
+        elif call.audit is not None and recording.audit is None and self.loss_code.can_be_audited:
+            recording.go_on_with(call.audit)
+        return output
+
+    def _check(
+        self,
+        call: LoopCall,
+        is_audited: bool,
+        statistics: Undo | None,
+        watched_by: AuditedPass | None = None,
+    ) -> Any:
+        try:
+            audit_at = self.counters.step if is_audited else None
+            checked = self.checker.run(
+                call, self._heal, audit_at, statistics=statistics, watched_by=watched_by
+            )
+            if checked.fault is not None:
+                self._note_unhealed(call, checked.fault, checked.outcome)
+        except BaseException as error:
+            self.ledger.clean_up_after(error, call.restore_statistics)
+            raise
+        if checked.first_dtypes and call.ranks.size < self.triage.state.ranks.size:
+            self._dtypes_elsewhere.setdefault(call.module, checked.first_dtypes)
+        if self._dtypes_elsewhere:
+            self._cast_as_on_other_ranks(call, checked)
+        return checked.output
 
     def _forward(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         if self.precision.is_in_autocast():

@@ -5,7 +5,8 @@
     the step       is applied if they were sound
 
 So whatever the user does with the gradients, such as clipping, sees true values. The code between
-the calls is theirs, and is never run again.
+the calls is theirs, and is never run again. When it must be diagnosed, a tape of it is:
+`loss_code.py`.
 """
 
 import math
@@ -23,6 +24,7 @@ from precision_plugin.base.torch_internals import in_backward
 from precision_plugin.calls.checker import CallChecker
 from precision_plugin.drivers.user_loop.backward_faults import BackwardFaults
 from precision_plugin.drivers.user_loop.calls import LoopCall, LoopCalls
+from precision_plugin.drivers.user_loop.loss_code import LossCode
 from precision_plugin.drivers.user_loop.loss_graph import LossGraph, tagged
 from precision_plugin.drivers.user_loop.watcher import CallWatcher
 from precision_plugin.drivers.user_loop.window import Position, Window
@@ -46,6 +48,10 @@ class UserLoop:
         checker = CallChecker(
             run.precision, run.isolation, run.auditor, run.failsafe, run.ranks, trains=True
         )
+        self._loss_code = LossCode(
+            run.counters, run.state, run.isolation, run.auditor, run.autocast
+        )
+        run.patches.on_close(self._loss_code.end)
         self._calls = LoopCalls(
             checker,
             run.autocast,
@@ -56,6 +62,7 @@ class UserLoop:
             run.triage,
             run.promotions,
             run.ledger,
+            self._loss_code,
         )
         self._backward_faults = BackwardFaults(run.counters, run.triage)
         self.watcher = CallWatcher(run.tree, run.patches, self._make_call)
@@ -99,10 +106,13 @@ class UserLoop:
         """
         if (window := self._open_step()) is not None and not self._begins_with_whole_model:
             window.save_statistics()
+        if torch.is_grad_enabled():
+            self._loss_code.begin_if_wanted()
 
     def backward(
         self, loss: Tensor, *args: Any, position: Position = Position.UNKNOWN, **kwargs: Any
     ) -> None:
+        recording = self._loss_code.end(loss)
         if self._window is None:
             self._window = Window(self.run, self._calls, self._backward_faults)
         self.last_result = None
@@ -111,7 +121,9 @@ class UserLoop:
         stance = torch.compiler.set_stance("force_eager") if graph.healed else NO_CONTEXT
         try:
             with self.run.precision.outside_autocast(), stance:
-                self.watcher.unwatched(self._window.backward, loss, graph, position, args, kwargs)
+                self.watcher.unwatched(
+                    self._window.backward, loss, graph, recording, position, args, kwargs
+                )
         except BaseException as error:
             self.run.ledger.clean_up_after(error, self._abandon)
             raise
@@ -140,6 +152,7 @@ class UserLoop:
             if self.last_result is None:
                 raise PrecisionError("There is nothing to step: call backward(loss) first.")
             return self._step_another(apply, optimizer, self.last_result)
+        self._loss_code.end()
         is_fresh, self._window = self.check(), None
         try:
             norm, factor = window.measure(max_norm, is_fresh, optimizer)
@@ -210,6 +223,7 @@ class UserLoop:
     def reset(self) -> None:
         """Forget the last step, and any forward that has had no backward."""
         self._window = self.last_result = None
+        self._loss_code.end()
 
     def _step_another(
         self, apply: Callable[[], object], optimizer: Hashable, first: StepResult
@@ -242,6 +256,7 @@ class UserLoop:
         is_in_use = self.in_progress or self._pending or self.watcher.is_watching
         if self._window is not None and is_in_use:
             return None
+        self._loss_code.end()
         self._window, self._awaits_first_call = (
             Window(self.run, self._calls, self._backward_faults),
             True,

@@ -28,6 +28,7 @@ from precision_plugin.drivers.user_loop.backward_audit import BackwardAudit
 from precision_plugin.drivers.user_loop.backward_faults import BackwardFaults
 from precision_plugin.drivers.user_loop.backwards import Redo, Unchecked
 from precision_plugin.drivers.user_loop.calls import LoopCalls
+from precision_plugin.drivers.user_loop.loss_code import Recording
 from precision_plugin.drivers.user_loop.loss_graph import LossGraph
 from precision_plugin.drivers.user_loop.surrogate import SurrogateLoss
 from precision_plugin.drivers.user_loop.window_triage import WindowTriage, confirm_promotions
@@ -101,12 +102,20 @@ class Window(Step):
         return is_measured and gradients.fingerprint(weights) == self.when_finite
 
     def backward(
-        self, loss: Tensor, graph: LossGraph, position: Position, args: Any, kwargs: Any
+        self,
+        loss: Tensor,
+        graph: LossGraph,
+        recording: Recording | None,
+        position: Position,
+        args: Any,
+        kwargs: Any,
     ) -> None:
         """Add the gradients of `loss`, or set `drop`."""
         run, self.backwards = self._run, self.backwards + 1
         self.save_statistics()
         if self.is_lost:
+            if recording is not None:
+                recording.give_up_audit()
             self._total += norms.read(run.ranks, [loss.detach().sum()])[0]
             return
         weights = run.updater.unscaled_weights()
@@ -115,7 +124,7 @@ class Window(Step):
             gradients.multiply(weights, run.counters.scale.value)
         self._gradients_are_scaled = True
         stays_on_rank = run.ranks.size > 1 and run.tree.wrappers.backward_stays_on_rank
-        raised = self._backpropagate(loss, graph, stays_on_rank, args, kwargs)
+        raised = self._backpropagate(loss, graph, recording, stays_on_rank, args, kwargs)
         is_due = raised is not None or self._is_due_for_a_check(position, stays_on_rank)
         if is_due and self._check(weights, raised, position):
             return
@@ -154,7 +163,11 @@ class Window(Step):
 
     def _is_due_for_a_check(self, position: Position, stays_on_rank: bool) -> bool:
         counters = self._run.counters
-        if counters.expects_a_fault or self._faults.is_expected:
+        if (
+            counters.expects_a_fault
+            or self._faults.is_expected
+            or self._calls.loss_code.expects_a_fault
+        ):
             return True
         if stays_on_rank or position is Position.HIDDEN:
             return False
@@ -193,20 +206,31 @@ class Window(Step):
             self._gradients_are_scaled = False
 
     def _backpropagate(
-        self, loss: Tensor, graph: LossGraph, stays_on_rank: bool, args: Any, kwargs: Any
+        self,
+        loss: Tensor,
+        graph: LossGraph,
+        recording: Recording | None,
+        stays_on_rank: bool,
+        args: Any,
+        kwargs: Any,
     ) -> Outcome | None:
         """Return the outcome if there was an exception, and all the ranks know of it."""
         run, scale = self._run, self._run.counters.scale
-        is_audited = any(call.audit for call in graph.calls)
+        is_audited = any(call.audit for call in graph.calls) or bool(recording and recording.audit)
         is_plain = not args and kwargs.keys() <= {"retain_graph"} and loss.numel() == 1
         is_worth_noting = graph.complete or is_audited or self._faults.wants_gradients
+        self._calls.loss_code.exists = not (graph.complete and graph.is_linear)
+        tape = recording.tape if recording and is_plain and self._calls.loss_code.exists else None
+        self._unchecked.tape = tape if tape and tape.is_playable and not self.awaits_check else None
         surrogate, noting, watching = None, NO_CONTEXT, NO_CONTEXT
         if is_plain and graph.outputs and is_worth_noting:
             surrogate = SurrogateLoss(graph, run.autocast, run.state.backpropagator(True))
             noting = surrogate.noting(loss, scale.value, scale.lowest < 1 and scale.is_suspect)
         if is_audited:
-            self._audit = self._audit or BackwardAudit(run.auditor, self._redo)
-            watching = self._audit.watching(graph.calls, surrogate, scale.value)
+            self._audit = self._audit or self._new_audit()
+            watching = self._audit.watching(
+                loss, graph.calls, surrogate, recording, self._unchecked.tape, scale.value
+            )
         self._remember(loss, graph, surrogate)
 
         def work() -> Outcome:
@@ -226,7 +250,7 @@ class Window(Step):
         is_complete = graph.complete and (self._run.ranks.size == 1 or len(calls) == 1)
         if surrogate is not None and is_complete and redo.batches is not None:
             redo.batches += [surrogate.micro_batch(call, for_real=True) for call in calls]
-            unchecked.is_linear &= graph.is_linear
+            unchecked.is_linear &= not self._calls.loss_code.exists
         else:
             redo.batches = None
         unchecked.losses.append(loss.detach().sum())  # a copy, since the user may edit theirs
@@ -289,6 +313,9 @@ class Window(Step):
         self._news = _News(healed > 0, watched == size) if healed or watched else _NO_NEWS
         return Outcome(loss / size, math.sqrt(squares / size))
 
+    def _new_audit(self) -> BackwardAudit:
+        return BackwardAudit(self._run.auditor, self._redo, self._calls.loss_code)
+
     def _after_error(self, failed: Outcome) -> Outcome:
         """A backward has raised, which may be our doing."""
         run = self._run
@@ -298,7 +325,7 @@ class Window(Step):
         if str(failed.error).startswith("torch.utils.checkpoint: ") and not same_plan:
             self.drop = DroppedStep("skip", messages.PROMOTED_TOO_LATE)
             return failed
-        audit = self._audit or BackwardAudit(run.auditor, self._redo)
+        audit = self._audit or self._new_audit()
         found = audit.after_error(failed, self._unchecked.surrogates[-1], self.backwards == 1)
         if isinstance(found, DroppedStep):
             self.drop = found
@@ -312,7 +339,7 @@ class Window(Step):
             audit.postpone()
             return outcome
         scale = counters.scale.value
-        if (redone := audit.conclude()) is not None:
+        if (redone := audit.conclude(is_only_backward=self.backwards == 1)) is not None:
             self._gradients_are_scaled = True
             return replace(redone, loss=outcome.loss)
         rise = counters.scale.value / scale
@@ -327,10 +354,10 @@ class Window(Step):
         if not self.is_lost and triage.needs_replays(self):
             if triage.unhealed is not None and self.backwards == len(unchecked.calls) == 1:
                 self.undo_rng = triage.unhealed.undo_rng
-            found = triage.diagnose()
+            found = triage.diagnose(is_only_backward=self.backwards == 1)
             if isinstance(found, Outcome):
                 self.drop, self._gradients_are_scaled = None, True
-                self.healed_late |= triage.is_late
+                self.healed_late |= triage.is_late or not outcome.forward_ok
                 self.note(found, run.counters.scale.value)
                 return
             self.drop = found

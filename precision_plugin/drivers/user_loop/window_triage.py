@@ -1,12 +1,14 @@
 """Judge a check that is not finite, in a loop that the user owns.
 
-If it takes a diagnosis, the user's loss code cannot be run again. So there are four cases, tried in
-this order:
+If it takes a diagnosis, the user's loss code cannot be run again. These cases are tried in order:
 
+    there is a tape of the whole forward                it is triaged as a step
     a call was seen to fail, and could not be healed    its cause is the step's
     each call returned its own loss                     they are triaged, and redone, as a step
     the loss is not finite, and a call was unchecked    that call is healed for the next step
     only the gradients are not finite                   see `backward_faults.py`
+
+If the loss code may be at fault and has no tape, the next steps are recorded.
 """
 
 import math
@@ -65,7 +67,7 @@ class WindowTriage:
             return False
         return True
 
-    def diagnose(self) -> Verdict:
+    def diagnose(self, is_only_backward: bool) -> Verdict:
         """Return the outcome of a redo, or why there is none, with the model as that needs it."""
         isolation, calls, verdict = self._redo.isolation, self._unchecked.calls, None
         all_checked = all(call.is_checked for call in calls)
@@ -75,7 +77,7 @@ class WindowTriage:
             if self.unhealed is not None:
                 self.unhealed.restore()
             self._redo.rewind()
-            verdict = self._find_cause()
+            verdict = self._find_cause(is_only_backward)
             if verdict == UNDIAGNOSED and self._failed.error is None:
                 first_run.restore()
                 verdict = self._triage.as_stock(self._failed)
@@ -99,11 +101,14 @@ class WindowTriage:
         else:
             harmless.add(counters.step, loss, self.unhealed.drop if self.unhealed else None)
 
-    def _find_cause(self) -> Verdict:
+    def _find_cause(self, is_only_backward: bool) -> Verdict:
         triage, ranks, unchecked = self._triage, self._ranks, self._unchecked
         if damage := triage.drops.find_nonfinite_state(ranks):
             return damage
-        if drop := ranks.first(self.unhealed.drop if self.unhealed else None):
+        drop = ranks.first(self.unhealed.drop if self.unhealed else None)
+        if (verdict := self._play_tape(drop, is_only_backward)) is not None:
+            return verdict
+        if drop is not None:
             return OVERFLOW if drop.may_be_harmless and self._is_only_the_scale() else drop
         redo = self._redo.on_all_ranks()
         usable = all(each is not None and each.is_usable() for each in unchecked.surrogates)
@@ -125,6 +130,27 @@ class WindowTriage:
         last = unchecked.surrogates[-1]
         alike = len(set(ranks.gather(last and len(last.calls)))) == 1
         return self._faults.diagnose(self._failed, last if alike else None, self._redo)
+
+    def _play_tape(self, of_a_call: DroppedStep | None, is_only_backward: bool) -> Verdict | None:
+        """Return None if the loss code is not at fault, or that cannot be told.
+
+        A call that was handed a NaN may have had it from the data, or from that code.
+        """
+        loss_code, tape = self._calls.loss_code, self._unchecked.tape
+        was_handed_it = bool(of_a_call and of_a_call.origin and of_a_call.origin.field)
+        if not self._ranks.all(loss_code.exists) or (of_a_call and not was_handed_it):
+            return None
+        if (replay := self._redo.of_tape(tape)) is None:
+            loss_code.expect_a_fault(may_be_data=was_handed_it)
+            return None
+        is_redone = self._redo.can_take_gradients_from(tape, is_only_backward)
+        ending = ", and the batch was redone" if is_redone else ""
+        verdict = self._triage.judge(replay, self._failed, sequel=lambda _: ending)
+        if isinstance(verdict, Outcome):
+            return verdict if is_redone else DroppedStep("skip", messages.PROMOTED_TOO_LATE)
+        if verdict.action != "skip":
+            return verdict
+        return verdict if verdict.origin is not None and of_a_call is None else None
 
     def _is_only_the_scale(self) -> bool:
         """Whether a loss that is NaN but harmless has met with an overflow of the scale."""
