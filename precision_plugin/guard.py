@@ -25,6 +25,7 @@ from precision_plugin.errors import PrecisionError, SettingsError
 from precision_plugin.numerics.regions import promoted_in
 from precision_plugin.policy import validation
 from precision_plugin.replay.undo import Undo
+from precision_plugin.reporting import idle_messages
 from precision_plugin.reporting.incidents import Incident
 from precision_plugin.rollback.guard_state import GuardState
 from precision_plugin.rollback.training_state import Stateful
@@ -70,7 +71,7 @@ class Guard:
         parsed = config.resolve(settings)
         self._schedulers = _check_schedulers(scheduler, saved=parsed.checkpoint_dir is not None)
         self._max_grad_norm = _check_max_norm(max_grad_norm)
-        self._loop = UserLoop(run := Run(model, parsed))
+        self._loop = UserLoop(run := Run(model, parsed), idle_messages.GUARD)
         try:
             run.bind(Host(schedulers=self._schedulers))
             optimizers = _listed(optimizer) or [optimizer]
@@ -78,6 +79,7 @@ class Guard:
                 validation.check_optimizer(each)
                 validation.check_needs_no_closure(each)
             run.set_optimizers(optimizers)
+            self._loop.idleness.watch(run.state.optimized())
         except BaseException:
             self.close()
             raise
@@ -196,6 +198,7 @@ class Guard:
         def capture_outputs() -> Undo:
             return partial(outputs.__setitem__, slice(None), list(outputs))
 
+        self._loop.idleness.stop_watching()
         run.state.discard_gradients()
         run.begin_step()
         step = ClosureStep(run)
@@ -224,9 +227,9 @@ class Guard:
                 scheduler.step()
 
 
-def guard_for(loop: UserLoop) -> Guard:
+def guard_for(loop: UserLoop, kind: type[Guard] = Guard) -> Guard:
     """Return the user's handle of a run that a framework drives."""
-    guard = Guard.__new__(Guard)
+    guard = kind.__new__(kind)
     guard._loop = loop
     return guard
 

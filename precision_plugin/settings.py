@@ -81,6 +81,8 @@ class Settings:
     """Not a setting: the framework runs this in one process, whatever process group there is."""
     scale_factors: tuple[float, float] = (2.0, 0.5)
     """Not a setting: the growth and back-off that the framework's scaler was given."""
+    follows_autocast: bool = False
+    """Not a setting: the loop has an autocast of its own, or none, which `dtype` never changes."""
     source: str = ""
     """Not a setting: where the settings came from."""
 

@@ -53,8 +53,16 @@ class Patches:
         self.on_close(_undo_of(owner, name))
         setattr(owner, name, value)
 
-    def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    def wrap(
+        self,
+        owner: Any,
+        name: str,
+        wrapper: Callable[..., Any],
+        dress: Callable[[Any, Callable[..., Any]], Any] | None = None,
+    ) -> None:
         """Send `owner.name(...)` to `wrapper(original, ...)`.
+
+        `dress(owner, function)` makes what is set, where a plain function will not do.
 
         If another library wraps it in turn, closing leaves theirs in place and ours inert.
         """
@@ -67,13 +75,15 @@ class Patches:
         def patched(*args: Any, **kwargs: Any) -> Any:
             return wrapper(original, *args, **kwargs) if active else original(*args, **kwargs)
 
+        value = patched if dress is None else dress(owner, patched)
+
         def undo() -> None:
             nonlocal active
             active = False
-            if vars(owner).get(name) is patched:
+            if vars(owner).get(name) is value:
                 put_back()
 
-        setattr(owner, name, patched)
+        setattr(owner, name, value)
         self.on_close(undo)
 
     def share(self, install: Installer) -> None:

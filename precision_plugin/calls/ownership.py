@@ -40,6 +40,7 @@ def is_held(module: nn.Module) -> bool:
     return any(owner.holds(module) for owner in list(_owners))
 
 
-def take_over(modules: Collection[nn.Module], to_training: bool) -> None:
+def take_over(modules: Collection[nn.Module], to_training: bool, by: Owner | None = None) -> None:
     for owner in list(_owners):
-        owner.give_way(modules, to_training)
+        if owner is not by:
+            owner.give_way(modules, to_training)

@@ -13,6 +13,7 @@ from typing import Any, Self, SupportsIndex
 
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 from typing_extensions import override
 
 from precision_plugin.base import stand_ins
@@ -50,6 +51,11 @@ def attach(patches: Patches, module: nn.Module, loop: UserLoop, widen: bool = Tr
     gate.route(module)
     for name in filter(partial(hasattr, module), _METHODS):
         gate.route_method(module, name, _Method(module, name, loop, narrow))
+
+
+def entrance_of(wrapped: nn.Module) -> nn.Module:
+    """Inside DDP, so that the unwrapped model has it too, but outside what is compiled."""
+    return wrapped.module if isinstance(wrapped, DistributedDataParallel) else wrapped
 
 
 def detach(module: nn.Module) -> None:

@@ -1,4 +1,4 @@
-"""`protect`: one call for each framework that has no plugin interface."""
+"""`protect`: one call for a plain loop, and for each framework that has no plugin interface."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,16 +11,22 @@ from precision_plugin.base.parallel import is_a
 from precision_plugin.errors import SettingsError
 from precision_plugin.guard import Guard
 from precision_plugin.integrations.model_registry import ModelRegistry, idle_run
+from precision_plugin.integrations.torch_loop.adapter import protect_loop
 
 
-def protect(target: Any, /, **settings: Any) -> Guard:
-    """Protect an `Accelerator` before `prepare`, a `transformers.Trainer`, or a DeepSpeed engine.
+def protect(target: Any, /, optimizer: Any = None, **settings: Any) -> Guard:
+    """Protect a training loop as it stands, given its model and `optimizer`.
 
-    For inference, give it a module, a dict of modules, or a pipeline of transformers or diffusers,
+    The model may be a dict of modules by name, and the optimizer a list. Or, with no optimizer, give
+    it an `Accelerator` before `prepare`, a `transformers.Trainer`, or a DeepSpeed engine.
+
+    For inference, give it only a module, a dict of modules, or a pipeline of transformers or diffusers,
     and then call that as before.
 
     The keywords are those of docs/settings.md, and win over a `safe_precision` block in the config.
     """
+    if optimizer is not None:
+        return protect_loop(target, optimizer, settings)
     if is_a(target, "DeepSpeedEngine"):
         from precision_plugin.integrations.deepspeed import engine, sections
 
@@ -42,7 +48,7 @@ def protect(target: Any, /, **settings: Any) -> Guard:
     raise SettingsError(
         "protect() takes an Accelerator, a transformers Trainer, a DeepSpeed engine, or a model or "
         f"pipeline to serve, not {type(target).__name__}. For Lightning pass "
-        "precision=SafeMixedPrecision(), and for a plain loop use Guard."
+        "precision=SafeMixedPrecision(), and for a loop of your own call protect(model, optimizer)."
     )
 
 

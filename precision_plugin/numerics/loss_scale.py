@@ -89,6 +89,10 @@ class LossScale:
         worked = value if good_steps else None
         return replace(self, value=value, good_steps=good_steps, worked=worked, in_doubt=False)
 
+    def moved_by_scaler(self, before: float, value: float) -> Self:
+        """The user's own scaler has gone from `before` to `value`."""
+        return replace(self, value=value, worked=before if value > before else self.worked)
+
     def cleared(self, finite_at: float) -> Self:
         """A replay was finite at a lower scale, so the overflows are the scale's own."""
         return replace(self, floor=min(self.floor, finite_at), worked=None, in_doubt=False)

@@ -51,24 +51,39 @@ class DtypeSelection:
     ) -> None:
         """Under a framework that has no mixed precision, the dtype of any half `weights` counts."""
         requested = settings.dtype
+        if settings.follows_autocast:
+            requested = None if settings.as_found else settings.preferred
         if settings.as_found:
             requested = requested or weights or torch.float32
         own = examine(devices, test=requested is None)
         facts = [each for described in ranks.gather(own) for each in described]
-        self._decision = decide(facts, requested, settings.preferred)
-        self._settings = settings
-        self.devices, self.weights = list(devices), weights
-        self.dtype = self._decision.dtype
+        self._facts, self.devices, self.weights = facts, list(devices), weights
         self.hardware = sorted({each.summary() for each in facts})
+        self._decide(settings, requested)
+
+    def follow_autocast(self, settings: Settings) -> None:
+        """The user's own autocast has been seen, and its dtype is now `preferred`."""
+        self._decide(settings, settings.preferred)
+
+    def _decide(self, settings: Settings, requested: torch.dtype | None) -> None:
+        self._decision = decide(self._facts, requested, settings.preferred)
+        self._settings, self.dtype = settings, self._decision.dtype
         self._name = "fp64" if settings.preferred == torch.float64 else DTYPE_NAMES[self.dtype]
         self._announced = False
-        if settings.as_found:
-            reason = f"The model has {self._name} weights."
-            if self.dtype == torch.float32:
-                reason = f"The framework is set to {self._name}."
-                reason += f" {_TO_PROBE}" if self._name == "fp32" else ""
-            self._decision = replace(self._decision, reasons=[reason])
-        self._forgoes_half = settings.as_found and self._name == "fp32" and has_half(facts)
+        if settings.as_found or settings.follows_autocast:
+            self._decision = replace(self._decision, reasons=[self._why_as_found()])
+        is_frameworks_fp32 = settings.as_found and not settings.follows_autocast
+        self._forgoes_half = is_frameworks_fp32 and self._name == "fp32" and has_half(self._facts)
+
+    def _why_as_found(self) -> str:
+        if not self._settings.as_found:
+            return f"The loop's autocast is {self._name}."
+        if self.dtype != torch.float32:
+            return f"The model has {self._name} weights."
+        if self._settings.follows_autocast:
+            return "The loop has no autocast."
+        advice = f" {_TO_PROBE}" if self._name == "fp32" else ""
+        return f"The framework is set to {self._name}.{advice}"
 
     def report(self) -> dict[str, Any]:
         decision = self._decision

@@ -1,8 +1,9 @@
 """The precision that each module runs in. None of this needs an optimizer."""
 
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from precision_plugin.plans.reading import read_plan
 from precision_plugin.plans.saved_plan import SavedPlan
 from precision_plugin.policy import validation
 from precision_plugin.policy.dtype_selection import DtypeSelection, half_dtype_of
+from precision_plugin.reporting.incidents import logger
 from precision_plugin.settings import Settings
 
 
@@ -45,6 +47,10 @@ class Precision:
         self.cache_enabled: bool | None = None
         """Autocast's weight cache, where the framework's own autocast switches it on or off."""
         self.closed = False
+        self.has_seen_autocast = False
+        """Whether the dtype is that of the user's own autocast."""
+        self.step_aside: Callable[[], None] | None = None
+        """Ends a guard that cannot share its modules with a newer one."""
         self._saved = None if settings.plan is None else read_plan(settings.plan)
         """The `plan` setting's, until the tree is complete and it is in force."""
         self._excluded = self._read_model(complete)
@@ -68,10 +74,14 @@ class Precision:
         self._excluded = self._read_model(complete)
         plan = merged([self.regions.plan, self._match_saved(complete)])
         self.selection = self._select_dtype(self.selection, complete)
-        (before := self.regions).close()
-        self.regions = self._new_regions()
-        self.regions.half_only_classes = before.half_only_classes
-        self.regions.apply(plan)
+        self._renew_regions(plan)
+
+    def follow_autocast(self, dtype: torch.dtype) -> None:
+        """Compute as the user's own autocast does. This needs no other rank."""
+        self.has_seen_autocast = True
+        self._settings = replace(self._settings, preferred=dtype)
+        self.selection.follow_autocast(self._settings)
+        self._renew_regions(self.regions.plan)
 
     def save_plan(self, path: str | os.PathLike[str]) -> Path:
         """What `exclude` keeps in fp32 is saved too, since the model needs it just as much."""
@@ -86,7 +96,10 @@ class Precision:
         return not self.closed and module in self.tree.names
 
     def give_way(self, modules: Collection[nn.Module], to_training: bool) -> None:
-        """There is no need: `Regions` puts its wrappers back when it is next used."""
+        """Most need not: `Regions` puts its wrappers back when it is next used."""
+        if self.step_aside is not None and any(map(self.holds, modules)):
+            logger.warning("A newer guard has taken this model, so its earlier one is closed.")
+            self.step_aside()
 
     def autocast(self) -> AbstractContextManager[None]:
         """Return the context for a forward."""
@@ -139,9 +152,16 @@ class Precision:
         weights = half_dtype_of(self.tree) if settings.as_found else None
         if selection is None or (selection.devices, selection.weights) != (devices, weights):
             selection = DtypeSelection(settings, devices, self._ranks, weights)
-        if complete or not settings.as_found:  # or a model with half weights may be yet to come
+        is_known = complete or not settings.as_found  # or a model with half weights may yet come
+        if is_known and not settings.follows_autocast:
             selection.announce()
         return selection
+
+    def _renew_regions(self, plan: Plan) -> None:
+        (before := self.regions).close()
+        self.regions = self._new_regions()
+        self.regions.half_only_classes = before.half_only_classes
+        self.regions.apply(plan)
 
     def _new_regions(self) -> Regions:
         """Masters stand for weights that computed in half, which they do only under autocast."""

@@ -358,4 +358,4 @@ def _caller_at(line: tuple[str, int] | None) -> Callable[..., Any]:
     if line is None:
         return caller
     code = caller.__code__.replace(co_filename=line[0], co_firstlineno=line[1])
-    return FunctionType(code, {})
+    return FunctionType(code, {"__builtins__": __builtins__})

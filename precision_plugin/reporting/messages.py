@@ -21,9 +21,8 @@ INPUTS_CHANGED = (
     "nothing.\n  Inputs that need no gradient are copied from now on."
 )
 IN_USER_CODE = (
-    "the {} is not finite, and no model call is at fault. Your own loss code cannot be replayed.\n"
-    "  If the labels are sound, compute the loss from .float() outputs outside autocast,\n"
-    "  or inside a module, or pass it to guard.step(loss_fn, batch) to have it diagnosed."
+    "the {} is not finite, and no model call is at fault.\n"
+    "  If that comes back, and the labels are sound, the code between the calls is diagnosed."
 )
 NO_CALL_SEEN = (
     "the loss is not finite, and no model call was seen, so there is nothing to replay.\n"
@@ -42,6 +41,9 @@ LATER_EVALUATION = "the loss or a gradient was not finite when the optimizer cal
 MID_UPDATE = "{}\n  The optimizer was in the middle of its update."
 BACKWARD_FAULT = "the loss is finite but a gradient is not. The next steps look for the cause."
 UNDIAGNOSED = "the result is not finite, and no replay could be made to find the cause."
+GRADIENTS_SET_BY_HAND = (
+    "a gradient is not finite, and came from no backward that could be replayed."
+)
 PROMOTED_TOO_LATE = "its gradients were computed before the promotion."
 EDITED_GRADIENTS = "a gradient became non-finite between the backward and the step."
 

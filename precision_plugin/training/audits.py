@@ -25,7 +25,8 @@ class AuditTimes:
 
     def is_due(self, schedule: AuditSchedule) -> bool:
         counters, regions = self._counters, self._precision.regions
-        if not schedule.is_due(counters.step, regions.plan, counters.scale.value):
+        scale = counters.lowest_of_scalers or counters.scale.value
+        if not schedule.is_due(counters.step, regions.plan, scale):
             return False
         if not self._auditor.is_on or torch.is_inference_mode_enabled():
             return False

@@ -28,6 +28,9 @@ class Counters:
         self.dropped_in_a_row = 0
         self.last_was_undone = False
         """Whether the latest step was a skip or a rollback. What follows a step must pass it by."""
+        self.lowest_of_scalers: float | None = None
+        """Where the user has several, `scale` is that of each in turn."""
+        self._first_scale, self._is_users_scale = settings.init_scale, False
         self._next_scale: Callable[[bool], float] | None = None
         self._budgets = Budgets()
         self._fault_expected_in = range(0)
@@ -59,6 +62,13 @@ class Counters:
         """Let a framework's own scaler move the scale. It is told whether the step overflowed."""
         self._next_scale = next_scale
 
+    def begin_users_scale(
+        self, value: float, growth_interval: int, next_scale: Callable[[bool], float]
+    ) -> None:
+        """Follow a scaler that the user saves and loads: see [Note: the user's scaler]."""
+        self.scale = LossScale.dynamic(value, growth_interval, self._settings.min_scale)
+        self._first_scale, self._is_users_scale, self._next_scale = value, True, next_scale
+
     def set_scale(self, value: float, good_steps: int = 0) -> None:
         self.scale = self.scale.at(value, good_steps)
 
@@ -68,11 +78,14 @@ class Counters:
 
     def undo_fall_of_scale(self) -> None:
         """A diagnosis has shown that no lower scale helps."""
-        self.scale = self.scale.put_back(self._settings.init_scale)
+        self.scale = self.scale.put_back(self._first_scale)
 
     def restore_scale(self, saved: LossScale) -> None:
         """Take the value from a snapshot or a checkpoint, whose settings may have been others."""
-        self.set_scale(saved.value, saved.good_steps)
+        if self._is_users_scale:  # which a snapshot may be older than
+            self.set_scale(self.scale.put_back(self._first_scale).value)
+        else:
+            self.set_scale(saved.value, saved.good_steps)
 
     def update_scale(self, overflowed: bool) -> None:
         """Call where stock calls `GradScaler.update`: once for each step of an optimizer."""

@@ -191,7 +191,8 @@ class Run:
         """Read the model again, since it has moved, gained a part or been wrapped."""
         before = self.precision.dtype
         tops = self.tree.tops.values()
-        ownership.take_over({module for top in tops for module in top.modules()}, to_training=True)
+        modules = {module for top in tops for module in top.modules()}
+        ownership.take_over(modules, to_training=True, by=self.precision)
         self.precision.rescan(complete=self._waiting_optimizers is None)
         self._after_rescan(before)
 
@@ -234,7 +235,8 @@ class Run:
     def load_guard_state(self, saved: GuardState) -> None:
         self.refresh_if_moved()
         saved.check_against(self.tree)
-        self.precision.selection.announce_change(saved.dtype, saved.hardware)
+        if not self.settings.follows_autocast:  # or the dtype is yet to be seen, and is the user's
+            self.precision.selection.announce_change(saved.dtype, saved.hardware)
         self.counters.load(saved.step, saved.lr_factor, saved.budgets)
         if saved.dtype == self.precision.dtype:
             self.counters.restore_scale(saved.scale)
@@ -335,5 +337,5 @@ class Run:
     def _after_rescan(self, dtype_before: torch.dtype | None) -> None:
         self.isolation.rescan()
         self.state.rescan()
-        if dtype_before != self.precision.dtype:
+        if dtype_before != self.precision.dtype and not self.settings.follows_autocast:
             self.counters.reset_scale(dynamic=self.precision.dtype == torch.float16)

@@ -1,6 +1,7 @@
 """What a window remembers of its backwards: those that await a check, and how to redo them."""
 
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -13,6 +14,14 @@ from precision_plugin.replay.tape import Tape
 from precision_plugin.replay.undo import Undo, chain_undo, nothing
 from precision_plugin.rollback.training_state import TrainingState
 from precision_plugin.training.update import Updater
+
+
+class Scaled(NamedTuple):
+    """A backward just as the user asked for it, with any scale of their own."""
+
+    root: Tensor
+    scale: float
+    """They expect it in the gradients."""
 
 
 class Unchecked:

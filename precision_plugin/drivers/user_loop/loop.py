@@ -23,23 +23,36 @@ from precision_plugin.base.patches import NO_CONTEXT
 from precision_plugin.base.torch_internals import in_backward
 from precision_plugin.calls.checker import CallChecker
 from precision_plugin.drivers.user_loop.backward_faults import BackwardFaults
+from precision_plugin.drivers.user_loop.backwards import Scaled
 from precision_plugin.drivers.user_loop.calls import LoopCall, LoopCalls
+from precision_plugin.drivers.user_loop.idleness import Idleness
 from precision_plugin.drivers.user_loop.loss_code import LossCode
 from precision_plugin.drivers.user_loop.loss_graph import LossGraph, tagged
+from precision_plugin.drivers.user_loop.second_passes import SecondPasses
 from precision_plugin.drivers.user_loop.watcher import CallWatcher
-from precision_plugin.drivers.user_loop.window import Position, Window
+from precision_plugin.drivers.user_loop.window import Options, Position, Window
 from precision_plugin.errors import PrecisionError
 from precision_plugin.numerics import gradients
+from precision_plugin.reporting import idle_messages
 from precision_plugin.training.run import Run
 from precision_plugin.training.step import StepResult
 
 T = TypeVar("T")
 
 
+_MOST_FAILED_CALLS = 32
+"""After this many that ask for a rollback, with no backward, the loop is evidently passing them by."""
+
+
+class NothingToStep(PrecisionError):
+    """There has been no backward."""
+
+
 class UserLoop:
     """Drives steps from the user's own calls of the model, `backward` and `step`."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, advice: idle_messages.Advice = idle_messages.FRAMEWORK) -> None:
+        self.idleness = Idleness(advice)
         self.switch_to(run)
 
     def switch_to(self, run: Run) -> None:
@@ -52,6 +65,8 @@ class UserLoop:
             run.counters, run.state, run.isolation, run.auditor, run.autocast
         )
         run.patches.on_close(self._loss_code.end)
+        run.patches.on_close(self.idleness.stop_watching)
+        self._second_passes = SecondPasses(run.state)
         self._calls = LoopCalls(
             checker,
             run.autocast,
@@ -72,6 +87,7 @@ class UserLoop:
         """Whether the losses that the user was given in that step were not the ones trained on."""
         self._key = f"precision_plugin.{id(self)}"
         self._window: Window | None = None
+        self._failed_calls = 0
         self._awaits_first_call = self._begins_with_whole_model = False
         self._pending: weakref.WeakSet[LoopCall] = weakref.WeakSet()
         """Calls whose graph is waiting for a backward."""
@@ -79,6 +95,10 @@ class UserLoop:
     @property
     def in_progress(self) -> bool:
         return self._window is not None and self._window.backwards > 0
+
+    @property
+    def has_begun_step(self) -> bool:
+        return self.in_progress or bool(self._pending)
 
     @property
     def is_dropping(self) -> bool:
@@ -109,27 +129,53 @@ class UserLoop:
         if torch.is_grad_enabled():
             self._loss_code.begin_if_wanted()
 
+    def graph_of(self, loss: Tensor) -> LossGraph:
+        return LossGraph(loss, self._key)
+
     def backward(
-        self, loss: Tensor, *args: Any, position: Position = Position.UNKNOWN, **kwargs: Any
+        self,
+        loss: Tensor,
+        *args: Any,
+        position: Position = Position.UNKNOWN,
+        graph: LossGraph | None = None,
+        given: Scaled | None = None,
+        **kwargs: Any,
     ) -> None:
+        """If the user's own backward is `given`, that is run, and `loss` only stands for it."""
         recording = self._loss_code.end(loss)
-        if self._window is None:
-            self._window = Window(self.run, self._calls, self._backward_faults)
-        self.last_result = None
-        graph = LossGraph(loss, self._key)
+        run, window = self.run, self._window or self._new_window()
+        self.last_result, self._failed_calls = None, 0
+        graph = graph or LossGraph(loss, self._key)
+        self.idleness.note_backward(
+            window.backwards + 1, next(iter(run.state.trained.values()), None)
+        )
+        # Stock leaves on an autocast that is around its backward.
+        as_it_is = given is not None and not run.regions.in_force
         # A call is healed eagerly, so a checkpoint must not recompute it compiled.
         stance = torch.compiler.set_stance("force_eager") if graph.healed else NO_CONTEXT
         try:
-            with self.run.precision.outside_autocast(), stance:
+            with NO_CONTEXT if as_it_is else run.precision.outside_autocast(), stance:
                 self.watcher.unwatched(
-                    self._window.backward, loss, graph, recording, position, args, kwargs
+                    window.backward, loss, graph, recording, position, given, Options(args, kwargs)
                 )
+            self._second_passes.after_backward(window)
         except BaseException as error:
             self.run.ledger.clean_up_after(error, self._abandon)
             raise
         finally:
             if not kwargs.get("retain_graph"):
                 graph.release()
+
+    def before_scale_changes(self, users_scale: float) -> None:
+        """One check cannot serve backwards with two scales."""
+        if self._window is not None and self._window.users_scale != users_scale:
+            self.check()
+
+    def adopt_gradients(self, users_scale: float) -> None:
+        """Call before a `step` whose gradients came from no `backward`."""
+        self._loss_code.end()
+        window = self._window or self._new_window()
+        self.watcher.unwatched(window.adopt_gradients, users_scale)
 
     def check(self) -> bool:
         """Make the check that backwards have put off. Returns False if there was none."""
@@ -150,11 +196,12 @@ class UserLoop:
         run, window = self.run, self._window
         if window is None or not window.backwards:
             if self.last_result is None:
-                raise PrecisionError("There is nothing to step: call backward(loss) first.")
+                raise NothingToStep("There is nothing to step: call backward(loss) first.")
             return self._step_another(apply, optimizer, self.last_result)
         self._loss_code.end()
         is_fresh, self._window = self.check(), None
         try:
+            self._second_passes.before_step(window)
             norm, factor = window.measure(max_norm, is_fresh, optimizer)
             self.watcher.unwatched(run.ledger.commit, window, apply, factor, optimizer)
         except BaseException as error:
@@ -204,7 +251,7 @@ class UserLoop:
             run.ledger.clean_up_after(error, run.state.discard_gradients)
             raise
         if not checked:
-            raise PrecisionError("There is nothing to step: call backward(loss) in the closure.")
+            raise NothingToStep("There is nothing to step: call backward(loss) in the closure.")
         window, norm = checked[0]
         window.drop = update.drop
         run.ledger.end(window, optimizer)
@@ -252,19 +299,36 @@ class UserLoop:
         """A forward is about to begin. Return its step, if that begins with it."""
         if not torch.is_grad_enabled():
             return None
+        if (window := self._window) is not None and (window.backwards or self._failed_calls):
+            self._end_if_given_up(window)
         # An earlier window with nothing in it was an evaluation that did not use no_grad.
         is_in_use = self.in_progress or self._pending or self.watcher.is_watching
         if self._window is not None and is_in_use:
             return None
         self._loss_code.end()
-        self._window, self._awaits_first_call = (
-            Window(self.run, self._calls, self._backward_faults),
-            True,
-        )
+        self._awaits_first_call = True
+        return self._new_window()
+
+    def _new_window(self) -> Window:
+        self._window = Window(self.run, self._calls, self._backward_faults)
         return self._window
 
+    def _end_if_given_up(self, window: Window) -> None:
+        """A loop may pass over a step that is not finite, and so never ask us to end it."""
+        run = self.run
+        if self._failed_calls >= _MOST_FAILED_CALLS and run.ranks.size == 1:
+            self._failed_calls, window.drop = 0, run.drops.find_nonfinite_state(run.ranks)
+        elif not self._second_passes.is_given_up(window, run.drops):
+            return
+        if window.is_lost:
+            self._window = None
+            self.watcher.unwatched(run.ledger.end, window)
+
     def _make_call(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-        statistics = None
+        statistics, self.idleness.has_seen_a_call = None, True
+        if self._window is not None and self._window.weights_are_spoilt:
+            with self.run.autocast():
+                return module(*args, **kwargs)
         if self._awaits_first_call and (window := self._window) is not None:
             self._awaits_first_call = False
             self._begins_with_whole_model = self.run.isolation.is_whole_model(module)
@@ -273,6 +337,7 @@ class UserLoop:
             statistics = saved if is_current and self._begins_with_whole_model else None
         call, output = self._calls.make(module, args, kwargs, statistics)
         if torch.is_grad_enabled():
+            self._failed_calls += call.drop is not None and call.drop.action == "rollback"
             output, is_tagged = tagged(call, output, self._key)
             if is_tagged:
                 self._pending.add(call)

@@ -1,5 +1,7 @@
 """Connect a loss that the user computed to the model calls that it came from."""
 
+from collections import deque
+from collections.abc import Iterator
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -132,6 +134,18 @@ class LossGraph:
         """Let go of the batches, even if the user keeps the loss."""
         for edge in self.outputs:
             edge.node.metadata.pop(self.key, None)  # type: ignore[attr-defined]
+
+
+def linear_part(loss: Tensor) -> Iterator[Any]:
+    """Yield the autograd nodes of which the loss is a weighted sum, the nearest first."""
+    pending: deque[Any] = deque([loss.grad_fn])
+    seen = set()
+    while pending:
+        if (node := pending.popleft()) is not None and node not in seen:
+            seen.add(node)
+            yield node
+            if _is_linear(node):
+                pending += (parent for parent, _ in node.next_functions)
 
 
 def _is_linear(node: Any) -> bool:

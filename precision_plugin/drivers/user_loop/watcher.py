@@ -26,15 +26,26 @@ class CallWatcher:
     modules are as the user built them, and cost nothing.
     """
 
-    def __init__(self, tree: ModelTree, patches: Patches, on_call: OnCall) -> None:
-        """`on_call` makes a call that has been taken."""
+    def __init__(
+        self,
+        tree: ModelTree,
+        patches: Patches,
+        on_call: OnCall,
+        admits: Callable[[], bool] | None = None,
+    ) -> None:
+        """`on_call` makes a call that has been taken. By default those in mixed precision are."""
         self._tree, self._patches, self._on_call = tree, patches, on_call
+        self._admits = admits or self._is_in_mixed_precision
         self.is_watching = False
         self.is_paused = False
         """Whether calls are let through, as in a backward, a replay or a call that was taken."""
         self._all: stand_ins.Bulk | None = None
         self._below: dict[nn.Module, stand_ins.Bulk] = {}
-        self._listed_for: object = None
+        self._listed_for: tuple[object, bool] | None = None
+
+    @property
+    def is_out_of_date(self) -> bool:
+        return self._listed_for is None or self._listed_for[0] is not self._tree.wrappers
 
     def start(self, watch_roots: bool) -> None:
         listed_for = self._tree.wrappers, watch_roots  # a refresh makes new wrappers
@@ -70,19 +81,17 @@ class CallWatcher:
             below.attach()
 
     def take(self, module: nn.Module, proceed: Proceed, args: Any, kwargs: dict[str, Any]) -> Any:
-        if torch.compiler.is_compiling() or self.is_paused:
+        if torch.compiler.is_compiling() or self.is_paused or not self._admits():
             return proceed(*args, **kwargs)
-        return self.within(module, self._make, module, args, kwargs)
+        return self.within(module, self._on_call, module, args, kwargs)
 
     def take_compiled(self, module: nn.Module, wrapper: nn.Module) -> Proceed | None:
-        if torch.compiler.is_compiling() or self.is_paused:
+        if torch.compiler.is_compiling() or self.is_paused or not self._admits():
             return None
-        return lambda *args, **kwargs: self.within(wrapper, self._make, wrapper, args, kwargs)
+        return lambda *args, **kwargs: self.within(wrapper, self._on_call, wrapper, args, kwargs)
 
-    def _make(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-        if in_backward() or not in_mixed_precision(self._tree.device.type):
-            return module(*args, **kwargs)
-        return self._on_call(module, args, kwargs)
+    def _is_in_mixed_precision(self) -> bool:
+        return not in_backward() and in_mixed_precision(self._tree.device.type)
 
     def _watched(self, watch_roots: bool) -> list[nn.Module]:
         tree = self._tree

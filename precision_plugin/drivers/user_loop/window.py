@@ -8,8 +8,8 @@ backward has one. These backwards leave it to a later one, or to the step:
 - one whose gradients no user code can see
 - one that DDP does not average
 
-Gradients are scaled for each backward, and unscaled before the user's code can see them. That code
-may edit them, so they are fingerprinted: an edit is checked again at the step, and a replay, which
+Gradients are scaled for each backward, and unscaled before the user's code can see them, except for
+any scale that is the user's own. That code may edit them, so they are fingerprinted: an edit is checked again at the step, and a replay, which
 could not make it again, starts from a copy.
 """
 
@@ -26,7 +26,7 @@ from precision_plugin.base.patches import NO_CONTEXT
 from precision_plugin.base.ranks import ALONE
 from precision_plugin.drivers.user_loop.backward_audit import BackwardAudit
 from precision_plugin.drivers.user_loop.backward_faults import BackwardFaults
-from precision_plugin.drivers.user_loop.backwards import Redo, Unchecked
+from precision_plugin.drivers.user_loop.backwards import Redo, Scaled, Unchecked
 from precision_plugin.drivers.user_loop.calls import LoopCalls
 from precision_plugin.drivers.user_loop.loss_code import Recording
 from precision_plugin.drivers.user_loop.loss_graph import LossGraph
@@ -38,6 +38,7 @@ from precision_plugin.replay.replay import scaled
 from precision_plugin.replay.undo import Undo
 from precision_plugin.reporting import messages
 from precision_plugin.rollback.dropped_step import DroppedStep
+from precision_plugin.training.overflows import OVERFLOW
 from precision_plugin.training.run import Run
 from precision_plugin.training.step import Step
 
@@ -50,6 +51,13 @@ class Position(Enum):
     HIDDEN = auto()
     """Early, and no code of the user's will look at the gradients."""
     LAST = auto()
+
+
+class Options(NamedTuple):
+    """The other arguments of a backward."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
 
 
 class _News(NamedTuple):
@@ -75,11 +83,17 @@ class Window(Step):
         self.backwards = 0
         self.healed_late = False
         """Whether the user has been given a loss that is not the one which was trained on."""
+        self.has_begun_again = False
+        """Whether the gradients were edited or thrown away between two of its backwards."""
+        self.weights_are_spoilt = False
+        """Whether the user has moved them by gradients that were not finite, as SAM would."""
         self._total = 0.0
         """The sum of the losses that have been checked."""
         self._unchecked = Unchecked()
         self._audit: BackwardAudit | None = None
         self._news = _NO_NEWS
+        self.users_scale = 1.0
+        """What is left in the gradients when they are unscaled."""
         self._gradients_are_scaled = False
         self._as_left = gradients.NO_GRADIENTS
         """The fingerprint of the gradients as the last backward left them."""
@@ -107,30 +121,57 @@ class Window(Step):
         graph: LossGraph,
         recording: Recording | None,
         position: Position,
-        args: Any,
-        kwargs: Any,
+        given: Scaled | None,
+        options: Options,
     ) -> None:
         """Add the gradients of `loss`, or set `drop`."""
         run, self.backwards = self._run, self.backwards + 1
         self.save_statistics()
-        if self.is_lost:
+        if self.is_lost or self.weights_are_spoilt:
             if recording is not None:
                 recording.give_up_audit()
-            self._total += norms.read(run.ranks, [loss.detach().sum()])[0]
+            self._go_through_motions(loss, given, options)
             return
         weights = run.updater.unscaled_weights()
-        self._note_edits(weights)
+        is_another_scale = given is not None and given.scale != self.users_scale
+        self.users_scale = self.users_scale if given is None else given.scale
+        self.has_begun_again |= self._note_edits(weights) and self.backwards > 1
+        if is_another_scale and self.backwards > 1:  # a redo has only one
+            self._redo.batches = None
         if not self._gradients_are_scaled and self._as_left[0]:
-            gradients.multiply(weights, run.counters.scale.value)
+            gradients.multiply(weights, self._to_scaled)
         self._gradients_are_scaled = True
         stays_on_rank = run.ranks.size > 1 and run.tree.wrappers.backward_stays_on_rank
-        raised = self._backpropagate(loss, graph, recording, stays_on_rank, args, kwargs)
+        raised = self._backpropagate(loss, graph, recording, stays_on_rank, given, options)
         is_due = raised is not None or self._is_due_for_a_check(position, stays_on_rank)
         if is_due and self._check(weights, raised, position):
             return
         if self._user_may_look(position):
             self._unscale(weights)
         self._as_left = gradients.fingerprint(weights)
+
+    def adopt_gradients(self, users_scale: float) -> None:
+        """Stand for a backward that was not seen. There is no loss, and nothing to replay."""
+        run, self.users_scale = self._run, users_scale
+        self.backwards, self._total, self._redo.batches = 1, math.nan, None
+        self.scale, weights = users_scale, run.state.visible()
+        self.norm = norms.read(run.ranks, (), weights)[1] / users_scale
+        if not run.ranks.all(not run.promotions.provisional):
+            self.drop = confirm_promotions(self._redo, run.triage.step_healer)
+        if math.isfinite(self.norm):
+            self.when_finite = gradients.fingerprint(weights)
+            run.overflows.forget()
+        elif self.drop is None:
+            skip = DroppedStep("skip", messages.GRADIENTS_SET_BY_HAND)
+            damage = run.drops.find_nonfinite_state(run.ranks)
+            self.drop = damage or (OVERFLOW if users_scale != 1 else skip)
+            if self.has_overflowed:
+                run.overflows.note()
+
+    def was_cleared(self) -> bool:
+        """Whether the user has thrown away the gradients of the latest backward."""
+        weights = self._run.state.visible()
+        return bool(weights) and norms.read(ALONE, (), weights)[1] == 0
 
     def check(self) -> None:
         """Make the check that was put off. The gradients are then unscaled."""
@@ -160,6 +201,20 @@ class Window(Step):
             return norm, 1.0
         weights = run.state.in_model_order()
         return norm, norms.unscale_and_clip_factor(weights, norm, max_norm, is_stale=is_stale)
+
+    @property
+    def _to_scaled(self) -> float:
+        """The factor from the gradients that the user sees to those of a backward."""
+        return self._run.counters.scale.value / self.users_scale
+
+    def _go_through_motions(self, loss: Tensor, given: Scaled | None, options: Options) -> None:
+        """The step will not be applied. The user's own backward may have other models to serve."""
+        run = self._run
+        self._total += norms.read(run.ranks, [loss.detach().sum()])[0]
+        if given is not None or not self.is_lost:
+            root = loss if given is None else given.root
+            run.state.backpropagator(False)(root, *options.args, **options.kwargs)
+            gradients.fill_with_nan(each for each in run.state.visible() if each.grad is not None)
 
     def _is_due_for_a_check(self, position: Position, stays_on_rank: bool) -> bool:
         counters = self._run.counters
@@ -192,17 +247,21 @@ class Window(Step):
         own = self.norm if needs_no_read else norms.read(ALONE, (), weights)[1]
         return math.sqrt(ranks.all_reduce_sum(own * own)[0] / ranks.size), False
 
-    def _note_edits(self, weights: list[Tensor]) -> None:
+    def _note_edits(self, weights: list[Tensor]) -> bool:
         """A replay could not make edited gradients again, so keep a copy if they are sound."""
-        if (found := gradients.fingerprint(weights)) != self._as_left:
+        found = gradients.fingerprint(weights)
+        if are_edited := found != self._as_left:
             self._redo.is_whole_step = self.backwards == 1 and not self.awaits_check
             self._redo.carried = [] if self.awaits_check else gradients.copy(weights)
+            for _, copy in self._redo.carried if self.users_scale != 1 else ():
+                copy /= self.users_scale
             self._redo.batches = None if self.awaits_check else []
             self._as_left = found
+        return are_edited
 
     def _unscale(self, weights: list[Tensor]) -> None:
         if weights and self._gradients_are_scaled:
-            gradients.multiply(weights, 1 / self._run.counters.scale.value)
+            gradients.multiply(weights, 1 / self._to_scaled)
             self._gradients_are_scaled = False
 
     def _backpropagate(
@@ -211,11 +270,11 @@ class Window(Step):
         graph: LossGraph,
         recording: Recording | None,
         stays_on_rank: bool,
-        args: Any,
-        kwargs: Any,
+        given: Scaled | None,
+        options: Options,
     ) -> Outcome | None:
         """Return the outcome if there was an exception, and all the ranks know of it."""
-        run, scale = self._run, self._run.counters.scale
+        run, scale, (args, kwargs) = self._run, self._run.counters.scale, options
         is_audited = any(call.audit for call in graph.calls) or bool(recording and recording.audit)
         is_plain = not args and kwargs.keys() <= {"retain_graph"} and loss.numel() == 1
         is_worth_noting = graph.complete or is_audited or self._faults.wants_gradients
@@ -235,7 +294,8 @@ class Window(Step):
 
         def work() -> Outcome:
             with noting, watching:
-                run.state.backpropagator(False)(scaled(loss, scale.value), *args, **kwargs)
+                root = scaled(loss, scale.value) if given is None else given.root
+                run.state.backpropagator(False)(root, *args, **kwargs)
             return SOUND
 
         replayable = error_kinds.may_be_the_audits if is_audited else error_kinds.may_be_precision
@@ -305,7 +365,7 @@ class Window(Step):
         if any(call.has_lost_graph for call in unchecked.calls):
             norm = math.nan
         if not self._gradients_are_scaled:
-            norm *= run.counters.scale.value
+            norm *= self._to_scaled
         was_watched = self._audit is not None and self._audit.has_watched
         loss, squares, healed, watched = run.ranks.all_reduce_sum(
             loss, norm * norm, bool(run.promotions.provisional), was_watched

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 from accelerate.utils import AutocastKwargs
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from precision_plugin import config
 from precision_plugin.base.model import unwrap
@@ -136,7 +135,7 @@ class Protected(_Accelerator):  # type: ignore[misc, valid-type]
         self._registry.run.precision.cache_enabled = handler.cache_enabled is not False
         if handler.enabled or masters.has_masters(wrapped):
             patches, loop = self._registry.model_patches, self._registry.loop
-            entry.attach(patches, _entrance(wrapped), loop, widen=not as_found)
+            entry.attach(patches, entry.entrance_of(wrapped), loop, widen=not as_found)
         self._add(wrapped)
         if not any(weight.requires_grad for weight in wrapped.parameters()):
             frozen_calls.attach(self._registry.model_patches, wrapped, self._registry.loop)
@@ -192,7 +191,7 @@ class Protected(_Accelerator):  # type: ignore[misc, valid-type]
         self, model: nn.Module, keep_fp32_wrapper: bool = True, *args: Any, **kwargs: Any
     ) -> Any:
         if not keep_fp32_wrapper and self._owner is None:
-            entry.detach(_entrance(model))
+            entry.detach(entry.entrance_of(model))
         return super().unwrap_model(model, keep_fp32_wrapper, *args, **kwargs)
 
     def save_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -259,8 +258,3 @@ def _set_scalers(prepared: Any, scaler: Any) -> Any:
             compat.set_scaler(prepared, scaler)
         prepared = prepared.optimizer
     return prepared
-
-
-def _entrance(wrapped: nn.Module) -> nn.Module:
-    """Inside DDP, so that the unwrapped model has it too, but outside what is compiled."""
-    return wrapped.module if isinstance(wrapped, DistributedDataParallel) else wrapped

@@ -1,0 +1,1 @@
+"""A loop that uses nothing but torch: `protect(model, optimizer)`."""
