@@ -13,8 +13,8 @@ from precision_plugin.integrations import unmodified
 
 _NOTHING_PROTECTED = """
 precision-plugin: WARNING: NOTHING WAS PROTECTED in this process.
-  {} ran no model through Lightning, Accelerate, DeepSpeed or a transformers Trainer.
-  A plain PyTorch loop needs precision_plugin.Guard.
+  {} trained no model that could be found. On several ranks, one is found only in DDP or FSDP2.
+  Name it in the script: precision_plugin.protect(model, optimizer)
 """
 
 
@@ -46,6 +46,7 @@ def main() -> None:
         else:
             sys.path[0] = str(Path(script).resolve().parent)
             runpy.run_path(script, run_name="__main__")
+        unmodified.loop_finder().close()
     finally:
         if not ownership.any_was_protected():
             print(_NOTHING_PROTECTED.format(script), file=sys.stderr)

@@ -11,22 +11,22 @@ from precision_plugin.base.parallel import is_a
 from precision_plugin.errors import SettingsError
 from precision_plugin.guard import Guard
 from precision_plugin.integrations.model_registry import ModelRegistry, idle_run
-from precision_plugin.integrations.torch_loop.adapter import protect_loop
+from precision_plugin.integrations.torch_loop.adapter import attach_loop
 
 
 def protect(target: Any, /, optimizer: Any = None, **settings: Any) -> Guard:
     """Protect a training loop as it stands, given its model and `optimizer`.
 
-    The model may be a dict of modules by name, and the optimizer a list. Or, with no optimizer, give
-    it an `Accelerator` before `prepare`, a `transformers.Trainer`, or a DeepSpeed engine.
+    The model may be a dict of modules by name, and the optimizer a list. With no optimizer, give it
+    an `Accelerator` before `prepare`, a `transformers.Trainer`, or a DeepSpeed engine.
 
-    For inference, give it only a module, a dict of modules, or a pipeline of transformers or diffusers,
-    and then call that as before.
+    For inference, give it only a module, a dict of modules, or a pipeline of transformers or
+    diffusers, and then call that as before.
 
     The keywords are those of docs/settings.md, and win over a `safe_precision` block in the config.
     """
     if optimizer is not None:
-        return protect_loop(target, optimizer, settings)
+        return attach_loop(target, optimizer, settings).guard
     if is_a(target, "DeepSpeedEngine"):
         from precision_plugin.integrations.deepspeed import engine, sections
 

@@ -1,4 +1,4 @@
-"""Protect whichever framework a script turns out to use, without importing any for it."""
+"""Protect whichever framework a script turns out to use, or its own loop, importing none for it."""
 
 import functools
 import sys
@@ -11,14 +11,21 @@ from typing import Any
 
 from precision_plugin.base.patches import PERMANENT
 from precision_plugin.integrations.protect import protect
+from precision_plugin.integrations.torch_loop.finder import LoopFinder
 from precision_plugin.serving.found_models import watch_for_frozen_models
 from precision_plugin.settings import Settings
 
 _OWNER = "_precision_plugin_owner"
 
 
+@functools.cache
+def loop_finder() -> LoopFinder:
+    return LoopFinder()
+
+
 def install(settings: Settings) -> None:
     watch_for_frozen_models(settings)
+    loop_finder()
     hooks: dict[str, Callable[[Any], None]] = {
         "accelerate.accelerator": _accelerate,
         "transformers.trainer": _transformers,
@@ -54,6 +61,7 @@ class _AfterImport(MetaPathFinder):
 
 def _protect_first(name: str, original: Any, self: Any, /, *args: Any, **kwargs: Any) -> Any:
     """On first use, so that a script which calls `protect` itself is left to do so."""
+    loop_finder().stand_down()
     if hasattr(self, "guard"):
         return original(self, *args, **kwargs)
     protect(getattr(self, _OWNER, self))
@@ -71,6 +79,7 @@ def _transformers(module: Any) -> None:
         setattr(self.accelerator, _OWNER, self)
 
     def train(original: Any, self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        loop_finder().stand_down()
         if not hasattr(self.accelerator, "guard"):
             protect(self)
         return original(self, *args, **kwargs)
@@ -84,6 +93,7 @@ def _deepspeed(module: Any) -> None:
         from precision_plugin.integrations.deepspeed import engine
         from precision_plugin.integrations.deepspeed.initialize import initialize
 
+        loop_finder().stand_down()
         if engine.is_left_to_an_adapter():
             return original(*args, **kwargs)
         made = initialize(*args, **kwargs)
@@ -98,6 +108,7 @@ def _lightning(cls: Any) -> None:
         from precision_plugin.integrations.lightning.install import PROTECTED
         from precision_plugin.integrations.lightning.plugin import protect_as_built
 
+        loop_finder().stand_down()
         original(self, *args, **kwargs)
         if not hasattr(self, PROTECTED):
             protect_as_built(self, kwargs.get("precision"))

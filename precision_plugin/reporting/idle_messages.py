@@ -1,8 +1,10 @@
 """What is said when a guard protects less than the user would think."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
+from torch.optim import Optimizer
 
 from precision_plugin.settings import DTYPE_NAMES
 
@@ -43,6 +45,18 @@ NOT_FOR_THE_GUARD = (
 )
 
 
+def found(models: Iterable[torch.nn.Module], optimizers: Iterable[Optimizer]) -> str:
+    named = (
+        f"{type(each).__name__} ({sum(map(_size, each.parameters())):,} weights)" for each in models
+    )
+    stepping = (type(each).__name__ for each in optimizers)
+    return f"Protecting {' and '.join(named)}, trained by {' and '.join(stepping)}."
+
+
+def _size(weight: torch.Tensor) -> int:
+    return 0 if torch.nn.parameter.is_lazy(weight) else weight.numel()
+
+
 def no_forward(advice: Advice) -> str:
     return (
         "The guard has seen backwards but no forward, so no module can be healed or audited.\n"
@@ -68,8 +82,8 @@ def no_half(device_type: str) -> str:
 def other_dtype(asked: torch.dtype | None, found: torch.dtype) -> str:
     name = DTYPE_NAMES[found]
     return (
-        f"dtype is set to {DTYPE_NAMES.get(asked or found)}, but the loop's autocast is {name}, and "
-        "that decides.\n  Change the loop's torch.autocast, or leave the setting out."
+        f"dtype is set to {DTYPE_NAMES.get(asked or found)}, but the loop's autocast is {name}, "
+        "and that decides.\n  Change the loop's torch.autocast, or leave the setting out."
     )
 
 

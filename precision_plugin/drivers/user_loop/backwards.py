@@ -1,7 +1,7 @@
 """What a window remembers of its backwards: those that await a check, and how to redo them."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -22,6 +22,13 @@ class Scaled(NamedTuple):
     root: Tensor
     scale: float
     """They expect it in the gradients."""
+
+
+class Options(NamedTuple):
+    """The other arguments of a backward."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
 
 
 class Unchecked:

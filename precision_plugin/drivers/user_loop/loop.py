@@ -23,16 +23,15 @@ from precision_plugin.base.patches import NO_CONTEXT
 from precision_plugin.base.torch_internals import in_backward
 from precision_plugin.calls.checker import CallChecker
 from precision_plugin.drivers.user_loop.backward_faults import BackwardFaults
-from precision_plugin.drivers.user_loop.backwards import Scaled
+from precision_plugin.drivers.user_loop.backwards import Options, Scaled
 from precision_plugin.drivers.user_loop.calls import LoopCall, LoopCalls
 from precision_plugin.drivers.user_loop.idleness import Idleness
 from precision_plugin.drivers.user_loop.loss_code import LossCode
 from precision_plugin.drivers.user_loop.loss_graph import LossGraph, tagged
 from precision_plugin.drivers.user_loop.second_passes import SecondPasses
 from precision_plugin.drivers.user_loop.watcher import CallWatcher
-from precision_plugin.drivers.user_loop.window import Options, Position, Window
+from precision_plugin.drivers.user_loop.window import Position, Window
 from precision_plugin.errors import PrecisionError
-from precision_plugin.numerics import gradients
 from precision_plugin.reporting import idle_messages
 from precision_plugin.training.run import Run
 from precision_plugin.training.step import StepResult
@@ -41,7 +40,7 @@ T = TypeVar("T")
 
 
 _MOST_FAILED_CALLS = 32
-"""After this many that ask for a rollback, with no backward, the loop is evidently passing them by."""
+"""After this many that ask for a rollback and get no backward, the loop is passing them by."""
 
 
 class NothingToStep(PrecisionError):
@@ -91,6 +90,8 @@ class UserLoop:
         self._awaits_first_call = self._begins_with_whole_model = False
         self._pending: weakref.WeakSet[LoopCall] = weakref.WeakSet()
         """Calls whose graph is waiting for a backward."""
+        self._graphless: set[nn.Module] | None = None
+        """The modules that this forward has called, until one of them returns a graph."""
 
     @property
     def in_progress(self) -> bool:
@@ -115,7 +116,7 @@ class UserLoop:
             with self.run.autocast():
                 return self.watcher.within(module, lambda: module(*args, **kwargs))
         self.run.refresh_if_moved()
-        self._open_step()
+        self._open_step(module)
         return self.watcher.within(module, self._make_call, module, args, kwargs)
 
     def begin_forward(self) -> None:
@@ -168,7 +169,7 @@ class UserLoop:
 
     def before_scale_changes(self, users_scale: float) -> None:
         """One check cannot serve backwards with two scales."""
-        if self._window is not None and self._window.users_scale != users_scale:
+        if self._window is not None and self._window.gradients.users_scale != users_scale:
             self.check()
 
     def adopt_gradients(self, users_scale: float) -> None:
@@ -264,7 +265,7 @@ class UserLoop:
         was_finite = window is not None and window.known_finite(weights)
         result = original(*args, **kwargs)
         if window is not None and was_finite:
-            window.when_finite = gradients.fingerprint(weights)
+            window.gradients.note_finite(weights)
         return result
 
     def reset(self) -> None:
@@ -295,7 +296,7 @@ class UserLoop:
         self.last_result = StepResult(applied, window.loss, norm if applied else math.nan)
         return self.last_result
 
-    def _open_step(self) -> Window | None:
+    def _open_step(self, module: nn.Module | None = None) -> Window | None:
         """A forward is about to begin. Return its step, if that begins with it."""
         if not torch.is_grad_enabled():
             return None
@@ -303,14 +304,16 @@ class UserLoop:
             self._end_if_given_up(window)
         # An earlier window with nothing in it was an evaluation that did not use no_grad.
         is_in_use = self.in_progress or self._pending or self.watcher.is_watching
-        if self._window is not None and is_in_use:
+        called = self._graphless
+        follows_frozen_parts = called and module is not None and module not in called
+        if self._window is not None and (is_in_use or follows_frozen_parts):
             return None
         self._loss_code.end()
         self._awaits_first_call = True
         return self._new_window()
 
     def _new_window(self) -> Window:
-        self._window = Window(self.run, self._calls, self._backward_faults)
+        self._window, self._graphless = Window(self.run, self._calls, self._backward_faults), set()
         return self._window
 
     def _end_if_given_up(self, window: Window) -> None:
@@ -341,6 +344,9 @@ class UserLoop:
             output, is_tagged = tagged(call, output, self._key)
             if is_tagged:
                 self._pending.add(call)
+                self._graphless = None
+            elif self._graphless is not None:
+                self._graphless.add(module)
         return output
 
     def _abandon(self) -> None:

@@ -32,9 +32,10 @@ class SecondPasses:
         self._is_in_doubt = window.drop is not None
         if not self._is_in_doubt:
             self._weights = []
-        elif not (self._weights or window.has_begun_again or window.weights_are_spoilt):
-            if self._are_expected or any(map(evaluates_again, self._state.optimizers)):
-                self._weights = [(p, gradients.host_copy(p)) for p in self._state.visible()]
+            return
+        is_first = not (self._weights or window.has_begun_again or window.weights_are_spoilt)
+        if is_first and (self._are_expected or any(map(evaluates_again, self._state.optimizers))):
+            self._weights = [(p, gradients.host_copy(p)) for p in self._state.visible()]
 
     def is_given_up(self, window: Window, drops: DropHandler) -> bool:
         """Call before a forward."""

@@ -7,10 +7,6 @@ backward has one. These backwards leave it to a later one, or to the step:
 - any but the last, with `check="step"`
 - one whose gradients no user code can see
 - one that DDP does not average
-
-Gradients are scaled for each backward, and unscaled before the user's code can see them, except for
-any scale that is the user's own. That code may edit them, so they are fingerprinted: an edit is checked again at the step, and a replay, which
-could not make it again, starts from a copy.
 """
 
 import math
@@ -26,10 +22,11 @@ from precision_plugin.base.patches import NO_CONTEXT
 from precision_plugin.base.ranks import ALONE
 from precision_plugin.drivers.user_loop.backward_audit import BackwardAudit
 from precision_plugin.drivers.user_loop.backward_faults import BackwardFaults
-from precision_plugin.drivers.user_loop.backwards import Redo, Scaled, Unchecked
+from precision_plugin.drivers.user_loop.backwards import Options, Redo, Scaled, Unchecked
 from precision_plugin.drivers.user_loop.calls import LoopCalls
 from precision_plugin.drivers.user_loop.loss_code import Recording
 from precision_plugin.drivers.user_loop.loss_graph import LossGraph
+from precision_plugin.drivers.user_loop.step_gradients import StepGradients
 from precision_plugin.drivers.user_loop.surrogate import SurrogateLoss
 from precision_plugin.drivers.user_loop.window_triage import WindowTriage, confirm_promotions
 from precision_plugin.numerics import gradients, norms
@@ -51,13 +48,6 @@ class Position(Enum):
     HIDDEN = auto()
     """Early, and no code of the user's will look at the gradients."""
     LAST = auto()
-
-
-class Options(NamedTuple):
-    """The other arguments of a backward."""
-
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
 
 
 class _News(NamedTuple):
@@ -92,13 +82,7 @@ class Window(Step):
         self._unchecked = Unchecked()
         self._audit: BackwardAudit | None = None
         self._news = _NO_NEWS
-        self.users_scale = 1.0
-        """What is left in the gradients when they are unscaled."""
-        self._gradients_are_scaled = False
-        self._as_left = gradients.NO_GRADIENTS
-        """The fingerprint of the gradients as the last backward left them."""
-        self.when_finite = gradients.NO_GRADIENTS
-        """Their fingerprint when they were last known to be finite."""
+        self.gradients = StepGradients(run.counters)
 
     @property
     def awaits_check(self) -> bool:
@@ -113,7 +97,7 @@ class Window(Step):
 
     def known_finite(self, weights: Sequence[Tensor]) -> bool:
         is_measured = self.norm < norms.LARGEST_NORM
-        return is_measured and gradients.fingerprint(weights) == self.when_finite
+        return is_measured and self.gradients.are_known_finite(weights)
 
     def backward(
         self,
@@ -133,33 +117,32 @@ class Window(Step):
             self._go_through_motions(loss, given, options)
             return
         weights = run.updater.unscaled_weights()
-        is_another_scale = given is not None and given.scale != self.users_scale
-        self.users_scale = self.users_scale if given is None else given.scale
+        users_scale = 1.0 if given is None else given.scale
+        is_another_scale = users_scale != self.gradients.users_scale
+        self.gradients.users_scale = users_scale
         self.has_begun_again |= self._note_edits(weights) and self.backwards > 1
         if is_another_scale and self.backwards > 1:  # a redo has only one
             self._redo.batches = None
-        if not self._gradients_are_scaled and self._as_left[0]:
-            gradients.multiply(weights, self._to_scaled)
-        self._gradients_are_scaled = True
+        self.gradients.scale(weights)
         stays_on_rank = run.ranks.size > 1 and run.tree.wrappers.backward_stays_on_rank
         raised = self._backpropagate(loss, graph, recording, stays_on_rank, given, options)
         is_due = raised is not None or self._is_due_for_a_check(position, stays_on_rank)
         if is_due and self._check(weights, raised, position):
             return
         if self._user_may_look(position):
-            self._unscale(weights)
-        self._as_left = gradients.fingerprint(weights)
+            self.gradients.unscale(weights)
+        self.gradients.take_note(weights)
 
     def adopt_gradients(self, users_scale: float) -> None:
         """Stand for a backward that was not seen. There is no loss, and nothing to replay."""
-        run, self.users_scale = self._run, users_scale
+        run = self._run
         self.backwards, self._total, self._redo.batches = 1, math.nan, None
         self.scale, weights = users_scale, run.state.visible()
         self.norm = norms.read(run.ranks, (), weights)[1] / users_scale
         if not run.ranks.all(not run.promotions.provisional):
             self.drop = confirm_promotions(self._redo, run.triage.step_healer)
         if math.isfinite(self.norm):
-            self.when_finite = gradients.fingerprint(weights)
+            self.gradients.note_finite(weights)
             run.overflows.forget()
         elif self.drop is None:
             skip = DroppedStep("skip", messages.GRADIENTS_SET_BY_HAND)
@@ -201,11 +184,6 @@ class Window(Step):
             return norm, 1.0
         weights = run.state.in_model_order()
         return norm, norms.unscale_and_clip_factor(weights, norm, max_norm, is_stale=is_stale)
-
-    @property
-    def _to_scaled(self) -> float:
-        """The factor from the gradients that the user sees to those of a backward."""
-        return self._run.counters.scale.value / self.users_scale
 
     def _go_through_motions(self, loss: Tensor, given: Scaled | None, options: Options) -> None:
         """The step will not be applied. The user's own backward may have other models to serve."""
@@ -249,20 +227,11 @@ class Window(Step):
 
     def _note_edits(self, weights: list[Tensor]) -> bool:
         """A replay could not make edited gradients again, so keep a copy if they are sound."""
-        found = gradients.fingerprint(weights)
-        if are_edited := found != self._as_left:
+        if are_edited := self.gradients.take_note(weights):
             self._redo.is_whole_step = self.backwards == 1 and not self.awaits_check
-            self._redo.carried = [] if self.awaits_check else gradients.copy(weights)
-            for _, copy in self._redo.carried if self.users_scale != 1 else ():
-                copy /= self.users_scale
+            self._redo.carried = [] if self.awaits_check else self.gradients.copy(weights)
             self._redo.batches = None if self.awaits_check else []
-            self._as_left = found
         return are_edited
-
-    def _unscale(self, weights: list[Tensor]) -> None:
-        if weights and self._gradients_are_scaled:
-            gradients.multiply(weights, 1 / self._to_scaled)
-            self._gradients_are_scaled = False
 
     def _backpropagate(
         self,
@@ -345,10 +314,9 @@ class Window(Step):
                 self._total = self.loss if self._redo.is_whole_step else earlier + self.loss
             if self.is_lost:
                 return True
-        self._unscale(weights)
-        self._as_left = gradients.fingerprint(weights)
+        self.gradients.unscale(weights)
+        self.gradients.take_note(weights, are_finite=self.drop is None)
         if self.drop is None:
-            self.when_finite = self._as_left
             run.overflows.forget()
         else:
             run.overflows.note()
@@ -364,8 +332,7 @@ class Window(Step):
         loss, norm = norms.read(ALONE, unchecked.losses, measured)
         if any(call.has_lost_graph for call in unchecked.calls):
             norm = math.nan
-        if not self._gradients_are_scaled:
-            norm *= self._to_scaled
+        norm *= self.gradients.to_scaled
         was_watched = self._audit is not None and self._audit.has_watched
         loss, squares, healed, watched = run.ranks.all_reduce_sum(
             loss, norm * norm, bool(run.promotions.provisional), was_watched
@@ -400,10 +367,10 @@ class Window(Step):
             return outcome
         scale = counters.scale.value
         if (redone := audit.conclude(is_only_backward=self.backwards == 1)) is not None:
-            self._gradients_are_scaled = True
+            self.gradients.are_scaled = True
             return replace(redone, loss=outcome.loss)
         rise = counters.scale.value / scale
-        gradients.multiply(weights, rise if self._gradients_are_scaled else 1)
+        gradients.multiply(weights, rise if self.gradients.are_scaled else 1)
         return Outcome(outcome.loss, outcome.norm * rise)
 
     def _triage(self, unchecked: Unchecked, outcome: Outcome, weights: list[Tensor]) -> None:
@@ -416,7 +383,7 @@ class Window(Step):
                 self.undo_rng = triage.unhealed.undo_rng
             found = triage.diagnose(is_only_backward=self.backwards == 1)
             if isinstance(found, Outcome):
-                self.drop, self._gradients_are_scaled = None, True
+                self.drop, self.gradients.are_scaled = None, True
                 self.healed_late |= triage.is_late or not outcome.forward_ok
                 self.note(found, run.counters.scale.value)
                 return

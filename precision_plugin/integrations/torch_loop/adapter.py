@@ -8,6 +8,7 @@ Each of these runs the user's own call, once, so a healthy step is stock's.
 """
 
 import functools
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -22,6 +23,7 @@ from torch.optim import Optimizer
 
 from precision_plugin import config
 from precision_plugin.base.model import Models
+from precision_plugin.base.patches import NO_CONTEXT
 from precision_plugin.base.torch_internals import in_backward
 from precision_plugin.drivers.user_loop.backwards import Scaled
 from precision_plugin.drivers.user_loop.loop import NothingToStep, UserLoop
@@ -30,25 +32,25 @@ from precision_plugin.guard import Guard, guard_for
 from precision_plugin.integrations import entry
 from precision_plugin.integrations.torch_loop import interception
 from precision_plugin.integrations.torch_loop.model_calls import ModelCalls
-from precision_plugin.integrations.torch_loop.scalers import Scalers, scaler_of
+from precision_plugin.integrations.torch_loop.scalers import Scalers, complex_as_real, scaler_of
 from precision_plugin.numerics import gradients, masters
 from precision_plugin.policy import validation
 from precision_plugin.reporting import idle_messages
 from precision_plugin.training.run import Run
 
 
-def protect_loop(models: Models, optimizers: Any, keywords: Mapping[str, Any]) -> Guard:
+def attach_loop(models: Models, optimizers: Any, keywords: Mapping[str, Any]) -> "TorchLoop":
     settings = replace(config.resolve(keywords), preferred=torch.float32, follows_autocast=True)
     listed = list(optimizers) if isinstance(optimizers, list | tuple) else [optimizers]
     for each in listed or [optimizers]:
         validation.check_optimizer(each)
-    loop = UserLoop(run := Run(models, settings), idle_messages.TORCH_LOOP)
+    loop = TorchLoop(Run(models, settings))
     try:
-        TorchLoop(loop).attach(list(dict.fromkeys(listed)))
+        loop.attach(list(dict.fromkeys(listed)))
     except BaseException:
-        run.close()
+        loop.close()
         raise
-    return guard_for(loop, LoopGuard)
+    return loop
 
 
 class LoopGuard(Guard):
@@ -64,14 +66,16 @@ class LoopGuard(Guard):
 class TorchLoop:
     """One call of `protect(model, optimizer)`."""
 
-    def __init__(self, loop: UserLoop) -> None:
-        self._loop, self._run = loop, loop.run
-        self._scalers = Scalers(loop.run.counters)
+    def __init__(self, run: Run) -> None:
+        self._run, self._loop = run, UserLoop(run, idle_messages.TORCH_LOOP)
+        self.guard = guard_for(self._loop, LoopGuard)
+        self._scalers = Scalers(run.counters)
         self._owners: dict[Optimizer, Optimizer] = {}
         """The user's optimizers, and those inside them, each with the one that they gave us."""
         self._stepped: set[Optimizer] = set()
         """Those that have had the gradients of the latest backward."""
-        self._is_stepping = False
+        self._newcomers: list[weakref.ref[Optimizer]] = []
+        self._is_stepping = self._has_complex_weights = False
 
     def attach(self, optimizers: Sequence[Optimizer]) -> None:
         run = self._run
@@ -84,15 +88,20 @@ class TorchLoop:
             entry.attach(run.patches, entry.entrance_of(model), self._loop, widen=False)
         self._calls.start()
         for optimizer in optimizers:
-            # SAM's `second_step` goes straight to the optimizer that it holds.
-            inner = [each for each in vars(optimizer).values() if isinstance(each, Optimizer)]
-            for each in (
-                [optimizer, *inner] if validation.evaluates_again(optimizer) else [optimizer]
-            ):
-                self._owners[each] = optimizer
-                self._take_steps_of(each)
+            self._take(optimizer)
         interception.join(self, run.patches)
-        run.precision.step_aside = run.close
+        run.precision.step_aside = self.close
+
+    def close(self) -> None:
+        self._run.close()
+
+    def trains_any_of(self, weights: Sequence[Tensor]) -> bool:
+        own = self._run.state.trained.values() if not self._run.precision.closed else ()
+        return not set(map(id, own)).isdisjoint(map(id, weights))
+
+    def offer(self, optimizer: Optimizer) -> None:
+        """Take a newer optimizer for these models at the next backward, once it is fully built."""
+        self._newcomers.append(weakref.ref(optimizer))
 
     # What `interception.py` calls.
 
@@ -113,8 +122,10 @@ class TorchLoop:
             with torch.enable_grad():
                 loss = root / scale
         graph = loop.graph_of(loss)
-        if not (graph.calls or self._has_any(graph.weights)):
+        if not (graph.calls or self.trains_any_of(graph.weights)):
             return False
+        if self._newcomers:
+            self._take_newcomers()
         if scaler is not None:
             loop.before_scale_changes(scale)
             self._scalers.follow(scaler, scale)
@@ -127,8 +138,11 @@ class TorchLoop:
         )
         return True
 
-    def before_unscale(self) -> None:
-        self._loop.check()
+    def unscale_by(self, optimizer: Optimizer, unscale: Callable[[], None]) -> None:
+        if not self.is_busy:
+            self._loop.check()
+        with complex_as_real(optimizer) if self._has_complex_weights else NO_CONTEXT:
+            unscale()
 
     def step_by(self, scaler: GradScaler, optimizer: Optimizer, step: Callable[[], Any]) -> Any:
         self._loop.check()
@@ -147,13 +161,17 @@ class TorchLoop:
 
     # The optimizers.
 
-    def _take_steps_of(self, optimizer: Optimizer) -> None:
-        """A scheduler wraps `step` in turn, and needs a method with the marks of any before it."""
-        self._run.patches.wrap(optimizer, "step", partial(self._on_step, optimizer), _as_method)
+    def _take(self, optimizer: Optimizer) -> None:
+        """SAM's `second_step` goes straight to the optimizer that it holds."""
+        inner = [each for each in vars(optimizer).values() if isinstance(each, Optimizer)]
+        for each in [optimizer, *inner] if validation.evaluates_again(optimizer) else [optimizer]:
+            self._owners[each] = optimizer
+            self._run.patches.wrap(each, "step", partial(self._on_step, each), _as_method)
+        self._has_complex_weights |= any(map(Tensor.is_complex, masters.weights_of([optimizer])))
 
     @torch.compiler.disable  # type: ignore[misc, untyped-decorator, unused-ignore]
     def _on_step(self, optimizer: Optimizer, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if self.is_busy or in_backward():
+        if self.is_busy or in_backward() or optimizer not in self._owners:
             return original(*args, **kwargs)
         if callable(closure := kwargs.pop("closure", None)):
             return self._step_with(
@@ -218,8 +236,20 @@ class TorchLoop:
         known = self._scalers.last_read(scaler) if self._loop.in_progress else None
         return known or scaler.get_scale()
 
-    def _has_any(self, weights: Sequence[Tensor]) -> bool:
-        return not set(map(id, self._run.state.trained.values())).isdisjoint(map(id, weights))
+    def _take_newcomers(self) -> None:
+        """Each replaces any optimizer that has the same weights."""
+        run, links, self._newcomers = self._run, self._newcomers, []
+        new = those_that_step([each for link in links if (each := link())])
+        weights = set(map(id, masters.weights_of(new)))
+        kept = [
+            each
+            for each in run.state.optimizers
+            if weights.isdisjoint(map(id, masters.weights_of([each])))
+        ]
+        run.set_optimizers([*kept, *new])
+        self._owners = {each: owner for each, owner in self._owners.items() if owner in kept}
+        for optimizer in new:
+            self._take(optimizer)
 
     def _warn_if_all_fp32(self) -> None:
         run = self._run
@@ -228,7 +258,15 @@ class TorchLoop:
             self._loop.idleness.say(idle_messages.no_half(run.tree.device.type))
 
 
+def those_that_step(optimizers: list[Optimizer]) -> list[Optimizer]:
+    """Leave out any that is inside another, and so is stepped by that."""
+    inner = {id(value) for each in optimizers for value in vars(each).values()}
+    return [each for each in optimizers if id(each) not in inner]
+
+
 def _as_method(optimizer: Optimizer, function: Callable[..., Any]) -> MethodType:
+    """A scheduler wraps `step` in turn, and needs a method with the marks of any before it."""
+
     @functools.wraps(getattr(original := optimizer.step, "__func__", original))
     def step(_: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)

@@ -6,7 +6,7 @@ first `join` until the last such guard is closed. What no loop claims goes on as
 
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Protocol
 
@@ -36,7 +36,7 @@ class Claimant(Protocol):
 
     def has(self, optimizer: Optimizer) -> bool: ...
 
-    def before_unscale(self) -> None: ...
+    def unscale_by(self, optimizer: Optimizer, unscale: Callable[[], None]) -> None: ...
 
     def step_by(self, scaler: GradScaler, optimizer: Optimizer, step: Callable[[], Any]) -> Any: ...
 
@@ -50,7 +50,7 @@ class _Thread(threading.local):
 
 
 _loops: list[weakref.ref[Claimant]] = []
-"""Its models keep a loop alive."""
+"""Its optimizers keep a loop alive."""
 _thread = _Thread()
 
 
@@ -78,10 +78,14 @@ def _family_of(cls: type) -> set[type]:
     return {cls}.union(*map(_family_of, cls.__subclasses__()))
 
 
-def _idle_loops() -> Iterator[Claimant]:
-    if not (is_replaying() or in_backward()):
-        alive = (each() for each in list(_loops))
-        yield from (loop for loop in alive if loop is not None and not loop.is_busy)
+def _live_loops() -> list[Claimant]:
+    if is_replaying() or in_backward():
+        return []
+    return [loop for link in _loops if (loop := link()) is not None]
+
+
+def _idle_loops() -> list[Claimant]:
+    return [loop for loop in _live_loops() if not loop.is_busy]
 
 
 def _tensor_backward(original: Any, root: Tensor, /, *args: Any, **kwargs: Any) -> None:
@@ -104,7 +108,7 @@ def _offer(roots: Sequence[Any], options: dict[str, Any], as_stock: Callable[[],
     given = {name: value for name, value in options.items() if value is not None}
     if not given.get("create_graph"):
         given.pop("create_graph", None)
-    loops = list(_idle_loops())
+    loops = _idle_loops()
     root = _as_one(roots, given) if loops else None
     if root is not None and any(loop.backward(root, given) for loop in loops):
         return None
@@ -136,14 +140,13 @@ def _scale(original: Any, scaler: GradScaler, /, *args: Any, **kwargs: Any) -> A
 
 def _owner_of(scaler: GradScaler, optimizer: Optimizer) -> Claimant | None:
     """A scaler that is off only calls `optimizer.step`."""
-    loops = _idle_loops() if scaler.is_enabled() else ()
+    loops = _live_loops() if scaler.is_enabled() else ()
     return next((loop for loop in loops if loop.has(optimizer)), None)
 
 
-def _unscale(original: Any, scaler: GradScaler, /, optimizer: Optimizer) -> Any:
-    if (loop := _owner_of(scaler, optimizer)) is not None:
-        loop.before_unscale()
-    return original(scaler, optimizer)
+def _unscale(original: Any, scaler: GradScaler, /, optimizer: Optimizer) -> None:
+    unscale, loop = partial(original, scaler, optimizer), _owner_of(scaler, optimizer)
+    return unscale() if loop is None else loop.unscale_by(optimizer, unscale)
 
 
 def _step(
@@ -151,7 +154,7 @@ def _step(
 ) -> Any:
     step = partial(original, scaler, optimizer, *args, **kwargs)
     loop = _owner_of(scaler, optimizer)
-    return step() if loop is None else loop.step_by(scaler, optimizer, step)
+    return step() if loop is None or loop.is_busy else loop.step_by(scaler, optimizer, step)
 
 
 def _update(original: Any, scaler: GradScaler, /, new_scale: Any = None) -> Any:

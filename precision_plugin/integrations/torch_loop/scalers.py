@@ -10,12 +10,17 @@ given the new one at its next `update`.
 """
 
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
+from torch.optim import Optimizer
 
+from precision_plugin.base.patches import Patches
 from precision_plugin.drivers.user_loop.loss_graph import linear_part
 from precision_plugin.numerics.loss_scale import LossScale
 from precision_plugin.training.counters import Counters
@@ -35,6 +40,26 @@ def scaler_of(root: Tensor) -> GradScaler | None:
     """A scaled loss may have been divided, or added to another, before its backward."""
     found = (node.metadata.get(_KEY) for node in linear_part(root))
     return next(filter(None, found), None)
+
+
+@contextmanager
+def complex_as_real(optimizer: Optimizer) -> Iterator[None]:
+    """A scaler has no kernel for complex gradients, so show it their real and imaginary parts."""
+
+    def stand_in(weight: Tensor) -> Tensor:
+        if not weight.is_complex() or weight.grad is None:
+            return weight
+        weight.grad = weight.grad.resolve_conj()
+        pairs = torch.view_as_real(weight.detach())
+        pairs.grad = torch.view_as_real(weight.grad)
+        return pairs
+
+    with Patches() as patches:
+        groups = [
+            {"params": list(map(stand_in, each["params"]))} for each in optimizer.param_groups
+        ]
+        patches.set(optimizer, "param_groups", groups)
+        yield
 
 
 @dataclass
