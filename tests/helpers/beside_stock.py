@@ -47,7 +47,7 @@ def scale_of(guard, scaler):
 # Plain loops
 
 
-def amp_recipe(program):
+def amp_recipe(program, guard=None, with_scaler=False):
     """The loop that torch documents. Its scheduler moves whether or not the step was dropped."""
     loop, model, optimizer = program.loop, program.model, program.optimizer
     scaler = torch.amp.GradScaler(DEVICE, **scaling(loop), enabled=loop.dtype == "fp16")
@@ -67,7 +67,15 @@ def amp_recipe(program):
             program.scheduler.step()
         program.after_step(scaler.get_scale())
         program.validate_if_due(model, autocast)
-    return program.finish(None)
+    return program.finish(guard, scaler=scaler.state_dict()) if with_scaler else program.finish(guard)
+
+
+def one_line(program, protected):
+    loop, guard = program.loop, None
+    if protected:
+        options = {"check": loop.check, "snapshot_every": loop.snapshot_every}
+        guard = protect(program.model, program.optimizer, **options)
+    return amp_recipe(program, guard, with_scaler=True)
 
 
 def make_guard(program):
@@ -292,7 +300,7 @@ def hf_trainer(program, protected):
     return program.finish(guard, logged=logged)
 
 
-ALL = [closure, own_loop, automatic, manual, fabric, accelerate, hf_trainer]
+ALL = [one_line, closure, own_loop, automatic, manual, fabric, accelerate, hf_trainer]
 
 
 def stock_can_run(train, loop):

@@ -9,6 +9,7 @@ from accelerate import Accelerator
 from accelerate.state import AcceleratorState, GradientState
 
 from precision_plugin import Guard, SafeMixedPrecision, protect
+from precision_plugin.settings import Settings
 from tests.helpers.kit import DEVICE
 
 
@@ -67,6 +68,27 @@ def own_loop(model, optimizer, data, accumulate=1, clip=None, **settings):
         guard.backward(loss / accumulate)
         if index % accumulate == 0:
             guard.step()
+    return guard
+
+
+def one_line(model, optimizer, data, accumulate=1, clip=None, **settings):
+    """The dtype and the scale are the loop's own. The guard is left to the tests to close."""
+    parsed = Settings.parse(settings)
+    scaling = {name: getattr(parsed, name) for name in ("init_scale", "growth_interval")}
+    dtype = parsed.dtype or torch.float32
+    scaler = torch.amp.GradScaler(DEVICE, **scaling, enabled=dtype == torch.float16)
+    guard = protect(model, optimizer, **settings)
+    for index, batch in enumerate(data, start=1):
+        with torch.autocast(DEVICE, dtype, enabled=dtype != torch.float32):
+            loss = model(batch)
+        scaler.scale(loss / accumulate).backward()
+        if index % accumulate == 0:
+            if clip:
+                scaler.unscale_(optimizer)
+                torch.nn.utils.clip_grad_norm_(model.parameters(), clip)
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
     return guard
 
 
@@ -166,7 +188,7 @@ def hf_trainer(model, optimizer, data, accumulate=1, clip=None, **settings):
     return guard
 
 
-ALL = [closure, own_loop, automatic, manual, fabric, accelerate, hf_trainer]
+ALL = [closure, own_loop, one_line, automatic, manual, fabric, accelerate, hf_trainer]
 
 
 def promoted(guard):

@@ -144,7 +144,7 @@ def _owner_of(scaler: GradScaler, optimizer: Optimizer) -> Claimant | None:
     return next((loop for loop in loops if loop.has(optimizer)), None)
 
 
-def _unscale(original: Any, scaler: GradScaler, /, optimizer: Optimizer) -> None:
+def _unscale(original: Any, scaler: GradScaler, /, optimizer: Optimizer) -> Any:
     unscale, loop = partial(original, scaler, optimizer), _owner_of(scaler, optimizer)
     return unscale() if loop is None else loop.unscale_by(optimizer, unscale)
 
