@@ -42,7 +42,9 @@ def test_with_no_logger_no_file_is_written(train):
     assert [path for path in Path().rglob("*") if path.is_file()] == []
 
 
-@pytest.mark.parametrize("train", [t for t in entry_points.ALL if t is not entry_points.closure])
+@pytest.mark.parametrize(
+    "train", [t for t in entry_points.UNSCALING if t is not entry_points.closure]
+)
 def test_gradients_outside_the_optimizer_are_unscaled_too(train):
     model, reference, seen = build(), build(), []
     reference(batches(1)[0]).backward()

@@ -47,7 +47,7 @@ def test_a_fused_optimizer_gets_the_same_gradients_as_in_stock(train, clip, kind
     assert not hasattr(optimizers[1], "grad_scale")
 
 
-@pytest.mark.parametrize("train", entry_points.ALL)
+@pytest.mark.parametrize("train", entry_points.UNSCALING)
 @pytest.mark.parametrize("way", ["pre-hook", "post-hook", "global hook", "wrapper", "subclass"])
 def test_code_around_a_fused_step_sees_true_gradients(train, way, request):
     model, seen = build(), []
@@ -221,6 +221,7 @@ def count_calls(train, steps, layers):
         (entry_points.automatic, 275),
         (entry_points.manual, 280),
         (entry_points.own_loop, 335),
+        (entry_points.one_line, 420),
         (entry_points.fabric, 360),
         (entry_points.accelerate, 335),
         (entry_points.hf_trainer, 365),

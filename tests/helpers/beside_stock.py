@@ -67,7 +67,9 @@ def amp_recipe(program, guard=None, with_scaler=False):
             program.scheduler.step()
         program.after_step(scaler.get_scale())
         program.validate_if_due(model, autocast)
-    return program.finish(guard, scaler=scaler.state_dict()) if with_scaler else program.finish(guard)
+    return (
+        program.finish(guard, scaler=scaler.state_dict()) if with_scaler else program.finish(guard)
+    )
 
 
 def one_line(program, protected):

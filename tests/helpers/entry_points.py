@@ -72,7 +72,7 @@ def own_loop(model, optimizer, data, accumulate=1, clip=None, **settings):
 
 
 def one_line(model, optimizer, data, accumulate=1, clip=None, **settings):
-    """The dtype and the scale are the loop's own. The guard is left to the tests to close."""
+    """The dtype and the scale are the loop's own."""
     parsed = Settings.parse(settings)
     scaling = {name: getattr(parsed, name) for name in ("init_scale", "growth_interval")}
     dtype = parsed.dtype or torch.float32
@@ -189,6 +189,10 @@ def hf_trainer(model, optimizer, data, accumulate=1, clip=None, **settings):
 
 
 ALL = [closure, own_loop, one_line, automatic, manual, fabric, accelerate, hf_trainer]
+
+
+UNSCALING = [each for each in ALL if each is not one_line]
+"""Those in which the guard has the loss scale, and not a scaler of the user's."""
 
 
 def promoted(guard):

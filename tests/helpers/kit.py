@@ -137,12 +137,17 @@ def output_dtypes(model):
 
 
 def attachments(model):
-    """List the hooks and replaced methods on a model, but for those that `prepare` must add."""
+    """List the hooks and replaced methods on a model, but for the ways in that must stay."""
     slots = ("forward", "_compiled_call_impl", "_forward_hooks", "_forward_pre_hooks")
     slots += ("_backward_hooks", "_load_state_dict_pre_hooks")
     found = [(n, slot, vars(m).get(slot)) for n, m in model.named_modules() for slot in slots]
-    made_by = lambda x: type(getattr(x, "handler", x)).__module__  # noqa: E731
-    return [(n, slot) for n, slot, x in found if x and not made_by(x).endswith(".entry")]
+    return [(name, slot) for name, slot, x in found if x and not _takes_calls_unasked(x)]
+
+
+def _takes_calls_unasked(slot):
+    handler = getattr(slot, "handler", slot)
+    owner = getattr(getattr(handler, "_on_call", None), "__self__", handler)
+    return type(owner).__module__.endswith((".entry", ".model_calls"))
 
 
 class Compiler:

@@ -151,8 +151,9 @@ class TorchLoop:
         was_applied, result = self._step(optimizer, step, self._scalers.last_read(scaler) or 1.0)
         if was_applied:
             return result
-        if self._run.counters.last_was_undone:
-            return self._scalers.keep()
+        # A step that was lost for another cause must not lower the scale.
+        if self._run.counters.last_was_undone or not _has_gradients(optimizer):
+            return self._scalers.overrule()
         with self._stepping():  # the scaler must find the overflow too
             return self._run.updater.update(step)
 
@@ -188,7 +189,7 @@ class TorchLoop:
         loop, results = self._loop, [None]
         with self._stepping():
             if not self._has_backward_for(optimizer):
-                if not gradients.gradients_of(masters.weights_of([optimizer])):
+                if not _has_gradients(optimizer):
                     return True, step()
                 self._stepped.clear()
                 self._calls.note_backward(has_calls=True)
@@ -262,6 +263,10 @@ def those_that_step(optimizers: list[Optimizer]) -> list[Optimizer]:
     """Leave out any that is inside another, and so is stepped by that."""
     inner = {id(value) for each in optimizers for value in vars(each).values()}
     return [each for each in optimizers if id(each) not in inner]
+
+
+def _has_gradients(optimizer: Optimizer) -> bool:
+    return bool(gradients.gradients_of(masters.weights_of([optimizer])))
 
 
 def _as_method(optimizer: Optimizer, function: Callable[..., Any]) -> MethodType:

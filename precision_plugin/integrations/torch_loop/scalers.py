@@ -109,12 +109,12 @@ class Scalers:
         followed = self._followed.get(scaler)
         return None if followed is None else followed.value
 
-    def keep(self) -> None:
-        """A step was lost for a cause that is not the scale, which therefore must not fall."""
+    def overrule(self) -> None:
+        """The scaler has not seen this step's gradients, and so is to take the run's value."""
         self._note_change()
         if self._in_use is not None:
             followed = self._in_use[1]
-            followed.to_set = followed.to_set or followed.value
+            followed.to_set = followed.to_set or self._counters.scale.value
 
     def take_value_to_set(self, scaler: GradScaler) -> float | None:
         self._note_change()
