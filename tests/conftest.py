@@ -8,6 +8,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+from precision_plugin.integrations.torch_loop import interception
 from tests.helpers.pair import Pair
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=50)
@@ -53,6 +54,15 @@ def _autocast_left_as_found():
         torch.set_autocast_enabled(kind, enabled)
         torch.set_autocast_dtype(kind, dtype)
     assert left == found
+
+
+@pytest.fixture(autouse=True)
+def _loops_closed():
+    """A loop's guard that a test has left open would keep torch patched for the next."""
+    yield
+    for link in list(interception._loops):
+        if (loop := link()) is not None:
+            loop.close()
 
 
 @pytest.fixture

@@ -27,7 +27,6 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from precision_plugin.base import error_kinds, nested, parallel
@@ -35,13 +34,15 @@ from precision_plugin.base.ranks import process_rank
 from precision_plugin.base.torch_internals import (
     has_foreign_function_mode,
     in_backward,
-    insert_function_mode,
-    remove_function_mode,
+    never_compile_from,
+    next_node_number,
+    runs_only_torchs_code,
     users_frame,
     values_are_out_of_reach,
 )
 from precision_plugin.numerics.finite import is_plain
 from precision_plugin.numerics.wrappers import in_mixed_precision
+from precision_plugin.replay.function_mode import OpenEndedMode
 from precision_plugin.replay.inputs import Inputs
 from precision_plugin.replay.replay import MicroBatch
 from precision_plugin.replay.replaying import is_replaying
@@ -119,12 +120,18 @@ class Tape:
         self._copied_bytes = self._functions_seen = 0
         self._dtypes_read: dict[torch.dtype, Slot] = {}
         self._mode = _Recorder(self)
+        weakref.finalize(self, self._mode.turn_off)
+        self._first_node = next_node_number()
         self._loss: Slot | None = None
-        self.is_recording = self.is_playable = False
+        self.is_playable = False
         self.gives_every_gradient = True
         """Whether a replay's backward could stand for the real one."""
         self.around_functions: Callable[[Callable[[], Any]], Any] = operator.call
         """Calls each function that is recorded. An audit watches them through it."""
+
+    @property
+    def is_recording(self) -> bool:
+        return self._mode.is_on
 
     @property
     def calls(self) -> int:
@@ -133,13 +140,12 @@ class Tape:
     def start(self) -> None:
         """Nothing is recorded under another function mode, whose exit would take ours instead."""
         if not has_foreign_function_mode():
-            self.is_recording = self.is_playable = True
-            self._mode.__enter__()
+            self.is_playable = True
+            self._mode.turn_on()
 
     def stop(self, loss: Tensor | None = None) -> None:
         """With no `loss`, or one that no entry made, there is nothing to play."""
-        self.is_recording = False
-        remove_function_mode(self._mode)
+        self._mode.turn_off()
         if loss is not None and self.is_playable and loss in self._known:
             self._loss = self._slot_of(loss)
         self.is_playable &= self._loss is not None
@@ -148,23 +154,17 @@ class Tape:
         self, module: nn.Module, args: Any, kwargs: dict[str, Any], make: Callable[[], MadeCall]
     ) -> Any:
         """Have `make` call a module, with the recorder out of its way, and return the output."""
-        depth = remove_function_mode(self._mode)
-        try:
-            arguments = (
-                self._carefully(self._with_slots, args, kwargs) if depth is not None else None
-            )
+        with self._mode.set_aside() as is_seen:
+            arguments = self._carefully(self._with_slots, args, kwargs) if is_seen else None
             output, batch = make()
             if arguments is not None:
                 self._carefully(self._add_call, module, arguments, batch, output)
             return output
-        finally:
-            if depth is not None and self.is_recording:
-                insert_function_mode(self._mode, depth)
 
     def record_function(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         self._functions_seen += 1
-        self.is_recording &= self._functions_seen < _MOST_FUNCTIONS
-        self.is_playable &= self.is_recording
+        if self._functions_seen == _MOST_FUNCTIONS:
+            self.stop()
         arguments = self._carefully(self._before_function, function, args, kwargs)
         if arguments is None:
             return function(*args, **kwargs)
@@ -266,6 +266,10 @@ class Tape:
         return slot
 
     def _take_from_outside(self, tensor: Tensor) -> Slot:
+        # What compiled code has made since the start may well have come from the model.
+        node: Any = tensor.grad_fn
+        if node is not None and node._sequence_nr() >= self._first_node:
+            self.is_playable &= runs_only_torchs_code(node)
         value, slot = tensor.detach(), self._new_slot(tensor)
         is_copy = not is_plain(value) or self._copied_bytes + value.nbytes <= _MOST_COPIED_BYTES
         if is_copy:
@@ -312,7 +316,7 @@ class Tape:
         return partial(torch.autocast, self._device_type, enabled=False)
 
 
-class _Recorder(TorchFunctionMode):
+class _Recorder(OpenEndedMode):
     """Hands each of torch's functions to a tape."""
 
     def __init__(self, tape: Tape) -> None:
@@ -324,6 +328,9 @@ class _Recorder(TorchFunctionMode):
         if tape is None or not tape.is_recording or is_replaying() or in_backward():
             return func(*args, **kwargs or {})
         return tape.record_function(func, args, kwargs or {})
+
+
+never_compile_from(_Recorder.__torch_function__)
 
 
 def _name_of(function: Any) -> str:

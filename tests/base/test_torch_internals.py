@@ -182,6 +182,34 @@ def test_the_compiler_can_be_kept_out_of_a_function(with_callees):
     assert ["+ 1" in code for code in graphs] == ([] if with_callees else [False])
 
 
+def test_a_function_mode_can_leave_from_under_another_and_come_back():
+    seen = []
+
+    class Noting(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append(self)
+            return func(*args, **kwargs or {})
+
+    with torch.device("cpu"):
+        assert not internals.has_foreign_function_mode()
+    with Noting() as lower, Noting() as upper:
+        assert internals.has_foreign_function_mode()
+        assert internals.remove_function_mode(lower) == 1
+        assert internals.remove_function_mode(lower) is None
+        torch.empty(0)
+        internals.insert_function_mode(lower, depth=1)
+        torch.empty(0)
+    assert seen == [upper, upper, lower]
+
+
+def test_the_users_frame_is_found_beyond_torchs():
+    found = []
+    module = nn.Identity()
+    module.register_forward_hook(lambda *_: found.append(internals.users_frame(sys._getframe(1))))
+    module(None)
+    assert found[0] is sys._getframe()
+
+
 @pytest.mark.parametrize("is_global", [False, True])
 def test_step_hooks_are_seen(is_global):
     optimizer = torch.optim.SGD(nn.Linear(1, 1).parameters())

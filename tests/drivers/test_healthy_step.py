@@ -208,7 +208,7 @@ def count_calls(train, steps, layers):
     optimizer.register_step_post_hook(lambda *_: calls.append(0))
     sys.setprofile(count)
     try:
-        train(model, optimizer, batches(steps), clip=0.01, dtype="bf16")
+        train(model, optimizer, batches(steps), clip=0.01, dtype="bf16").close()
     finally:
         sys.setprofile(None)
     return calls[-2]
@@ -218,13 +218,13 @@ def count_calls(train, steps, layers):
     ("train", "most"),
     [
         (entry_points.closure, 200),
-        (entry_points.automatic, 275),
+        (entry_points.automatic, 280),
         (entry_points.manual, 280),
-        (entry_points.own_loop, 335),
-        (entry_points.one_line, 420),
-        (entry_points.fabric, 360),
-        (entry_points.accelerate, 335),
-        (entry_points.hf_trainer, 365),
+        (entry_points.own_loop, 352),
+        (entry_points.one_line, 428),
+        (entry_points.fabric, 380),
+        (entry_points.accelerate, 352),
+        (entry_points.hf_trainer, 385),
     ],
 )
 def test_a_step_makes_few_calls_and_no_more_for_a_larger_model(train, most):

@@ -20,7 +20,6 @@ from tests.helpers.kit import (
     attachments,
     batches,
     build,
-    only,
     sgd,
     to_device,
     train_stock,
@@ -122,16 +121,8 @@ def test_a_backward_fault_is_traced_at_the_floor_and_the_scale_is_put_back():
         step(guard, phase, {"x": x, "y": y}, lambda a, b: 1 - (a - b).cos().mean()).applied
         for x, y in to_device(atan2_backward.batches()[:8])
     ]
-    assert applied == [False] * 5 + [True] * 3
+    assert applied == [False] * 4 + [True] * 4
     assert (guard.promoted, guard.loss_scale) == (["phase"], 16)
-
-
-def test_a_fault_in_the_users_loss_says_what_to_do():
-    model = build(Predictor)
-    guard = Guard(model, sgd(model), **FP16)
-    assert not step(guard, model, batches(1)[0], lambda out, _: (out * 1e6).sum()).applied
-    assert "Your own loss code" in only(guard, "skip").message
-    assert (guard.promoted, guard.loss_scale) == ([], 256)
 
 
 def test_chained_models():

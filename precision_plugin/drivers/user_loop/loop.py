@@ -130,6 +130,12 @@ class UserLoop:
         if torch.is_grad_enabled():
             self._loss_code.begin_if_wanted()
 
+    def end_forward(self) -> None:
+        """Our autocast has ended. What follows is loss code only if a call has left a graph."""
+        self.watcher.stop()
+        if self._loss_code.recording is not None and not self._pending:
+            self._loss_code.end()
+
     def graph_of(self, loss: Tensor) -> LossGraph:
         return LossGraph(loss, self._key)
 
@@ -338,16 +344,28 @@ class UserLoop:
             is_current = not window.has_statistics
             saved = window.save_statistics()
             statistics = saved if is_current and self._begins_with_whole_model else None
-        call, output = self._calls.make(module, args, kwargs, statistics)
+        try:
+            call, output = self._calls.make(module, args, kwargs, statistics)
+        except BaseException:
+            self._loss_code.end()
+            raise
         if torch.is_grad_enabled():
             self._failed_calls += call.drop is not None and call.drop.action == "rollback"
             output, is_tagged = tagged(call, output, self._key)
             if is_tagged:
                 self._pending.add(call)
                 self._graphless = None
+                if self._loss_code.recording is not None:
+                    weakref.finalize(call, _call_weakly, weakref.WeakMethod(self._note_graph_freed))
             elif self._graphless is not None:
                 self._graphless.add(module)
         return output
+
+    def _note_graph_freed(self) -> None:
+        """A forward that was recorded may turn out to have no backward, as in an evaluation."""
+        is_in_forward = self.watcher.is_watching or self.watcher.is_paused
+        if not (is_in_forward or any(self._pending)):
+            self._loss_code.end()
 
     def _abandon(self) -> None:
         self.run.state.discard_gradients()
@@ -355,6 +373,11 @@ class UserLoop:
         if self._window is not None:
             self._window.undo_effects()
         self._window = None
+
+
+def _call_weakly(link: "weakref.WeakMethod[Callable[[], None]]") -> None:
+    if (method := link()) is not None:
+        method()
 
 
 class _Watching:
@@ -376,7 +399,7 @@ class _Watching:
 
     def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
         if self._is_outermost:
-            self._loop.watcher.stop()
+            self._loop.end_forward()
         self._autocast.__exit__(kind, error, trace)
         if error is not None:
             self._loop.run.ledger.clean_up_after(error)

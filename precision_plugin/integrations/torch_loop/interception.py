@@ -55,10 +55,12 @@ _thread = _Thread()
 
 
 def join(loop: Claimant, patches: Patches) -> None:
-    """Offer things to `loop` until `patches` closes."""
-    _loops[:] = [*(each for each in _loops if each() is not None), link := weakref.ref(loop)]
-    patches.on_close(_loops.remove, link)
-    patches.share(_patch_torch)
+    """Offer things to `loop` until `patches` closes, or it is collected."""
+    own, link = Patches(), weakref.ref(loop)
+    own.share(_patch_torch)
+    _loops.append(link)
+    own.on_close(_loops.remove, link)
+    patches.on_close(weakref.finalize(loop, own.close))
 
 
 def _patch_torch(patches: Patches) -> None:
@@ -81,7 +83,7 @@ def _family_of(cls: type) -> set[type]:
 def _live_loops() -> list[Claimant]:
     if is_replaying() or in_backward():
         return []
-    return [loop for link in _loops if (loop := link()) is not None]
+    return [loop for link in tuple(_loops) if (loop := link()) is not None]
 
 
 def _idle_loops() -> list[Claimant]:

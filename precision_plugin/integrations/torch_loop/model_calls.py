@@ -65,10 +65,10 @@ class ModelCalls:
             return False
         if torch.is_autocast_enabled(kind):
             return self._follow(torch.get_autocast_dtype(kind), trains)
-        if self.has_masters or in_fp32_region(kind):
+        if self.has_masters:
             return True
-        if run.precision.has_seen_autocast:
-            return False
+        if run.precision.has_seen_autocast:  # an earlier call may have turned it off
+            return ROOT in run.regions.in_force and in_fp32_region(kind)
         if run.precision.dtype in HALF or self._has_had_backward:
             return True
         if trains and not self._has_begun:

@@ -1,0 +1,54 @@
+"""A torch function mode that is turned on in one place and off in another, with no `with`."""
+
+import gc
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch.overrides import TorchFunctionMode
+
+from precision_plugin.base.torch_internals import insert_function_mode, remove_function_mode
+
+
+class OpenEndedMode(TorchFunctionMode):
+    """It must never be left on: any mode turns off attention's fast path, and recompiles graphs."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.is_on = self._is_on_stack = False
+        self._thread = threading.get_ident()
+
+    def turn_on(self) -> None:
+        self.is_on = self._is_on_stack = True
+        insert_function_mode(self, depth=0)
+
+    def turn_off(self) -> None:
+        """This may be called at any time, and from any thread.
+
+        A mode cannot leave from inside its own handler, which torch would put back. So it then
+        tries again whenever the collector runs.
+        """
+        was_on, self.is_on = self.is_on, False
+        if was_on and self._is_on_stack and self._remove() is None:
+            gc.callbacks.append(self._try_again)
+
+    @contextmanager
+    def set_aside(self) -> Iterator[bool]:
+        """Yield whether it was in force here."""
+        depth = self._remove()
+        try:
+            yield depth is not None
+        finally:
+            if depth is not None and self.is_on:
+                self._is_on_stack = True
+                insert_function_mode(self, depth)
+
+    def _remove(self) -> int | None:
+        depth = remove_function_mode(self) if threading.get_ident() == self._thread else None
+        self._is_on_stack &= depth is None
+        return depth
+
+    def _try_again(self, *_: Any) -> None:
+        if self._remove() is not None or not self._is_on_stack:
+            gc.callbacks.remove(self._try_again)
