@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PYTEST := -m pytest --numprocesses 2
 ON_SIMULATED_CUDA := -m "not hub" tests/gpu tests/contracts tests/serving
 
-.PHONY: demo test test-slow test-simulated-cuda test-libraries lint bench gpu test-oldest test-installs
+.PHONY: demo test test-slow test-simulated-cuda test-libraries lint bench gpu test-oldest test-newest test-installs
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/flan_t5.py
@@ -51,6 +51,12 @@ test-oldest:
 	$(VENV)-oldest/bin/pip install --quiet --constraint $(VENV)-oldest/floors.txt --editable '.[dev]'
 	OMP_NUM_THREADS=1 $(VENV)-oldest/bin/python $(PYTEST)
 
+# With no pins at all. `protect(model, optimizer)` patches torch, so this is the early warning.
+test-newest:
+	$(PYTHON) -m venv $(VENV)-newest
+	$(VENV)-newest/bin/pip install --quiet --upgrade --upgrade-strategy eager --editable '.[dev]'
+	OMP_NUM_THREADS=1 $(VENV)-newest/bin/python $(PYTEST) -m "not hub and not slow" --ignore tests/distributed
+
 test-installs:
 	PYTHON=$(PYTHON) tests/installs.sh
 
@@ -61,9 +67,10 @@ $(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml constraints.txt
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[$*]'
 	touch $@
 
+# timm needs torchvision, which must come with the torch that it was built for.
 $(LIBRARIES_VENV)/.libraries: pyproject.toml constraints.txt tests/libraries/requirements.txt
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet $$(grep '^torch==' constraints.txt)
-	$(@D)/bin/pip install --quiet --constraint constraints.txt --editable '.[lightning,transformers]' \
+	grep -v '^torch==' constraints.txt > $(@D)/constraints.txt
+	$(@D)/bin/pip install --quiet --constraint $(@D)/constraints.txt --editable '.[lightning,transformers]' \
 		--requirement tests/libraries/requirements.txt
 	touch $@

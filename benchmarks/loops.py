@@ -1,4 +1,4 @@
-"""Plain loops with fused AdamW and clipping: torch's own AMP, and both forms of `Guard`."""
+"""Plain loops with fused AdamW and clipping: torch's own AMP, the one line, and `Guard`."""
 
 from functools import partial
 from itertools import cycle
@@ -8,7 +8,7 @@ from models import Workload
 from timing import DEVICE, Steps
 from torch import Tensor, nn
 
-from precision_plugin import Guard
+from precision_plugin import Guard, protect
 
 MAX_NORM = 1.0
 
@@ -17,9 +17,11 @@ def adamw(model: nn.Module) -> torch.optim.Optimizer:
     return torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
 
 
-def stock(work: Workload, dtype: torch.dtype) -> Steps:
+def stock(work: Workload, dtype: torch.dtype, protected: bool = False) -> Steps:
     model = work.model()
     optimizer, scaler = adamw(model), torch.amp.GradScaler(DEVICE, enabled=dtype == torch.float16)
+    if protected:
+        protect(model, optimizer)
 
     def step(batch: Tensor) -> None:
         with torch.autocast(DEVICE, dtype, enabled=dtype != torch.float32):

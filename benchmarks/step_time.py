@@ -8,7 +8,7 @@ import torch
 from frameworks import FRAMEWORKS, lightning
 from loops import CHECKED_AT_STEP, PLAIN, stock
 from models import Workload
-from timing import GPU, advance, in_turns, machine, show_turns
+from timing import GPU, Steps, advance, in_another_process, in_turns, machine, show_turns
 
 CASES = {
     "tiny": (lambda: models.mlp(32, 3, 16), torch.float16, 10_000),
@@ -30,11 +30,18 @@ def warm_up(work: Workload, dtype: torch.dtype) -> None:
         advance(loop(models.mlp(8, 1, 2), dtype), 3)
 
 
+def one_line(case: str) -> Steps:
+    make, dtype, _ = CASES[case]
+    warm_up(work := make(), dtype)
+    return stock(work, dtype, protected=True)
+
+
 def plain(case: str, steps: int | None) -> None:
     make, dtype, usual = CASES[case]
     work, steps = make(), steps or usual
     warm_up(work, dtype)
     loops = {name: loop(work, dtype) for name, loop in (PLAIN | CHECKED_AT_STEP).items()}
+    loops["protect(model, optimizer)"] = in_another_process(one_line, case)
     show_turns(f"{case}: {dtype}, {work}, {steps:,} steps", in_turns(loops, steps))
 
 

@@ -1,9 +1,12 @@
 """Time loops in turns, so that drift in the machine falls on all alike."""
 
+import multiprocessing
 import platform
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
+from multiprocessing.connection import Connection
 from statistics import mean, median
 
 import torch
@@ -45,6 +48,31 @@ def in_turns(loops: Mapping[str, Steps], steps: int) -> dict[str, list[float]]:
 def advance(loop: Steps, steps: int) -> None:
     for _ in range(steps):
         next(loop)
+
+
+def in_another_process(make: Callable[..., Steps], *args: object) -> Steps:
+    """For a loop that patches torch, which the others must not pay for. It is ready on return."""
+    ours, theirs = multiprocessing.Pipe()
+    context = multiprocessing.get_context("spawn")
+    context.Process(target=_take_turns, args=(theirs, make, args), daemon=True).start()
+    ours.recv()
+
+    def steps() -> Steps:
+        while True:
+            ours.send("go")
+            ours.recv()
+            yield from range(TURN)
+
+    return steps()
+
+
+def _take_turns(pipe: Connection, make: Callable[..., Steps], args: Sequence[object]) -> None:
+    loop = make(*args)
+    with suppress(EOFError):
+        while True:
+            pipe.send("ready")
+            pipe.recv()
+            seconds(partial(advance, loop, TURN))
 
 
 def show(title: str, times: Mapping[str, float]) -> None:

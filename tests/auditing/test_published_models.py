@@ -1,11 +1,13 @@
 """The audit on published models, unmodified, with the forward and the backward."""
 
+import itertools
+
 import pytest
 import torch
 import transformers
 from peft import LoraConfig, get_peft_model
 
-from precision_plugin import Guard
+from precision_plugin import Guard, protect
 from precision_plugin.auditing.quick_products import QuickHalfProducts
 from tests.auditing.driver import BF16, FP16
 from tests.helpers.kit import sgd
@@ -60,6 +62,24 @@ def audited(model, batch, dtype):
     return guard, loss.item()
 
 
+def audited_through_its_loss(model, batch, dtype):
+    """The same by the one line, with the loss outside the model."""
+    guard = protect(model, sgd(model), snapshot_every=None)
+    inputs, labels = dict(batch), batch["labels"]
+    if model.config.is_encoder_decoder:
+        inputs["decoder_input_ids"] = labels
+    del inputs["labels"]
+    with QuickHalfProducts():
+        with torch.autocast("cpu", dtype):
+            logits = model(**inputs).logits
+            loss = torch.nn.functional.cross_entropy(
+                logits.flatten(0, -2), labels.roll(-1, -1).flatten()
+            )
+        torch.amp.GradScaler("cpu", 256, enabled=dtype == FP16).scale(loss).backward()
+    assert guard._loop._loss_code.can_be_audited
+    return guard
+
+
 def gradient(model):
     flat = torch.cat([weight.grad.flatten() for weight in model.parameters()]).double()
     model.zero_grad()
@@ -106,8 +126,12 @@ HEALTHY = {
 )
 def test_nothing_is_promoted_in_a_healthy_model(name, caplog):
     model, batch = HEALTHY[name](name)
-    for dtype in (FP16, BF16):
-        guard, _ = audited(model, batch, dtype)
+    for dtype, is_inside in itertools.product((FP16, BF16), (True, False)):
+        guard = (
+            audited(model, batch, dtype)[0]
+            if is_inside
+            else audited_through_its_loss(model, batch, dtype)
+        )
         assert guard.incidents == []
         guard.close()
         model.zero_grad()

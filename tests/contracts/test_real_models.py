@@ -1,5 +1,8 @@
 """transformers and PEFT models, unmodified."""
 
+import math
+import os
+
 import pytest
 import torch
 import transformers
@@ -8,7 +11,17 @@ from peft import LoraConfig, get_peft_model
 from precision_plugin import Guard
 from tests.helpers import entry_points
 from tests.helpers.hub import pretrained
-from tests.helpers.kit import DEVICE, actions, adam, assert_same, sgd, to_device, train_stock
+from tests.helpers.kit import (
+    DEVICE,
+    ROOT,
+    actions,
+    adam,
+    assert_same,
+    run_python,
+    sgd,
+    to_device,
+    train_stock,
+)
 
 
 class Loss(torch.nn.Module):
@@ -104,3 +117,46 @@ def test_flan_t5_heals_itself():
     assert 0 < sum(p.numel() for p in promoted) <= 0.1 * t5.num_parameters()
     assert all("DenseReluDense" in name or ".layer.1" in name for name in guard.promoted)
     assert not any("Attention" in each.module or each.op == "log" for each in guard.incidents)
+
+
+FLAN_T5_LOOP = """
+import sys, torch, transformers
+
+name = "google/flan-t5-small"
+model = transformers.AutoModelForSeq2SeqLM.from_pretrained(name, dtype=torch.float32).train()
+batch = transformers.AutoTokenizer.from_pretrained(name)(
+    "Translate to German: The train leaves at noon.",
+    text_target="Der Zug fährt mittags ab.",
+    return_tensors="pt",
+)
+for dtype in (torch.float32, torch.float16):
+    torch.manual_seed(0)
+    with torch.no_grad(), torch.autocast("cpu", torch.float16, enabled=dtype == torch.float16):
+        print(model(**batch).loss.item())
+
+optimizer, scaler = torch.optim.SGD(model.parameters(), 1e-4), torch.amp.GradScaler("cpu", 256)
+if "--line" in sys.argv:
+    from precision_plugin import protect
+    protect(model, optimizer)
+torch.manual_seed(0)
+with torch.autocast("cpu", torch.float16):
+    loss = model(**batch).loss
+scaler.scale(loss).backward()
+scaler.step(optimizer)
+scaler.update()
+print(loss.item(), scaler.get_scale())
+"""
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("way", ["line", "runner"])
+def test_flan_t5_heals_in_a_loop_with_a_scaler(way, tmp_path):
+    pretrained(transformers.AutoModelForSeq2SeqLM, "google/flan-t5-small")
+    (script := tmp_path / "train.py").write_text(FLAN_T5_LOOP, encoding="utf-8")
+    command = [script, "--line"] if way == "line" else ["-m", "precision_plugin", script]
+    result = run_python(*command, env=os.environ | {"PYTHONPATH": ROOT})
+    assert result.returncode == 0, result.stderr
+    in_fp32, in_stock, loss, scale = map(float, result.stdout.split())
+    print(f"Measured: {loss} against {in_fp32} in fp32")
+    assert (math.isnan(in_stock), scale) == (True, 256)
+    assert loss == pytest.approx(in_fp32, rel=1e-3)

@@ -31,6 +31,20 @@ def test_torchrun(tmp_path):
     assert agreed(endings(tmp_path, "0-of-2", "1-of-2")).promoted == ["hot"]
 
 
+def test_the_runner_under_torchrun_finds_a_plain_loop(tmp_path):
+    variables = environment() | {"PYTHONPATH": ROOT}
+    address = ["--master-addr=127.0.0.1", f"--master-port={variables['MASTER_PORT']}"]
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--node-rank=0", *address]
+    command = [*torchrun, "-m", "precision_plugin", ROOT / "tests/distributed/plain.py", tmp_path]
+    result = run_python(*command, env=os.environ | variables, timeout=200)
+    assert result.returncode == 0, result.stderr
+    assert result.stderr.count("Protecting Sequential (92 weights), trained by SGD.") == 1
+    assert result.stderr.count("at plain.py:16 on rank 1") == 1, result.stderr
+    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
+    torch.testing.assert_close(first, second, atol=0, rtol=0)
+    assert first["loss"].isfinite()
+
+
 @pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])
 def test_lightning(tmp_path, strategy):
     launch(SCRIPT, strategy, tmp_path, variables=environment())

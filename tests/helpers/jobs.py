@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from precision_plugin import Guard, PrecisionError, SafeMixedPrecision
+from precision_plugin import Guard, PrecisionError, SafeMixedPrecision, protect
 from precision_plugin.base.parallel import is_sharded, local
 from tests.helpers.entry_points import ManualTask, Task, loader, make_trainer
 from tests.helpers.kit import Net, actions, batches, build
@@ -157,6 +157,30 @@ def own_loop(model, wrap, make_optimizer, data, accumulate, settings):
     return guard
 
 
+def one_line(model, wrap, make_optimizer, data, accumulate, settings):
+    """The line comes before DDP, as it well may, and after FSDP, as it must."""
+    dtype = {"fp16": torch.float16, "bf16": torch.bfloat16}[settings.pop("dtype")]
+    clip, scale = settings.pop("clip"), settings.pop("init_scale", 1)
+    scaler = torch.amp.GradScaler("cpu", scale, enabled=dtype == torch.float16)
+    wrapped = wrap(model) if wrap is not ddp else None
+    guard = protect(model, optimizer := make_optimizer(model), **settings)
+    wrapped = wrapped or wrap(model)
+    for index, batch in enumerate(data, start=1):
+        with no_sync(wrapped, index % accumulate != 0):
+            with torch.autocast("cpu", dtype):
+                out = wrapped(batch)
+            scaler.scale((loss_of(out, batch) if out.ndim else out) / accumulate).backward()
+        if index % accumulate == 0:
+            if clip:
+                scaler.unscale_(optimizer)
+                nn.utils.clip_grad_norm_(model.parameters(), clip)
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+    assert scaler.get_scale() == guard.loss_scale
+    return guard
+
+
 def fabric(model, wrap, make_optimizer, data, accumulate, settings):
     assert (wrap, settings.pop("clip")) == (ddp, None)
     plugin = SafeMixedPrecision(**settings)
@@ -241,8 +265,8 @@ def train_alone(fault=None, accumulate=1, clip=None):
 
 
 SET_UPS = [
-    *((loop, ddp) for loop in (closure, own_loop, automatic, manual, fabric)),
-    *((loop, fsdp) for loop in (closure, own_loop, automatic, manual)),
+    *((loop, ddp) for loop in (closure, own_loop, one_line, automatic, manual, fabric)),
+    *((loop, fsdp) for loop in (closure, own_loop, one_line, automatic, manual)),
 ]
 
 

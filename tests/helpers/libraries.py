@@ -79,13 +79,16 @@ class Fit:
         ]
         return self.ending(trainer.model, trainer.optimizer) | {"logs": logs}
 
+    def _guard_has_the_scale(self):
+        return self.protected and not self.guard._run.settings.follows_autocast
+
     def ending(self, model, optimizer):
         stock_scale = self.scaler.get_scale() if self.scaler else 1.0
         return {
             "weights and buffers": model.state_dict(),
             "optimizer state": optimizer.state_dict()["state"],
             "learning rates": [group["lr"] for group in optimizer.param_groups],
-            "scale": float(self.guard.loss_scale if self.protected else stock_scale),
+            "scale": float(self.guard.loss_scale if self._guard_has_the_scale() else stock_scale),
             "calls": self.calls,
             "generators": generator_states(),
         }

@@ -57,3 +57,27 @@ for own in (automatic, accelerate, hf_trainer):
     assert printed == ["SafeMixedPrecision", *["torch.bfloat16"] * 3], result.stderr
     assert result.stderr.count("hot overflowed fp16") == 4
     assert "NOTHING" not in result.stderr
+
+
+def test_a_plain_script_is_found_and_told_what_was_taken(run):
+    result = run("""
+from tests.helpers.kit import *
+from tests.helpers.torch_loops import *
+
+gan = build(Gan, critic_gain=LOUD)
+generator, critic, optimizers = gan.generator, gan.critic, gan.optimizers()
+print(torch.tensor(gan.fit(optimizers, batches(6), [make_scaler()] * 2)).isfinite().all().item())
+
+for fold in range(2):  # a new model, and then a new optimizer for it
+    model = build(Predictor, LOUD)
+    with torch.no_grad():
+        model(batches(1)[0]["x"])
+    for phase in range(2):
+        recipe(model, adam(model), batches(4, bad=[2]), BF16)
+    print(all(weight.isfinite().all() for weight in model.parameters()))
+""")
+    assert result.stdout.split() == ["True"] * 3, result.stderr
+    assert result.stderr.count("Protecting Gan (804 weights), trained by Adam and Adam.") == 1
+    assert result.stderr.count("Protecting Predictor (418 weights), trained by Adam.") == 2
+    assert "critic.hot overflowed fp16" in result.stderr
+    assert "NOTHING" not in result.stderr
