@@ -64,7 +64,7 @@ def read_block(path: str | Path) -> Block | None:
     try:
         is_json = Path(path).suffix.lower() in (".json", ".hjson")
         config = read_json(path) if is_json else _parse_yaml(_read(path))
-    except (OSError, ValueError, RecursionError) as error:
+    except (OSError, ValueError, RecursionError, OverflowError) as error:
         raise SettingsError(f"{path}: {error}") from error
     except yaml.YAMLError as error:
         hint = '\nA glob needs quotes, as in "*.wo".' if "alias" in str(error) else ""
@@ -85,6 +85,8 @@ def parse_json(text: str) -> Any:
         return hjson.loads(text, object_pairs_hook=_without_repeats)
     except IndexError as error:  # hjson runs off the end of an open comment or string
         raise ValueError("it ends too early.") from error
+    except OverflowError as error:
+        raise ValueError("it has a number that is too large for a float.") from error
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -110,13 +112,29 @@ def _parse_yaml(contents: bytes) -> Any:
     def size(node: yaml.Node) -> int:
         if isinstance(node, yaml.ScalarNode):
             return 1 + len(node.value)
-        is_mapping = isinstance(node, yaml.MappingNode)
+        if is_mapping := isinstance(node, yaml.MappingNode):
+            _refuse_repeats(node)
         return 1 + sum(map(size, chain(*node.value) if is_mapping else node.value))
 
     root = yaml.compose(contents, yaml.SafeLoader)
     if root is not None and size(root) > 2 * _LARGEST_FILE:
         raise ValueError("with its aliases written out it is over 2 MiB, which is too large.")
     return yaml.safe_load(contents)
+
+
+def _refuse_repeats(mapping: Any) -> None:
+    """YAML lets the last of two equal keys win in silence. Others' keys are others' business."""
+    entries = [(key.value, value) for key, value in mapping.value if isinstance(key.value, str)]
+    ours = {KEY} | {key for key, value in entries if KEY in _keys_of(value)}
+    _without_repeats([(key, None) for key, _ in entries if key in ours])
+    for key, value in entries:
+        if key == KEY:
+            _without_repeats([(name, None) for name in _keys_of(value) if name != "<<"])
+
+
+def _keys_of(node: Any) -> list[str]:
+    pairs = node.value if node.id == "mapping" else ()
+    return [key.value for key, _ in pairs if isinstance(key.value, str)]
 
 
 def block_in(config: Any, source: str) -> Block | None:

@@ -9,7 +9,7 @@ names and shapes. The first of these that holds decides:
     both are sets of models, and each promotion is in one that they share
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 from precision_plugin.base.model import ROOT, ModelTree, join, lineage, parent_of
@@ -134,18 +134,22 @@ def _parts(described: SavedPlan, modules: Iterable[str], names: PlainNames) -> l
     """Return the whole, and then each module near the top that has layers of its own."""
     plain = ((names.of(name), shape) for name, shape in described.weights.items())
     weights = {name: shape for (name, in_adapter), shape in plain if not in_adapter}
-    modules, tops = list(modules), described.models
-
-    def part(prefix: str, without: Iterable[str] = ()) -> _Part:
-        inner = {key: weights[name] for key, name in _below(prefix, weights, without)}
-        return _Part(prefix, inner, dict(_below(prefix, modules, without)), prefix in tops)
-
+    modules, tops = list(modules), dict.fromkeys(described.models)
     layers = dict.fromkeys([*map(parent_of, weights), *modules])
     holders = dict.fromkeys(each for name in layers for each in lineage(name)[1:-1])
-    prefixes = dict.fromkeys([*tops, *filter(_may_be_a_model, holders)])
-    parts = [part(ROOT), *(part(prefix) for prefix in prefixes if prefix != ROOT)]
+    prefixes = dict.fromkeys([ROOT, *tops, *filter(_may_be_a_model, holders)])
+    weights_below, modules_below = _below(prefixes, weights), _below(prefixes, modules)
+
+    def part(prefix: str, without: Collection[str] = ()) -> _Part:
+        def kept(names: dict[str, str]) -> dict[str, str]:
+            return {k: n for k, n in names.items() if n.partition(".")[0] not in without}
+
+        inner = {key: weights[name] for key, name in kept(weights_below[prefix]).items()}
+        return _Part(prefix, inner, kept(modules_below[prefix]), prefix in tops)
+
+    parts = list(map(part, prefixes))
     if ROOT in tops and len(tops) > 1:  # the first of an Accelerator's models has no name
-        parts.append(part(ROOT, without=tops))
+        parts.append(part(ROOT, without=tops.keys() - {ROOT}))
     return parts
 
 
@@ -154,11 +158,10 @@ def _may_be_a_model(name: str) -> bool:
     return len(path) <= _DEEPEST and not any(map(str.isdigit, path))
 
 
-def _below(prefix: str, names: Iterable[str], without: Iterable[str]) -> Iterator[tuple[str, str]]:
-    """Yield the relative and the full form of each name at or below `prefix`."""
-    left_out = set(without) - {ROOT}
+def _below(prefixes: Iterable[str], names: Iterable[str]) -> dict[str, dict[str, str]]:
+    """For each prefix, map the relative form of each name at or below it to the full form."""
+    found: dict[str, dict[str, str]] = {prefix: {} for prefix in prefixes}
     for name in names:
-        if prefix == ROOT and name.partition(".")[0] not in left_out:
-            yield name, name
-        elif prefix != ROOT and f"{name}.".startswith(f"{prefix}."):
-            yield name[len(prefix) + 1 :], name
+        for prefix in found.keys() & lineage(name):
+            found[prefix][name if prefix == ROOT else name[len(prefix) + 1 :]] = name
+    return found

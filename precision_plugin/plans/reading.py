@@ -1,6 +1,7 @@
 """Read a plan from its own file, or out of a Lightning checkpoint."""
 
 import json
+import stat
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from precision_plugin.base.model import ROOT
 from precision_plugin.errors import SettingsError
-from precision_plugin.plans.saved_plan import FILE_NAME, SavedPlan, read_regions
+from precision_plugin.plans.saved_plan import FILE_NAME, SavedPlan, check_names, read_regions
 
 _LIGHTNING_KEY = "SafeMixedPrecision"
 _STATE_FORMAT = 1
@@ -22,6 +23,8 @@ def read_plan(path: Path) -> SavedPlan:
     """`path` is a plan, a folder that holds one, or a checkpoint."""
     file = path / FILE_NAME if path.is_dir() else path
     try:
+        if not stat.S_ISREG(file.stat().st_mode):  # a device or a pipe may have no end
+            raise ValueError("it is not a regular file.")
         if zipfile.is_zipfile(file):
             return _from_checkpoint(_load_without_code(file))
         return SavedPlan.from_dict(_load_json(file))
@@ -70,12 +73,15 @@ def _from_checkpoint(checkpoint: Any) -> SavedPlan:
     state = checkpoint.get(_LIGHTNING_KEY) if isinstance(checkpoint, Mapping) else None
     if not isinstance(state, Mapping):
         raise ValueError(f"it is not a checkpoint of a Lightning run with {_LIGHTNING_KEY}.")
-    if state.get("format") != _STATE_FORMAT:
+    if type(state.get("format")) is not int or state["format"] != _STATE_FORMAT:
         raise ValueError(f"its {_LIGHTNING_KEY} state has format {state.get('format')!r}.")
+    if not isinstance(stored := checkpoint.get("state_dict", {}), Mapping):
+        raise ValueError(f"its 'state_dict' must be a dict, not {type(stored).__name__}.")
+    check_names(stored)
     # Buffers look like weights here, and a quantised weight has lost its shape.
     weights = {
         name: tuple(value.shape)
-        for name, value in checkpoint.get("state_dict", {}).items()
+        for name, value in stored.items()
         if name.rpartition(".")[2] == "weight"
         and isinstance(value, Tensor)
         and value.is_floating_point()

@@ -2,8 +2,9 @@
 
 import json
 import os
+import reprlib
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -16,6 +17,9 @@ from precision_plugin.numerics.twins import true_shape
 
 FORMAT = 1
 FILE_NAME = "precision_plan.json"
+
+_DEEPEST_NAME = 64
+_MOST_MODELS = 256
 
 Shape = tuple[int, ...] | None
 """None for a lazy weight that has no shape yet."""
@@ -60,7 +64,10 @@ class SavedPlan:
             )
         models, weights = _field(stored, "models", list), _field(stored, "weights", dict)
         if not models or not all(isinstance(name, str) for name in models):
-            raise ValueError(f"'models' must be a list of names, not {models!r}.")
+            raise ValueError(f"'models' must be a list of names, not {reprlib.repr(models)}.")
+        if len(models) > _MOST_MODELS:
+            raise ValueError(f"it lists {len(models):,} models.")
+        check_names([*models, *weights])
         shapes = {name: _shape(name, shape) for name, shape in weights.items()}
         return cls(read_regions(stored), models, shapes)
 
@@ -87,11 +94,19 @@ class SavedPlan:
 
 def read_regions(stored: Mapping[str, Any]) -> Plan:
     regions = _field(stored, "regions", dict)
+    check_names(regions)
     for name, scope in regions.items():
-        if not isinstance(name, str) or scope not in list(Scope):
+        if not isinstance(scope, str) or scope not in list(Scope):
             choices = ", ".join(repr(each.value) for each in Scope)
             raise ValueError(f"{name!r} has the scope {scope!r}, which is none of {choices}.")
     return {name: Scope(scope) for name, scope in regions.items()}
+
+
+def check_names(names: Iterable[Any]) -> None:
+    """The time that it takes to match a name grows with the square of its depth."""
+    for name in names:
+        if not isinstance(name, str) or name.count(".") > _DEEPEST_NAME:
+            raise ValueError(f"{reprlib.repr(name)} is not the name of a module or a weight.")
 
 
 def _field(stored: Mapping[str, Any], key: str, kind: type) -> Any:
