@@ -138,6 +138,15 @@ class Guard:
         """
         self._run.rollback.accept(self._run.counters.step)
 
+    def rollback(self) -> int:
+        """Go back to the last good state now, and return how many steps had been run by then.
+
+        Call it between steps and on every rank. The data and the schedule go on. With no state to
+        go back to, it raises `RecoveryError`.
+        """
+        self._loop.reset()
+        return self._run.roll_back()
+
     @property
     def promoted(self) -> list[str]:
         """The names of the modules that were promoted to fp32. "" is the root."""

@@ -67,6 +67,16 @@ class Ranks:
         if self.size > 1:
             self.all_reduce_sum(meanwhile=meanwhile)
 
+    def all_come(self) -> bool:
+        """A barrier that the others may never come to. After False, do not meet again."""
+        if self.size == 1:
+            return True
+        try:
+            self._group.monitored_barrier(ERROR_TIMEOUT)
+        except RuntimeError:
+            return False
+        return True
+
     def all_reduce_sum(
         self, *figures: float, meanwhile: Callable[[], object] = bool
     ) -> list[float]:

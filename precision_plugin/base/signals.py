@@ -64,6 +64,27 @@ def signals_deferred(ranks: Ranks) -> Iterator[None]:
         run_handlers(time.monotonic())
 
 
+@contextmanager
+def interrupt_deferred() -> Iterator[None]:
+    """Raise a Ctrl-C after the block. A second one is raised at once, in case the block hangs."""
+    handler, arrived = signal.getsignal(signal.SIGINT), list[Any]()
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+
+    def put_off(_: int, frame: Any) -> None:
+        arrived.append(frame)
+        signal.signal(signal.SIGINT, handler)
+
+    signal.signal(signal.SIGINT, put_off)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    for frame in arrived:
+        handler(signal.SIGINT, frame)
+
+
 def in_signal_handler() -> bool:
     """Whether this code was called by the handler of a scheduler's signal."""
     codes = set(map(_code_of, [*_handlers().values(), *_displaced]))

@@ -28,6 +28,7 @@ class Means(Enum):
     AUDIT = "audit", "a fault that stays finite may be missed"
     REPLAY = "replay", "a non-finite step is dropped with no diagnosis"
     SNAPSHOT = "snapshot", "there is no newer state for a rollback or for checkpoint_dir"
+    FILES = "record of checkpoints", "a rollback or a rotation may not know of the newest"
     STATE_CHECK = "check of the weights", "non-finite weights may go unnoticed"
     DIVERGENCE_CHECK = "check for divergence", "a run that diverges is not rolled back"
 

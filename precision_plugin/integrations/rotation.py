@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -48,8 +49,8 @@ def guarded_rotation(
 ) -> Iterator[None]:
     """Surround a save, on every rank. Damaged weights are rolled back first.
 
-    While there is doubt nothing is deleted. While a checkpoint is held, the framework's limit is
-    switched off and applied here, to the other folders.
+    Unless the new checkpoint is good, the framework's limit is switched off and applied here, where
+    the good one can be spared. The block must tell `run.rollback.keeper` what it has saved.
 
     Args:
         run: The run that is being saved.
@@ -57,26 +58,17 @@ def guarded_rotation(
         limit_name: Such as "save_total_limit".
         folders: None if this rank deletes nothing.
     """
-    hold, limit, sound = run.rollback.hold, getattr(config, limit_name), run.before_save()
-    before = folders.oldest_first() if folders else []
-    with Patches() as patches:
-        if not sound or hold.before_step is not None:
-            patches.set(config, limit_name, None)
+    run.before_save()
+    if run.rollback.keeper.would_save_good:
         yield
-    if folders is None:
         return
-    after = folders.oldest_first()
-    if folders.newest in after:
-        hold.note_saved(folders.newest, run.counters.step)
-    for folder in set(before) - set(after):
-        hold.note_removed(folder)
-    if sound and hold.before_step is not None and limit and limit > 0:
-        # One with a higher number is another run's, and a resume would take it for the latest.
-        ours = [folder for folder in after if folders.number_of(folder) <= folders.next_number]
-        held = list(filter(hold.holds, ours))[-1:]
-        others = [folder for folder in after if folder not in held]
-        spared = (*after[-1:], Path(folders.best() or ""))
-        older = [folder for folder in others if folder not in spared]
-        for folder in older[: max(len(others) - limit, 0)]:
-            shutil.rmtree(folder, ignore_errors=True)
-            hold.note_removed(folder)
+    limit = getattr(config, limit_name)
+    with Patches() as patches:
+        patches.set(config, limit_name, None)
+        yield
+    if folders is not None and limit and limit > 0:
+        found = folders.oldest_first()
+        spared = (*found[-1:], Path(folders.best() or ""))
+        older = [folder for folder in found if folder not in spared]
+        for folder in older[: max(len(found) - limit, 0)]:
+            run.rollback.files.remove(folder, partial(shutil.rmtree, folder, ignore_errors=True))

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from precision_plugin.rollback.guard_state import read_stock_scaler
 from precision_plugin.training.run import Run
 
 
@@ -20,4 +21,4 @@ def to_stock(run: Run) -> dict[str, Any]:
 
 
 def from_stock(run: Run, state: Mapping[str, Any]) -> None:
-    run.counters.set_scale(state["scale"], state["_growth_tracker"])
+    run.counters.set_scale(*read_stock_scaler(state))

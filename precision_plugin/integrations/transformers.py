@@ -21,10 +21,12 @@ from precision_plugin.integrations.auxiliary_models import take_in_auxiliary_mod
 from precision_plugin.integrations.loss_call import LossCall
 from precision_plugin.integrations.model_registry import ModelRegistry
 from precision_plugin.integrations.rotation import Folders, guarded_rotation
+from precision_plugin.integrations.trainer_checkpoints import TrainerReader
 from precision_plugin.integrations.unprotected_trainer import leave_unprotected, obstacle
 from precision_plugin.numerics import export
 from precision_plugin.plans.saved_plan import FILE_NAME
 from precision_plugin.policy import validation
+from precision_plugin.rollback.reader import Reader
 from precision_plugin.rollback.training_state import Stateful
 from precision_plugin.training.step import StepResult
 
@@ -87,6 +89,7 @@ class _TrainerAdapter(TrainerCallback):
         self._since_log = _LossTally()
         self._tally = _LossTally()
         self._in_checkpoint = False
+        self._saved_to: str | None = None
         patches = registry.patches
         patches.wrap(trainer, "_inner_training_loop", self._train)
         patches.wrap(trainer, "compute_loss", self._compute_loss)
@@ -98,13 +101,19 @@ class _TrainerAdapter(TrainerCallback):
         trainer.add_callback(self)
         patches.on_close(trainer.pop_callback, self)
 
+    @property
+    def _reader(self) -> Reader | None:
+        """Under DeepSpeed it is the engine that saves and loads."""
+        uses_engine = self._trainer.is_deepspeed_enabled
+        return self._loop.run.host.reader if uses_engine else TrainerReader(self._trainer)
+
     @override
     def on_train_begin(self, args: Any, *_: Any, **__: Any) -> None:
         run, scheduler = self._loop.run, self._trainer.lr_scheduler
         schedulers = [scheduler] if isinstance(scheduler, Stateful) else []
         owners = [self._trainer]
         host = replace(run.host, log_dir=args.output_dir, has_logger=bool(args.report_to))
-        run.bind(replace(host, owners=owners, schedulers=schedulers))
+        run.bind(replace(host, owners=owners, schedulers=schedulers, reader=self._reader))
         for optimizer in self._registry.optimizers:
             validation.check_needs_no_closure(optimizer)
         take_in_auxiliary_models(self._trainer, self._loop, self._registry.model_patches)
@@ -159,7 +168,10 @@ class _TrainerAdapter(TrainerCallback):
             folders = Folders(prefix, state.global_step, True, lambda: state.best_model_checkpoint)
         with guarded_rotation(run, options, "save_total_limit", folders), Patches() as patches:
             patches.set(self, "_in_checkpoint", True)
+            patches.set(self, "_saved_to", None)
             original(*args, **kwargs)
+            if self._saved_to is not None and isinstance(run.host.reader, TrainerReader):
+                run.rollback.keeper.note_saved(self._saved_to, not options.save_only_model)
 
     def _save_scaler(self, original: Callable[[str], None], output_dir: str) -> None:
         scaler = self._trainer.accelerator.scaler
@@ -173,6 +185,10 @@ class _TrainerAdapter(TrainerCallback):
         if scaler is not None and checkpoint and (path := Path(checkpoint, _STATE_FILE)).exists():
             scaler.load_state_dict(torch.load(path, weights_only=True))
         original(checkpoint)
+        if checkpoint and isinstance(reader := self._reader, TrainerReader):  # this is loaded last
+            run = self._loop.run
+            run.bind(replace(run.host, reader=reader))
+            run.after_resume(checkpoint, reader.has_optimizer(checkpoint))
 
     def _save_model(
         self, original: Callable[..., None], output_dir: Any = None, *args: Any, **kwargs: Any
@@ -181,6 +197,8 @@ class _TrainerAdapter(TrainerCallback):
 
         The plan goes first, since this may also push the folder to the hub.
         """
+        if self._in_checkpoint:
+            self._saved_to = self._saved_to or output_dir
         if self._trainer.args.should_save:
             folder = self._trainer.args.output_dir if output_dir is None else output_dir
             self._registry.guard.save_plan(Path(folder, FILE_NAME))

@@ -9,7 +9,7 @@ import re
 from collections.abc import Collection, Mapping
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from precision_plugin.base.model import ModelTree
 from precision_plugin.numerics.finite import is_plain
@@ -113,7 +113,7 @@ def _were_copied(first: nn.Parameter, second: nn.Parameter) -> bool:
     return torch.equal(ours, theirs.to(ours.dtype)) and bool((ours != ours[0]).any())
 
 
-def true_shape(weight: nn.Parameter) -> tuple[int, ...]:
+def true_shape(weight: Tensor) -> tuple[int, ...]:
     """ZeRO 3 and bitsandbytes keep it elsewhere than in `shape`."""
     packed = getattr(weight, "quant_state", None)
     return tuple(

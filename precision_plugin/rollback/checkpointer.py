@@ -14,10 +14,12 @@ from precision_plugin.reporting import rollback_messages as messages
 from precision_plugin.reporting.incidents import logger
 from precision_plugin.rollback import checkpoints
 from precision_plugin.rollback.copies import HostCopy
+from precision_plugin.rollback.files import Checkpoint, CheckpointFiles
 from precision_plugin.rollback.guard_state import GuardState
+from precision_plugin.rollback.hold import Hold
 from precision_plugin.rollback.memory import Allocator
 from precision_plugin.rollback.snapshots import Snapshot
-from precision_plugin.rollback.store import Store
+from precision_plugin.rollback.store import Store, parts_of
 from precision_plugin.rollback.training_state import TrainingState
 from precision_plugin.settings import Settings
 
@@ -27,8 +29,11 @@ States = dict[str, Any]
 class Checkpointer:
     """Owns the folder of checkpoints, and the state of the global generators between steps."""
 
-    def __init__(self, state: TrainingState, settings: Settings) -> None:
+    def __init__(
+        self, state: TrainingState, settings: Settings, files: CheckpointFiles, hold: Hold
+    ) -> None:
         self._state, self._every = state, settings.checkpoint_every
+        self._files, self._hold = files, hold
         self.store: Store | None = None
         if settings.checkpoint_dir is not None:
             self.store = Store(settings.checkpoint_dir, state.ranks, settings.keep_checkpoints)
@@ -76,7 +81,28 @@ class Checkpointer:
         if self.store is not None and self.is_owed(snapshot.step):
             self._last_step = snapshot.step
             fill = partial(checkpoints.write_part, snapshot.copy)
-            _, snapshot.writing = self.store.write(snapshot.step, fill, together)
+            if self._hold.was_over_by(snapshot.step):
+                self.store.release()
+            path, snapshot.writing = self.store.write(snapshot.step, fill, together)
+            self.note_restore_point(path, snapshot.guard, snapshot.extras)
+
+    def note_restore_point(self, path: Path, guard: GuardState, extras: list[HostCopy]) -> None:
+        self._files.add(
+            Checkpoint(guard=guard, path=str(path), is_ours=True, is_proven=True, extras=[*extras])
+        )
+
+    def wait(self) -> None:
+        """Let every rank finish its write."""
+        if self.store is not None:
+            self.store.wait()
+            self._state.ranks.sync()
+
+    def find_fault(self, path: str) -> str | None:
+        assert self.store is not None
+        return self.store.find_fault(Path(path))
+
+    def go_back_to(self, path: str) -> None:
+        checkpoints.go_back_to(parts_of(Path(path)), self._state)
 
     def write_last(self, guard: GuardState, allocate: Allocator) -> None:
         """Write the live state at the end of a run. The process group may be gone by now."""
@@ -102,7 +128,7 @@ class Checkpointer:
             return f"{messages.NOT_SAVED} {failure}"
         return f"The last good state is in {path}, where guard.resume() will find it."
 
-    def resume(self) -> GuardState | None:
+    def resume(self) -> tuple[Path, GuardState] | None:
         """Load the newest whole checkpoint, and warn of any sign that it is another run's."""
         if self.store is None:
             raise SettingsError("resume() needs the checkpoint_dir setting.")
@@ -117,7 +143,7 @@ class Checkpointer:
         if resumed.generators_at_step is not None:
             now = generators.get_states(self._state.tree.devices)
             self._resumed = now, resumed.generators_at_step
-        return resumed.guard
+        return parts[0].parent, resumed.guard
 
 
 def _as_lists(state: Any) -> Any:

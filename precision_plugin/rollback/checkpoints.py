@@ -108,6 +108,12 @@ def resume(parts: Sequence[Path], state: TrainingState) -> Resumed:
     return Resumed(guard, at_step, other_options)
 
 
+def go_back_to(parts: Sequence[Path], state: TrainingState) -> None:
+    """Load one of this run that has been verified, as a rollback does."""
+    stored = _load(parts[state.ranks.rank if len(parts) == state.ranks.size else 0])
+    state.restore(_for_this_rank(stored, _held_by_others(stored, parts), parts, state))
+
+
 def _load(part: Path) -> Any:
     return torch.load(part / _STATE, weights_only=True, mmap=True)
 

@@ -130,7 +130,8 @@ class DivergenceTest:
         which may have been scaled or clipped since.
         """
         ranks = self.state.ranks
-        weights, rise, grads = self.state.weights(), 0.0, dict(self.state.named_gradients())
+        weights, grads = self.state.weights(), dict(self.state.named_gradients())
+        rise = self.snapshot.moved_along(weights, grads)
         for name, then in self.snapshot.copy.pieces("model"):
             if name in grads and (now := local(weights[name]).detach()).shape == then.shape:
                 product = grads[name].grad.conj() * (now - then.to(now.device))

@@ -1,23 +1,28 @@
 """Keep good states, tell when a run needs one, and put it back."""
 
+import logging
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
+from dataclasses import replace
 from functools import partial
-from typing import NoReturn, TypeVar
+from typing import TypeVar
 
 from precision_plugin.base.ranks import ALONE
-from precision_plugin.errors import RecoveryError
 from precision_plugin.healing.failsafe import Failsafe, Means
 from precision_plugin.replay.replay import Replay
 from precision_plugin.replay.undo import Undo
+from precision_plugin.reporting import restore_messages
 from precision_plugin.reporting import rollback_messages as messages
 from precision_plugin.reporting.incidents import logger
 from precision_plugin.rollback.checkpointer import Checkpointer
 from precision_plugin.rollback.detector import DivergenceDetector, Evidence
 from precision_plugin.rollback.dropped_step import DroppedStep
 from precision_plugin.rollback.guard_state import GuardState
-from precision_plugin.rollback.hold import Hold
-from precision_plugin.rollback.loss_rise import Baseline
+from precision_plugin.rollback.keeper import Keeper
+from precision_plugin.rollback.latecomers import Latecomers
+from precision_plugin.rollback.reader import Reader
+from precision_plugin.rollback.restore_point import RestorePoint
+from precision_plugin.rollback.restorer import Restorer
 from precision_plugin.rollback.snapshots import ReferenceBatch, Snapshot, Snapshots
 from precision_plugin.rollback.training_state import TrainingState
 from precision_plugin.rollback.weight_edits import WeightEdits
@@ -44,21 +49,30 @@ class RollbackManager:
         self._edits = WeightEdits(lambda: [] if self.snapshots.off else state.optimized())
         state.ranks.news["edit"] = self._edits.is_deliberate
         self._detector = DivergenceDetector(state, self.snapshots, self._mode, capture, self._warn)
-        self._checkpointer = Checkpointer(state, settings)
+        self.keeper = Keeper(state, self.snapshots, guard_state, failsafe)
+        self.files = files = self.keeper.files
+        self._checkpointer = Checkpointer(state, settings, files, self.keeper.hold)
         self.store = self._checkpointer.store
-        self.hold = Hold()
+        self.restorer = Restorer(state, self.snapshots, files, self._checkpointer)
+        self.latecomers = Latecomers(state, self.snapshots, files)
         self.is_suspended: Callable[[], bool] = bool
         """Whether the run is diverging on purpose, as in a sweep of the learning rate."""
-        self._held_baselines: dict[Hashable, Baseline] = {}
         self._warned_at: int | None = None
         """The step of the snapshot that was the good one at the latest warning."""
         self._rescued = False
-        self.is_half_restored = False
-        """Whether a rollback was cut short, as by Ctrl-C, and has left a mix of two states."""
+        self._announced: tuple[int, bool] | None = None
+
+    def use_reader(self, reader: Reader | None) -> None:
+        """Say how the framework's checkpoints are loaded, if they can be."""
+        self.files.reader = reader
+        if reader is not None and self.snapshots.off:
+            self.snapshots.sketch_if_turned_off()
+            self._edits.reset()
 
     # Around each step.
 
     def note_step_begins(self, step: int) -> None:
+        self.keeper.has_doubt = False
         self._checkpointer.note_step_begins(step)
         self._state.buffer_writes.note_step_begins()
         self._edits.note_step_begins()
@@ -79,7 +93,12 @@ class RollbackManager:
         """One for a checkpoint is never put off, so that it is of the step that was asked for."""
         asked = self._checkpointer.is_asked_for(step) and self.snapshots.last_step != step
         due = asked or (self.snapshots.due(step) and self.loss_is_normal(step))
-        return due and not (self.is_suspended() or self._failsafe.has_given_up(Means.SNAPSHOT))
+        if not due or self.is_suspended() or self._failsafe.has_given_up(Means.SNAPSHOT):
+            return False
+        if self.snapshots.room.snapshots == 1 and self.snapshots.whole:  # it would be overwritten
+            edits = self._edits
+            return self._state.ranks.all(not (edits.were_jolted() or edits.is_deliberate()))
+        return True
 
     def take_snapshot(self, guard: GuardState) -> None:
         """Copy the state, which the caller has checked."""
@@ -91,8 +110,10 @@ class RollbackManager:
         if normal and (waiting := self.snapshots.on_trial) is not None:
             self._checkpointer.write_if_owed(waiting)
         self._state.buffer_writes.watch(self._state.tree.modules.items())
+        self.latecomers.find_averages()
         if snapshot := self.snapshots.take(guard, self._checkpointer.generators_after_step):
             snapshot.in_doubt = not normal
+            self._announce()
         return True
 
     def note_applied(self, step: int, reference: ReferenceBatch | None) -> None:
@@ -110,7 +131,7 @@ class RollbackManager:
         """Look at this rank's state."""
         if self.is_suspended():
             return None
-        if self.is_half_restored:
+        if self.restorer.is_half_done:
             return DroppedStep("rollback", messages.INTERRUPTED)
         (name, buffers), ranks = self._state.find_nonfinite(), self._state.ranks
         if name is None and not buffers:
@@ -131,7 +152,10 @@ class RollbackManager:
         if self.is_suspended():
             return None
         check = partial(self._check_divergence, step, loss, norm, evidence, key)
-        return self._failsafe.attempt(Means.DIVERGENCE_CHECK, check, routine=True)
+        drop = self._failsafe.attempt(Means.DIVERGENCE_CHECK, check, routine=True)
+        if self.files.on_trial or self.keeper.hold.levels is not None:
+            self.keeper.note_loss(step, loss, key)
+        return drop and self._if_possible(step, drop)
 
     def _check_divergence(
         self, step: int, loss: float, norm: float, evidence: Evidence, key: Hashable
@@ -150,55 +174,100 @@ class RollbackManager:
         """After an overflow, ask whether the weights have blown up. A promotion would hide that."""
         if self.is_suspended() or self._awaits_acceptance():
             return None
-        return self._look(partial(self._detector.check_overflow, step, replay))
+        drop = self._look(partial(self._detector.check_overflow, step, replay))
+        return drop and self._if_possible(step, drop)
 
     def check_outgrown(self, step: int) -> DroppedStep | None:
         """After several dropped steps in a row, ask whether the weights are far too large."""
         if self.is_suspended() or self._awaits_acceptance():
             return None
-        return self._look(partial(self._detector.check_outgrown, step))
+        drop = self._look(partial(self._detector.check_outgrown, step))
+        return drop and self._if_possible(step, drop)
 
-    def check_before_save(self, step: int, latest: Replay | None) -> DroppedStep | bool:
-        """Return why the weights must be rolled back, or else whether they are beyond doubt.
+    def check_before_save(self, step: int, latest: Replay | None) -> DroppedStep | None:
+        """Return why the weights must be rolled back, or else note whether they are in doubt.
 
         No loss has yet been computed with them, so their size is a ground for suspicion too.
         """
+        self.keeper.has_doubt = False
         if self.is_suspended():
-            return True
+            return None
         if self._awaits_acceptance():  # or they are an average, swapped in only to be saved
-            return self.loss_is_normal(step)
+            self.keeper.has_doubt = not self._state.ranks.all(not self.looks_wrong(step))
+            return None
         verdict = self._look(partial(self._detector.check_before_save, step, latest))
         self._edits.note_own_writes()
-        return True if verdict is None else verdict  # with no check, rotation is stock's
+        if isinstance(verdict, DroppedStep) and self._if_possible(step, verdict):
+            return verdict
+        # With no check, rotation is stock's.
+        self.keeper.has_doubt = bool(self._look(partial(self._is_in_doubt, step)))
+        return None
+
+    def looks_wrong(self, step: int) -> bool:
+        """Judge the weights without the other ranks. A hard batch is no ground for doubt."""
+        is_blamed = not self.loss_is_normal(step) and self._detector.blames_updates
+        return is_blamed or self._edits.were_jolted()
+
+    def _is_in_doubt(self, step: int) -> bool:
+        is_wreck = self.snapshots.good is not None and self._detector.is_wreck(math.inf, None)
+        return not self._state.ranks.all(not (is_wreck or self.looks_wrong(step)))
 
     def stop_being_eager(self, step: int) -> None:
         self._detector.stop_being_eager(step)
 
     # Going back.
 
-    def restore(self, step: int, cause: str, again: bool) -> GuardState:
-        """Put back a good snapshot. Return the scale and promotions that go with it."""
-        snapshot = self.snapshots.for_rollback(step, again) or self._fail(step, cause)
-        self.is_half_restored = True
-        self._state.restore(snapshot.copy)
-        self.is_half_restored = False
+    def restore(self, step: int, drop: DroppedStep, again: bool) -> RestorePoint:
+        """Put back a good state. Its `guard` has the scale and promotions that go with it."""
+        point = self.restorer.restore(step, drop, again)
         self._detector.note_rollback()
-        self._edits.note_update()
-        return snapshot.guard
+        self._edits.note_rollback()
+        self.keeper.has_doubt = False
+        if isinstance(point, Snapshot):
+            self.snapshots.note_restored(point, step)
+            return point
+        # Later sketches are of weights that are gone, so the loss is judged against these.
+        self.snapshots.clear()
+        self.take_snapshot(
+            replace(self._guard_state(), scale=point.guard.scale, plan=point.guard.plan)
+        )
+        if (good := self.snapshots.good) is not None:
+            good.baselines, good.in_doubt = dict(point.baselines), False
+        return point
 
-    def restore_buffers(self, step: int, drop: DroppedStep) -> int:
-        """Put back spoilt running statistics, and return the step that they are from."""
+    def restore_buffers(self, drop: DroppedStep) -> int | None:
+        """Put back spoilt running statistics alone, if possible. Return the step they are from."""
         self.snapshots.wait()
         snapshot = self.snapshots.on_trial or self.snapshots.good
         if snapshot is None or not snapshot.copy.places.keys() >= set(drop.buffers):
-            self._fail(step, drop.cause)
+            return None
         self._state.restore_buffers(snapshot.copy, drop.buffers)
         return snapshot.step
 
-    def resume(self) -> GuardState | None:
-        return self._checkpointer.resume()
+    def resume(self, load_guard: Callable[[GuardState], None]) -> int | None:
+        """Load the newest whole checkpoint of ours, and return its step."""
+        self.find_averages()
+        if (resumed := self._checkpointer.resume()) is None:
+            return None
+        path, guard = resumed
+        load_guard(guard)
+        self._checkpointer.note_restore_point(path, guard, [])
+        return guard.step
 
     # Starting again, and ending.
+
+    def take_in_objects(self, labels: Collection[str]) -> None:
+        self._failsafe.attempt(Means.SNAPSHOT, partial(self.latecomers.add_objects, labels), ALONE)
+
+    def find_averages(self) -> None:
+        self._failsafe.attempt(Means.SNAPSHOT, self.latecomers.find_averages, ALONE)
+
+    def take_in_weights(self, names: Collection[str], guard: GuardState) -> None:
+        """They have been unfrozen or added, and no update has changed them yet."""
+        self._edits.reset()
+        add = partial(self.latecomers.add_weights, names, guard)
+        if not self._failsafe.attempt(Means.SNAPSHOT, add):
+            self.forget_snapshots(guard.step)
 
     def forget_snapshots(self, step: int) -> None:
         """They no longer cover the state. One that was on its way to the disk still gets there."""
@@ -208,16 +277,20 @@ class RollbackManager:
     def accept(self, step: int) -> None:
         """Take the present weights, and the loss that they will have, as the new start."""
         self.forget_snapshots(step)
+        self.files.stop_loading()
         self._detector.reset()
 
-    def reset(self) -> None:
-        """Forget the snapshots and the level of the loss, since other weights have been loaded."""
+    def reset(self, loaded: GuardState | None = None) -> None:
+        """Forget the restore points and the level of the loss, since other weights were loaded."""
         self._detector.reset()
         self._checkpointer.reset()
-        self.is_half_restored = False
+        self.restorer.is_half_done = False
         self.snapshots.clear()
         self._edits.reset()
+        self.keeper.reset()
         self._warned_at = None
+        if loaded is not None:
+            self.keeper.load(loaded)
 
     def save_before_stopping(self, guard: GuardState) -> str:
         """Write the present state, which is good. Return a sentence that says where it is."""
@@ -230,7 +303,7 @@ class RollbackManager:
     def save_after_device_error(self, step: int, fallback_dir: str | None) -> None:
         """After a device assert, save the good snapshot. This must not touch the device."""
         already, self._rescued = self._rescued, True
-        if already or (good := self.snapshots.good) is None:
+        if already or (good := self.snapshots.for_rescue()) is None:
             return
         where = "One rank cannot save by itself. The checkpoints already written are whole."
         if self._state.ranks.size == 1:
@@ -243,10 +316,18 @@ class RollbackManager:
         )
 
     def find_damage_at_the_end(self) -> DroppedStep | None:
-        """No next step would notice it. Several ranks cannot roll back, since none may wait."""
-        if self._state.ranks.size > 1 or self._rescued or self.snapshots.good is None:
+        """No next step would notice it. The ranks meet only if there is some: one may end alone."""
+        has_files = any(each.may_be_loaded for each in self.files.saved)
+        if self._rescued or (self.snapshots.good is None and not has_files):
             return None
-        return self._failsafe.attempt(Means.STATE_CHECK, self.find_nonfinite)
+        damage = self._failsafe.attempt(Means.STATE_CHECK, self.find_nonfinite, ALONE)
+        if damage is None or self.restorer.has_failed:
+            return None
+        if self._state.ranks.all_come():
+            return self._state.ranks.broadcast_object(damage)
+        text = restore_messages.NOT_FINITE_AT_THE_END
+        logger.error("%s %s", damage.cause, text, extra={"own": True})
+        return None
 
     def finish(self, guard: GuardState) -> None:
         """Write the checkpoint that is due, and free the snapshots. No rank waits for another."""
@@ -258,6 +339,25 @@ class RollbackManager:
             self._failsafe.attempt(Means.SNAPSHOT, write, ALONE)
         if self.store is not None:
             self.store.wait()
+        self.files.end_trials(self.files.on_trial)
+        self.files.stop_loading()
+
+    def _if_possible(self, step: int, drop: DroppedStep) -> DroppedStep | None:
+        """With nowhere to go back to, finite weights go on as in stock, and get a warning."""
+        if drop.action != "rollback" or self.restorer.has_good_point():
+            return drop
+        self._warn(step, step, f"{drop.cause}\n  {restore_messages.NOWHERE}")
+        return None
+
+    def _announce(self) -> None:
+        """Say what a rollback would go back to, at the first snapshot and if that changes."""
+        room, reader = self.snapshots.room, self.files.reader
+        before, self._announced = self._announced, (room.snapshots, room.folder is None)
+        if before != self._announced:
+            files = reader.describe() if reader is not None and not room.snapshots else None
+            steps = self.snapshots.most_steps_lost
+            text = restore_messages.in_force(room.snapshots, steps, room.folder, room.lack, files)
+            logger.log(logging.WARNING if room.is_short else logging.INFO, "%s", text)
 
     def _look(self, check: Callable[[], T]) -> T | None:
         return self._failsafe.attempt(Means.DIVERGENCE_CHECK, check)
@@ -283,6 +383,7 @@ class RollbackManager:
         if not ranks.all(spoilt is None or bool(spoilt.buffers)):
             return
         self._clear_snapshots(step)
+        self.files.stop_loading()
         self._detector.reset()
         logger.info("step %d: %s", step, messages.EDIT_ACCEPTED)
         if ranks.all(spoilt is None):
@@ -304,7 +405,7 @@ class RollbackManager:
         if damaged or (snapshot.in_doubt and snapshot is not self.snapshots.good):
             self.snapshots.discard_newest()
         else:
-            snapshot.steps_until_trusted = 0
+            snapshot.steps_until_trusted, snapshot.is_proven = 0, True
             self._detector.note_trusted(snapshot, step)
 
     def _warn(self, step: int, first_step: int, cause: str) -> None:
@@ -315,14 +416,8 @@ class RollbackManager:
         if (good := self.snapshots.good) is None or good.step == self._warned_at:
             return
         self._warned_at, held = good.step, None
-        then, now = self._held_baselines, good.baselines
-        if not any(then[key].is_raised(now[key].level) for key in then.keys() & now.keys()):
-            self._held_baselines, self.hold.before_step = now, first_step
+        if self.keeper.begin_hold(first_step, good.baselines):
             if (waiting := self.snapshots.on_trial) is not None and waiting.step < first_step:
                 self._checkpointer.write_if_owed(waiting)
             held = self.store.hold(first_step - 1) if self.store else None
         logger.warning("%s", messages.may_be_diverging(step, cause, self._mode, held))
-
-    def _fail(self, step: int, cause: str) -> NoReturn:
-        why = self.snapshots.off or "none had been taken yet"
-        raise RecoveryError(f"step {step}: {cause} There is no snapshot to go back to: {why}.")

@@ -70,17 +70,20 @@ def on_disk(folder: Path) -> Allocator:
     return allocate
 
 
-def shortage(needed: int, ranks: Ranks) -> str | None:
-    """Describe the first node whose ranks, together, need more than their share."""
-    nodes: dict[str, tuple[int, float]] = {}
-    for node, wanted, free in ranks.gather((platform.node(), needed, free_bytes())):
-        total, least = nodes.get(node, (0, math.inf))
-        nodes[node] = total + wanted, min(least, free)
-    for node, (total, least) in nodes.items():
-        if total > SHARE * least:
+def shortage(needed: int, ranks: Ranks, used: int = 0) -> str | None:
+    """Describe the first node whose ranks, together, need more than their share.
+
+    What they have `used` of it already counts as free.
+    """
+    nodes: dict[str, tuple[int, int, float]] = {}
+    for node, wanted, own, free in ranks.gather((platform.node(), needed, used, free_bytes())):
+        total, ours, least = nodes.get(node, (0, 0, math.inf))
+        nodes[node] = total + wanted, ours + own, min(least, free)
+    for node, (total, ours, least) in nodes.items():
+        if total > SHARE * (least + ours):
             return (
                 f"snapshots need {total / 2**20:,.0f} MiB on {node}, and may take only half of "
-                f"the {least / 2**20:,.0f} MiB that is free"
+                f"the {(least + ours) / 2**20:,.0f} MiB that is free"
             )
     return None
 

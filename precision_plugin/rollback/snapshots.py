@@ -1,27 +1,28 @@
-"""The good states that a run can go back to: when one is taken, and when it is trusted."""
+"""The good states that are kept in memory: when one is taken, and when it is trusted."""
 
-import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from precision_plugin.base.parallel import local
-from precision_plugin.numerics.finite import is_plain
+from precision_plugin.numerics.gradients import GradientShard
 from precision_plugin.replay.replay import MicroBatch
 from precision_plugin.reporting.incidents import logger
 from precision_plugin.rollback import checkpoints, memory
-from precision_plugin.rollback.copies import HostCopy, places_of, tensors_by_path
+from precision_plugin.rollback.copies import HostCopy, tensors_by_path
 from precision_plugin.rollback.guard_state import GuardState
-from precision_plugin.rollback.loss_rise import Baseline
+from precision_plugin.rollback.restore_point import RestorePoint
+from precision_plugin.rollback.room import NO_ROOM, TURNED_OFF, Room, find_room
+from precision_plugin.rollback.sketch import Sketch
 from precision_plugin.rollback.training_state import TrainingState
-from precision_plugin.rollback.weight_growth import Norms
+from precision_plugin.rollback.weight_growth import Norms, weight_norms
 from precision_plugin.settings import Settings
 
 _KEPT = 2
 _STEPS_UNTIL_TRUSTED = 10
+_SKETCH_EVERY = 100
 
 
 class ReferenceBatch(NamedTuple):
@@ -31,38 +32,48 @@ class ReferenceBatch(NamedTuple):
     loss: float
 
 
-@dataclass
-class Snapshot:
-    """The training state before one step, and the guard's own state at that time."""
+@dataclass(kw_only=True, eq=False)
+class Snapshot(RestorePoint):
+    """A restore point in memory or, if it is not `whole`, only a sketch of one."""
 
     copy: HostCopy
-    guard: GuardState
     largest_weight: float
     steps_until_trusted: int
     """How many more healthy steps must follow before it is trusted."""
     reference: ReferenceBatch | None = None
-    baselines: dict[Hashable, Baseline] = field(default_factory=dict)
-    """The level of each loss in those steps."""
+    """None if its weights cannot be tried on a batch."""
     norms: Norms | None = None
     """Those of its weights, once they have been needed."""
-    in_doubt: bool = False
-    """It was taken at a high loss because a checkpoint was due, and is only for the disk."""
-    restored: bool = False
+    sketch: Sketch | None = None
+    """Present where two do not fit, since it may then have to give up its memory."""
     writing: Future[Any] | None = None
 
     @property
-    def step(self) -> int:
-        return self.guard.step
+    def is_whole(self) -> bool:
+        return self.sketch is None or self.copy is not self.sketch.copy
+
+    def moved_along(
+        self, weights: Mapping[str, Tensor], gradients: Mapping[str, GradientShard]
+    ) -> float:
+        """Return the part of `dot(gradients, weights - its own)` that `copy` cannot give."""
+        if self.sketch is None or self.is_whole:
+            return 0.0
+        return self.sketch.moved_along(weights, gradients)
 
 
 class Snapshots:
-    """Two are kept. A new one takes the memory of the older, once the newer is trusted."""
+    """Two are kept. A new one takes the memory of the older, once the newer is trusted.
+
+    With room for one it takes that of the newer, and with room for none both are sketches.
+    """
 
     def __init__(self, state: TrainingState, settings: Settings) -> None:
         self._state, self._settings = state, settings
         self._periods = [settings.snapshot_every] if settings.snapshot_every else []
         self._periods += [settings.checkpoint_every] if settings.checkpoint_dir else []
-        self._warn_once = functools.cache(logger.warning)
+        self._early_until = settings.snapshot_every or 0
+        self._is_turned_off = not self._periods
+        self._has_said_off = False
         self.clear()
 
     def clear(self) -> None:
@@ -75,9 +86,24 @@ class Snapshots:
         """By id, those that were seen to change before the update, and so are copied at once."""
         self._first: int | None = None
         self._last = 0
-        self.allocate: memory.Allocator = memory.in_memory
-        self.off = None if self._periods else "snapshot_every=None turns them off"
-        """Why no snapshots are taken."""
+        self.room = NO_ROOM if self._is_turned_off else Room()
+        self.off = None if self._periods else TURNED_OFF
+        """Why not even sketches are taken."""
+
+    def sketch_if_turned_off(self) -> None:
+        """A framework's checkpoints can still be gone back to, so the loss must be judged."""
+        if not self._periods:
+            self._periods, self._early_until = [_SKETCH_EVERY], _SKETCH_EVERY
+            self.clear()
+
+    @property
+    def allocate(self) -> memory.Allocator:
+        return self.room.allocate
+
+    @property
+    def most_steps_lost(self) -> int:
+        """In a rollback to one of these, unless a high loss has put the next one off."""
+        return min(self._periods, default=0) + _STEPS_UNTIL_TRUSTED
 
     @property
     def good(self) -> Snapshot | None:
@@ -91,6 +117,11 @@ class Snapshots:
         return self._kept[-1] if self._kept and self._kept[-1].steps_until_trusted else None
 
     @property
+    def whole(self) -> list[Snapshot]:
+        """Those that can be gone back to, oldest first."""
+        return [each for each in self._kept if each.is_whole]
+
+    @property
     def last_step(self) -> int | None:
         """When one was last taken or restored."""
         return None if self._first is None else self._last
@@ -100,8 +131,7 @@ class Snapshots:
         if self._first is None or not self._periods:
             return bool(self._periods)
         age, last_age = step - self._first, self._last - self._first
-        doubled = age.bit_length() > last_age.bit_length()
-        early = doubled and age < (self._settings.snapshot_every or 0)
+        early = age.bit_length() > last_age.bit_length() and age < self._early_until
         passed = any(step // period > self._last // period for period in self._periods)
         return (early or passed) and self.on_trial is None
 
@@ -115,33 +145,38 @@ class Snapshots:
             self.discard_newest()
         gap = guard.step - self._kept[-1].step if self._kept else 1
         if self._first is None and not self.off and state.has_sharded_optimizer:
-            self._first, self.off = guard.step, "ZeroRedundancyOptimizer cannot be copied"
-            self._warn_once(
-                "Rollback is off: ZeroRedundancyOptimizer would gather its whole state on one rank "
-                "for each snapshot.\n  Healing and skips go on. FSDP2 has all three."
-            )
+            self._turn_off_for_sharded_optimizer(guard.step)
         if self.off:
             return None
         self.wait()
-        for_disk = bool(self._settings.checkpoint_dir)
-        live = checkpoints.contents(state, guard, state.frozen_checksums(), for_disk, generators)
+        live = self._contents(guard, generators) if self.room.snapshots else {}
         if self._first is None:
             self._first = guard.step
-            if not self._find_room(live):
-                return None
-        old = self._kept.pop(0) if len(self._kept) == _KEPT else next(iter(self._spare), None)
-        self._spare.clear()
-        if old is not None and old.writing is not None:
-            old.writing.result()
-        largest = state.largest_weight()
-        can_wait = self._left_until_the_update(live)
+            self.room = find_room(state, live, self._settings, 0) if live else NO_ROOM
+        old, largest = self._give_up_memory(), state.largest_weight()
+        sketch = Sketch.take(state) if self.room.snapshots < _KEPT else None
         try:
-            copy = self._copy(live, old.copy if old else None, can_wait)
+            copy = sketch.copy if sketch and not self.room.snapshots else self._copy(live, old)
         except OSError as error:
             logger.error("step %d: no snapshot could be taken: %s", guard.step, error)
             return None
-        self._kept.append(Snapshot(copy, guard, largest, min(gap, _STEPS_UNTIL_TRUSTED)))
-        return self._kept[-1]
+        snapshot = Snapshot(
+            guard=guard,
+            copy=copy,
+            largest_weight=largest,
+            steps_until_trusted=min(gap, _STEPS_UNTIL_TRUSTED),
+            norms=weight_norms(state, state.weights()) if sketch else None,
+            sketch=sketch,
+        )
+        self._kept.append(snapshot)
+        return snapshot
+
+    def still_fit(self, guard: GuardState) -> bool:
+        """Whether there is the same room for them, now that more weights are trained."""
+        used = sum(t.nbytes for each in self._kept + self._spare for t in each.copy.rooms.values())
+        in_memory = 0 if self.room.folder else used
+        room = find_room(self._state, self._contents(guard, None), self._settings, in_memory)
+        return (room.snapshots, room.folder) == (self.room.snapshots, self.room.folder)
 
     def wait(self) -> None:
         """Let the newest arrive from the GPU. Call before using it, or changing the weights."""
@@ -158,7 +193,7 @@ class Snapshots:
         if (newest := self.on_trial) is None:
             return None
         self.wait()
-        if step == newest.step:
+        if step == newest.step and self.room.can_set_aside:
             newest.reference = reference
         if newest.steps_until_trusted == 1:
             return newest
@@ -168,6 +203,8 @@ class Snapshots:
     def forget_failed(self, step: int) -> None:
         """Ranks may have got different lengths into `take`. Keep the one that they all have."""
         self._kept = [each for each in self._kept if each.step != step][-1:]
+        if self.room.snapshots == 1:  # and only some of them may have given up its memory
+            self._give_up_memory()
         self._first, self._last = self._first if self._kept else None, step
 
     def discard_newest(self) -> None:
@@ -176,16 +213,50 @@ class Snapshots:
             self.wait()
             self._spare = [self._kept.pop()]
 
-    def for_rollback(self, step: int, again: bool) -> Snapshot | None:
+    def for_rollback(self, again: bool) -> Snapshot | None:
         """Return the good one, or the one before if going back to it has just failed."""
-        if (good := self.good) is None:
-            return None
         self.wait()
-        if good is self._kept[0] or (again and good.restored):
+        best = self.for_rescue()
+        has_failed = again and best is not None and best.restored_at is not None
+        return self.whole[0] if has_failed else best
+
+    def for_rescue(self) -> Snapshot | None:
+        """Return the best that is whole. This does not wait for the device, which may have died."""
+        trusted = [each for each in self.whole if not each.steps_until_trusted]
+        return trusted[-1] if trusted else next(iter(self.whole), None)
+
+    def note_restored(self, snapshot: Snapshot, step: int) -> None:
+        if snapshot is not self._kept[-1]:
             self.discard_newest()
-        chosen = self._kept[-1]
-        chosen.restored, chosen.steps_until_trusted, self._last = True, 0, step
-        return chosen
+        snapshot.baselines = snapshot.baselines or self._kept[0].baselines
+        snapshot.steps_until_trusted, self._last = 0, step
+
+    def _contents(self, guard: GuardState, generators: dict[str, Any] | None) -> dict[str, Any]:
+        state, for_disk = self._state, bool(self._settings.checkpoint_dir)
+        return checkpoints.contents(state, guard, state.frozen_checksums(), for_disk, generators)
+
+    def _turn_off_for_sharded_optimizer(self, step: int) -> None:
+        self._first, self.off = step, "ZeroRedundancyOptimizer cannot be copied"
+        if not self._has_said_off:
+            logger.warning(
+                "Rollback is off: ZeroRedundancyOptimizer would gather its whole state on one rank "
+                "for each snapshot.\n  Healing and skips go on. FSDP2 has all three."
+            )
+        self._has_said_off = True
+
+    def _give_up_memory(self) -> HostCopy | None:
+        """Make way for a new one, and return the copy whose memory it may have."""
+        given_up = [*self._kept[: 1 - _KEPT], *self._spare]
+        self._kept, self._spare = self._kept[1 - _KEPT :], []
+        given_up += self._kept if self.room.snapshots == 1 else []
+        if (old := next((each for each in given_up if each.is_whole), None)) is None:
+            return None
+        if old.writing is not None:
+            old.writing.result()
+        copy = old.copy
+        if old.sketch is not None:
+            old.copy, old.reference, old.extras = old.sketch.copy, None, []
+        return copy
 
     def _left_until_the_update(self, live: dict[str, Any]) -> list[Tensor]:
         """Return the tensors that may be copied while the forward and the backward run."""
@@ -194,51 +265,17 @@ class Snapshots:
         moments = tensors_by_path({"optimizers": live["optimizers"]}).values()
         updated = [*self._state.optimized(), *moments]
         self._versions = [(tensor, tensor._version) for tensor in updated]
-        if not self._kept:
+        if not self.whole:
             return []  # with no other to fall back on, this may be needed after the device has died
         return [tensor for tensor in updated if id(tensor) not in self._written_early]
 
-    def _copy(self, live: dict[str, Any], old: HostCopy | None, can_wait: list[Tensor]) -> HostCopy:
+    def _copy(self, live: dict[str, Any], old: HostCopy | None) -> HostCopy:
+        can_wait = self._left_until_the_update(live)
         try:
             return HostCopy.take(live, self._state.ranks, self.allocate, old, can_wait)
         except OSError as error:
             if self.allocate is not memory.pinned:
                 raise
             logger.warning("Training will wait while each snapshot is copied: %s", error)
-            self.allocate = memory.in_memory
-            return self._copy(live, old, can_wait)
-
-    def _find_room(self, live: dict[str, Any]) -> bool:
-        folder, ranks = self._settings.checkpoint_dir, self._state.ranks
-        if self._state.tree.device.type == "cuda":
-            memory.release_pinned()
-        sizes = self._sizes_held(live)
-        lack = memory.shortage(self._bytes_needed(sizes), ranks)
-        if ranks.all(self._state.tree.device.type == "cuda"):
-            tight = memory.shortage(self._bytes_needed(sizes, memory.pinned_size), ranks)
-            self.allocate = memory.in_memory if tight else memory.pinned
-        if folder and (lack or not self._settings.snapshot_every):
-            self.allocate = memory.on_disk(folder)
-        if lack and self._settings.snapshot_every:
-            remedy = "Rollback is off. Set checkpoint_dir to keep them on the disk."
-            logger.warning(
-                "The %s.\n  %s", lack, f"They are kept in {folder}." if folder else remedy
-            )
-        self.off = None if folder else lack
-        return not self.off
-
-    def _sizes_held(self, live: dict[str, Any]) -> dict[str, int]:
-        """Return the bytes of each tensor that this rank would hold."""
-        tensors, ranks = tensors_by_path(live), self._state.ranks
-        return {
-            path: piece.nbytes
-            for path, place in places_of(tensors, ranks).items()
-            if is_plain(piece := local(tensors[path])) and place.is_held_by(ranks.rank)
-        }
-
-    def _bytes_needed(self, sizes: dict[str, int], rounded: Callable[[int], int] = int) -> int:
-        """For the snapshots, and for setting the weights aside while a snapshot is tried."""
-        held = {path: rounded(size) for path, size in sizes.items()}
-        to_come = self._state.moments_to_come().items()
-        further = sum(held.get(f"model/{name}", 0) * (_KEPT * n + 1) for name, n in to_come)
-        return _KEPT * sum(held.values()) + further
+            self.room = self.room._replace(allocate=memory.in_memory)
+            return self._copy(live, old)

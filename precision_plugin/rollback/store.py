@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 from precision_plugin.base.ranks import Ranks
 from precision_plugin.errors import RecoveryError, SettingsError
 from precision_plugin.reporting.incidents import logger
+from precision_plugin.reporting.restore_messages import passed_over
 
 FORMAT = 1
 
@@ -29,6 +30,7 @@ _NAME = re.compile(r"(\d{6,})-step-\d+")
 _MANIFEST = "manifest.json"
 _HELD = "held"
 _MOST_RANKS = 2**20
+_LARGEST_MANIFEST = 2**24
 _UNREADABLE = (RecursionError, OSError, ValueError, LookupError, TypeError)
 
 
@@ -112,6 +114,14 @@ class Store:
             return None
         return earlier[-1]
 
+    def release(self) -> None:
+        """Let the checkpoint that was held go, when the next one has been written."""
+        self.wait()
+        for path in self.listing() if self._ranks.rank == 0 else ():
+            if (path / _HELD).exists() and self._is_whole_and_ours(path):
+                with suppress(OSError):
+                    (path / _HELD).unlink()
+
     def count_runs(self) -> int:
         """Return how many runs have a checkpoint in the folder."""
         runs = set()
@@ -133,8 +143,8 @@ class Store:
             path = self.folder / name
             if (fault := self._ranks.first(self._find_fault(path))) is None:
                 self._run = _manifest(path / "rank-0")["run"]
-                return _parts(path)
-            logger.warning("The checkpoint %s is passed over: %s.", path, fault.text)
+                return parts_of(path)
+            logger.warning("%s", passed_over(path, fault.text))
             self._damaged.add(path)
             damage += [f"{name}: {fault.text}"] if fault.is_damage else []
         if damage:
@@ -143,6 +153,12 @@ class Store:
                 "move them away."
             )
         return None
+
+    def find_fault(self, path: Path) -> str | None:
+        """Say why a rollback may not load it. Each rank checks its share of the parts."""
+        if (fault := self._find_fault(path)) is not None:
+            return fault.text
+        return None if self._is_whole_and_ours(path) else "it is another run's"
 
     def _write(self, path: Path, fill: Callable[[Path], None]) -> str | None:
         part = path / f"rank-{self._ranks.rank}"
@@ -187,7 +203,7 @@ class Store:
         try:
             if _manifest(path / "rank-0")["run"] != self._run:
                 return None
-            return path not in self._damaged and all(map(Path.is_dir, _parts(path)))
+            return path not in self._damaged and all(map(Path.is_dir, parts_of(path)))
         except FileNotFoundError:
             return False
         except _UNREADABLE:
@@ -199,9 +215,11 @@ class Store:
     def _find_fault(self, path: Path) -> _Fault | None:
         """Check this rank's share of the parts."""
         try:
-            if not (path / "rank-0").is_dir() or not all(map(Path.is_dir, _parts(path))):
+            if not (path / "rank-0").is_dir() or not all(map(Path.is_dir, parts_of(path))):
                 return _Fault("its write was not finished", is_damage=False)
-            for part in _parts(path)[self._ranks.rank :: self._ranks.size]:
+            if (path / f"rank-{len(parts_of(path))}").exists():
+                raise ValueError(f"{_MANIFEST} has been altered")
+            for part in parts_of(path)[self._ranks.rank :: self._ranks.size]:
                 expected, found = _manifest(part)["sha256"], _digests(part)
                 for name in sorted(expected.keys() | found.keys()):
                     if expected.get(name) != found.get(name):
@@ -214,18 +232,21 @@ class Store:
 
 
 def _manifest(part: Path) -> Any:
-    manifest = json.loads((part / _MANIFEST).read_bytes())
-    if manifest["format"] != FORMAT:
+    with (part / _MANIFEST).open("rb") as file:
+        manifest = json.loads(file.read(_LARGEST_MANIFEST))
+    if type(manifest["format"]) is int and manifest["format"] > FORMAT:
         raise SettingsError(
             f"{part.parent} has format {manifest['format']!r}, and this version of "
             f"precision-plugin reads format {FORMAT}. Upgrade it."
         )
-    if not (isinstance(manifest["run"], str) and 0 < manifest["ranks"] <= _MOST_RANKS):
+    run, ranks = manifest["run"], manifest["ranks"]
+    is_sound = isinstance(run, str) and type(ranks) is int and 0 < ranks <= _MOST_RANKS
+    if manifest["format"] != FORMAT or not is_sound:
         raise ValueError(f"{_MANIFEST} has been altered")
     return manifest
 
 
-def _parts(path: Path) -> list[Path]:
+def parts_of(path: Path) -> list[Path]:
     return [path / f"rank-{rank}" for rank in range(_manifest(path / "rank-0")["ranks"])]
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from operator import attrgetter, is_
 from typing import Any, Protocol, runtime_checkable
 
@@ -15,7 +16,8 @@ from precision_plugin.base.parallel import is_a, local, pieces
 from precision_plugin.base.ranks import Ranks
 from precision_plugin.numerics import gradients
 from precision_plugin.numerics.finite import can_overflow, checksum, is_plain, largest, non_finite
-from precision_plugin.replay.undo import overwrite
+from precision_plugin.replay.undo import capture_rng, overwrite
+from precision_plugin.rollback import optimizer_states
 from precision_plugin.rollback.buffers import BufferWrites
 from precision_plugin.rollback.copies import HostCopy
 
@@ -51,6 +53,8 @@ class TrainingState:
         self.tree, self.ranks = tree, ranks
         self.optimizers: list[Optimizer] = []
         self.registered: dict[str, Stateful] = {}
+        self.found: dict[str, Stateful] = {}
+        """Copies of the weights, such as an EMA, among what the framework checkpoints."""
         self.schedulers: list[Any] = []
         """They are saved and resumed, but not rolled back."""
         self.trained: dict[str, Tensor] = {}
@@ -69,8 +73,14 @@ class TrainingState:
         self._in_model_order: list[Tensor] | None = None
         self._scanned: list[Tensor] = []
         """What they held at the last `rescan`."""
+        self._scanned_groups: list[list[list[Tensor]]] = []
         self._exempt: set[str] = set()
         self._seen: set[str] = set()
+
+    @property
+    def objects(self) -> dict[str, Stateful]:
+        """All that goes back along with the weights and the optimizers."""
+        return self.found | self.registered
 
     def optimized(self) -> list[Tensor]:
         """Return the weights whose gradients are about to be used. Do not edit the list."""
@@ -130,7 +140,17 @@ class TrainingState:
         unfrozen = any(map(_requires_grad, self.frozen.values()))
         return unfrozen or not _are_the_same(self._listed, self._scanned)
 
+    def has_only_gained(self) -> bool:
+        """Whether each group still begins with what it held then, so that an earlier state fits."""
+        before, now = self._scanned_groups, self._groups()
+        return len(before) == len(now) and all(
+            len(old) <= len(new)
+            and all(_are_the_same(a, b[: len(a)]) for a, b in zip(old, new, strict=False))
+            for old, new in zip(before, now, strict=True)
+        )
+
     def rescan(self) -> None:
+        self._scanned_groups = self._groups()
         weights = dict(self.tree.parameters)
         inside = set(weights.values())
         outside = (p for p in self.optimized() if p not in inside)
@@ -169,9 +189,9 @@ class TrainingState:
         seen is exempt, unless it is a NaN in a trained weight.
         """
         weights = self.weights()
-        moments, buffers = self._optimizer_tensors(), self._buffers_by_path(weights)
+        moments, buffers = self._optimizer_tensors(), self.buffers_by_path()
         named = {n: t for n, t in weights.items() if n in self.trained} | moments | buffers
-        for label, each in self.registered.items():
+        for label, each in self.objects.items():
             tensors = nested.named(each.state_dict(), label)
             named |= {n: t for n, t in tensors if f"registered/{n}" not in buffers}
         named = {name: local(tensor) for name, tensor in named.items() if name not in self._exempt}
@@ -200,6 +220,14 @@ class TrainingState:
         named = (self.trained | self.tree.buffers()).items()
         return {n: t for n, t in named if not (torch.nn.parameter.is_lazy(t) or t.is_meta)}
 
+    def kept_exactly(self) -> dict[str, Tensor]:
+        """Return the tensors that a framework's save and load leave bit for bit as they were.
+
+        torch's optimizers cast what they load to the dtype of its weight.
+        """
+        weights = {name: p for name, p in self.weights().items() if name in self.trained}
+        return weights | self._optimizer_tensors(in_own_dtype=True)
+
     def live(self) -> dict[str, Any]:
         """Return the state as plain data. Its tensors are the ones in use, not copies."""
         return {
@@ -226,46 +254,78 @@ class TrainingState:
         If any are kept this is a rollback, which also keeps the buffers that the user has set.
         """
         self.tree.wrappers.reshard()
-        weights = self.weights()
-        buffers = {n: local(t) for n, t in weights.items() if keep and n not in self.trained}
-        spoilt = [name for name in non_finite(buffers) if self._is_spoilt(name, buffers[name])]
-        for name, buffer in buffers.items():
-            if name not in spoilt and self.buffer_writes.is_users(name, buffer):
-                del weights[name]
-        saved.copy_into("model", weights)
+        users = self._users_buffers() if keep else {}
+        saved.copy_into("model", {n: t for n, t in self.weights().items() if n not in users})
         self._restore_optimizers(saved, keep)
-        for label, state in saved.rebuild("registered", spare={}).items():
-            self.registered[label].load_state_dict(state)
+        self._restore_objects(saved)
+
+    @torch.inference_mode(False)
+    def put_back(self, extra: HostCopy) -> None:
+        """Put back some weights or some objects, which a restore point lacks."""
+        if "model" in extra.value:
+            extra.copy_into("model", self.weights())
+        else:
+            self._restore_objects(extra)
+
+    @contextmanager
+    def loaded_by_a_framework(self) -> Iterator[None]:
+        """Surround a framework's own load, which would also undo what a rollback leaves alone."""
+        self.tree.wrappers.reshard()
+        users = {name: t.to("cpu", copy=True) for name, t in self._users_buffers().items()}
+        with torch.inference_mode(False), ExitStack() as stack:
+            stack.callback(capture_rng(self.tree.devices))
+            for optimizer in self.optimizers:
+                stack.enter_context(optimizer_states.loading(optimizer, SCHEDULED))
+                if not self.tree.wrappers.fsdp:  # whose readers fill the moments that are there
+                    optimizer.state.clear()  # or the device would hold the old and the new
+            yield
+        self.tree.wrappers.reshard()
+        weights = self.weights()
+        for name, value in users.items():
+            overwrite(local(weights[name]), value)
 
     def restore_buffers(self, saved: HostCopy, paths: Sequence[str]) -> None:
         """Put back these buffers alone. All ranks call this together."""
-        buffers = self._buffers_by_path(self.weights())
+        buffers = self.buffers_by_path()
         for path in paths:
             overwrite(local(buffers[path]), saved.tensor(path))
 
-    def _buffers_by_path(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    def buffers_by_path(self) -> dict[str, Tensor]:
         """The model's and the registered modules', by their paths in `live()`."""
-        found = {f"model/{n}": t for n, t in weights.items() if n not in self.trained}
-        for label, each in self.registered.items():
+        found = {f"model/{n}": t for n, t in self.weights().items() if n not in self.trained}
+        for label, each in self.objects.items():
             if isinstance(each, nn.Module):
                 buffers, saved = dict(each.named_buffers()), each.state_dict()
                 found |= {f"registered/{label}/{n}": t for n, t in buffers.items() if n in saved}
         return found
 
+    def _users_buffers(self) -> dict[str, Tensor]:
+        """Return those that the user has set, or that nothing writes, unless they are spoilt."""
+        buffers = {n: local(t) for n, t in self.weights().items() if n not in self.trained}
+        spoilt = [name for name in non_finite(buffers) if self._is_spoilt(name, buffers[name])]
+        is_users = self.buffer_writes.is_users
+        return {n: t for n, t in buffers.items() if n not in spoilt and is_users(n, t)}
+
+    def _groups(self) -> list[list[list[Tensor]]]:
+        return [[list(group["params"]) for group in each.param_groups] for each in self.optimizers]
+
+    def _restore_objects(self, saved: HostCopy) -> None:
+        objects = self.objects
+        for label, state in saved.rebuild("registered", spare={}).items():
+            if label in objects:
+                objects[label].load_state_dict(state)
+
     def _registered_states(self) -> dict[str, Any]:
-        return {label: each.state_dict() for label, each in self.registered.items()}
+        return {label: each.state_dict() for label, each in self.objects.items()}
 
     def _restore_optimizers(self, saved: HostCopy, keep: tuple[str, ...]) -> None:
         moments = [{"state": optimizer.state_dict()["state"]} for optimizer in self.optimizers]
         states = saved.rebuild("optimizers", spare=dict(nested.named(moments, "optimizers")))
         for optimizer, state in zip(self.optimizers, states, strict=True):
-            groups = optimizer.param_groups
-            optimizer.load_state_dict(state)
-            for group, loaded in zip(groups, optimizer.param_groups, strict=True):
-                group.update({key: value for key, value in loaded.items() if key not in keep})
-            optimizer.param_groups = groups  # others may hold these very dicts
+            with optimizer_states.loading(optimizer, keep):
+                optimizer.load_state_dict(state)
 
-    def _optimizer_tensors(self) -> dict[str, Tensor]:
+    def _optimizer_tensors(self, in_own_dtype: bool = False) -> dict[str, Tensor]:
         """Return them under the names that a message uses."""
         found = {}
         for name, weight in self.trained.items():
@@ -273,8 +333,9 @@ class TrainingState:
                 state = optimizer.state.get(weight)
                 for key, value in state.items() if type(state) is dict else [("", state)]:
                     if isinstance(value, Tensor):  # as nearly all are, and they need no walk
-                        found[f"the optimizer's {key} for {name}"] = value
-                    else:
+                        if not in_own_dtype or value.dtype == weight.dtype:
+                            found[f"the optimizer's {key} for {name}"] = value
+                    elif not in_own_dtype:
                         inner = nested.named(value, str(key))
                         found |= {f"the optimizer's {path} for {name}": t for path, t in inner}
         return found

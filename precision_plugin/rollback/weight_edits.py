@@ -6,11 +6,14 @@ corrects, or as the edits just before it.
 """
 
 import math
+import statistics
 from collections import deque
 from collections.abc import Callable
+from itertools import pairwise
 from operator import attrgetter
 from typing import TypeVar
 
+import torch
 from torch import Tensor
 
 from precision_plugin.rollback.weight_samples import WeightSample, WeightSampler, can_be_sampled
@@ -22,6 +25,10 @@ _LAST_SAMPLED = 4
 _HABIT_UPDATES = 10
 """Edits that are at most this many updates apart are a habit."""
 _TIMES_UPKEEP = 3
+_UPDATES_KEPT, _LATEST_UPDATES = 12, 3
+_TIMES_USUAL_UPDATE = 10
+_SHARE_OF_WEIGHTS = 0.2
+"""A hard batch also makes an unusual update, but one that leaves the weights much as they were."""
 
 _version_of = attrgetter("_version")
 T = TypeVar("T")
@@ -58,6 +65,8 @@ class WeightEdits:
         """The sizes of its latest edits."""
         self._updates_since_edit = 0
         self._measured: tuple[float, bool] | None = None
+        self._trail: deque[WeightSample] = deque(maxlen=_UPDATES_KEPT + 1)
+        """As each of the latest updates left them."""
 
     def note_step_begins(self) -> None:
         """An optimizer that takes a closure has begun by now, and its own moves are no edits."""
@@ -99,8 +108,27 @@ class WeightEdits:
             self._counted = [each for each in self._counted if each not in edited]
             self._sampler = WeightSampler([*self._sampler.weights, *edited])
         self._left = self._before_forward = self._sample()
+        self._trail.append(self._left)
         self._found, self._measured, self._newly_edited = None, None, []
         self.note_own_writes()
+
+    def note_rollback(self) -> None:
+        self._trail.clear()
+        self.note_update()
+
+    def were_jolted(self) -> bool:
+        """Whether one of the latest updates was far larger than those before it.
+
+        A burst of the learning rate shows in this before any loss has been computed with it.
+        """
+        moves = (now.distances(then) for then, now in pairwise(self._trail))
+        norms = [each.norm() for each in moves if each is not None]
+        sizes = [size for size in torch.stack(norms).tolist() if size] if norms else []
+        if not (usual := sizes[:-_LATEST_UPDATES]):
+            return False
+        latest = sizes[-_LATEST_UPDATES:]
+        is_unusual = max(latest) > _TIMES_USUAL_UPDATE * statistics.median(usual)
+        return is_unusual and sum(latest) > _SHARE_OF_WEIGHTS * self._trail[0].norm()
 
     def is_deliberate(self) -> bool:
         """Whether the step found an edit that is more than upkeep. This waits for nothing."""

@@ -93,6 +93,9 @@ class WeightSample:
         lengths = torch.tensor(self._lengths, device="cpu")
         return torch.segment_reduce(squares.where(now.isfinite(), 0), "sum", lengths=lengths).sqrt()
 
+    def norm(self) -> float:
+        return float(self._values().abs().double().norm())
+
     def _bytes(self) -> bytes:
         values = self._values()
         return ctypes.string_at(values.data_ptr(), values.nbytes)

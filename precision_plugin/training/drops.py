@@ -1,6 +1,7 @@
 """Act on a dropped step: skip it, roll back, or stop the run when a budget is spent."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NoReturn
@@ -8,16 +9,21 @@ from typing import NoReturn
 import torch
 
 from precision_plugin.base.ranks import Ranks
+from precision_plugin.base.signals import interrupt_deferred, signals_deferred
 from precision_plugin.errors import RecoveryError
 from precision_plugin.healing.failsafe import Failsafe, Means
 from precision_plugin.numerics.regions import promoted_in
 from precision_plugin.policy.precision import Precision
+from precision_plugin.reporting import restore_messages
 from precision_plugin.reporting import rollback_messages as messages
 from precision_plugin.reporting.incidents import IncidentLog
 from precision_plugin.rollback.budgets import SKIP_WINDOW, Budgets
 from precision_plugin.rollback.dropped_step import DroppedStep
+from precision_plugin.rollback.files import Checkpoint
 from precision_plugin.rollback.guard_state import GuardState
 from precision_plugin.rollback.manager import RollbackManager
+from precision_plugin.rollback.restore_point import RestorePoint
+from precision_plugin.rollback.restorer import is_too_far
 from precision_plugin.rollback.training_state import TrainingState
 from precision_plugin.settings import Settings
 from precision_plugin.training.counters import Counters
@@ -77,21 +83,45 @@ class DropHandler:
             self.counters.count_dropped(undone=True)
 
     def roll_back(self, drop: DroppedStep) -> None:
-        """Go back to a snapshot, or put back only the `buffers` that the drop names."""
+        """Go back to a restore point, or put back only the `buffers` that the drop names."""
+        with self._uninterrupted():
+            self._roll_back(drop)
+
+    def roll_back_on_request(self) -> int:
+        """It spends no budget, and goes however far back the last good state is."""
+        drop, step = DroppedStep("rollback", restore_messages.ASKED_FOR), self.counters.step
+        with self._uninterrupted():
+            point = self._restore(drop, again=False)
+            text = messages.rolled_back(drop.cause, point.step, False, 1, False)
+            self.log.record(step, "rollback", self._with_source(text, point))
+            point.restored_at = step
+        return point.step
+
+    @contextmanager
+    def _uninterrupted(self) -> Iterator[None]:
+        with interrupt_deferred(), signals_deferred(self.state.ranks):
+            yield
+
+    def _roll_back(self, drop: DroppedStep) -> None:
         counters, settings = self.counters, self.settings
-        if drop.buffers:
-            step = self.rollback.restore_buffers(counters.step, drop)
+        if drop.buffers and (step := self.rollback.restore_buffers(drop)) is not None:
             text = messages.buffers_restored(drop.cause, len(drop.buffers), step)
             self.log.record(counters.step, "restore", text)
             return
         on_trial, spent = counters.budgets.lr_on_trial, counters.spend_rollback()
-        step = self._restore(drop, again=spent > 1)
+        point = self._restore(drop, again=spent > 1)
+        step = point.step
         can_back_off = spent <= settings.max_rollbacks and settings.lr_backoff != 1
         if backing_off := can_back_off and (spent > 1 or on_trial):
             counters.back_off()
         factor, for_good = counters.lr_factor if backing_off else 1, backing_off and on_trial
         text = messages.rolled_back(drop.cause, step, drop.may_be_meant, factor, for_good)
+        text = self._with_source(text, point)
         self.log.record(counters.step, "rollback", text)
+        is_far, point.restored_at = is_too_far(point, counters.step), counters.step
+        if is_far and isinstance(point, Checkpoint):
+            text = restore_messages.too_far(point.path, counters.step - step)
+            raise RecoveryError(f"step {counters.step}: {drop.cause}\n  {text}")
         if spent > settings.max_rollbacks:
             self._stop(
                 f"{spent} rollbacks with no healthy stretch between them "
@@ -114,20 +144,27 @@ class DropHandler:
                 counters.step
             )
             if not normal or self.find_nonfinite_state(self.state.ranks):
-                self._restore(drop, again=False)
+                with self._uninterrupted():
+                    self._restore(drop, again=False)
             self._stop(
                 f"{spent} of the last {SKIP_WINDOW:,} steps were skipped (max_skips={limit}). "
                 f"The latest cause: {drop.cause}\n  Fix that, or raise max_skips."
             )
 
-    def _restore(self, drop: DroppedStep, again: bool) -> int:
-        """Go back to a snapshot, and return its step."""
-        saved = self.rollback.restore(self.counters.step, drop.cause, again)
+    def _restore(self, drop: DroppedStep, again: bool) -> RestorePoint:
+        point = self.rollback.restore(self.counters.step, drop, again)
+        saved = point.guard
         self.counters.restore_scale(saved.scale)
         torch.clear_autocast_cache()  # an autocast may be open, with casts of the lost weights
         self.precision.regions.apply(saved.plan)
         self.log.note_promoted(self.counters.step, promoted_in(saved.plan))
-        return saved.step
+        return point
+
+    def _with_source(self, text: str, point: RestorePoint) -> str:
+        if not isinstance(point, Checkpoint):
+            return text
+        left_out = self.rollback.restorer.left_out_of(point)
+        return f"{text}\n  {restore_messages.loaded_from(point.path, left_out)}"
 
     def _stop(self, why: str) -> NoReturn:
         # Whoever resumes it has been told, and starts with full budgets.

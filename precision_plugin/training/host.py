@@ -8,6 +8,7 @@ from torch import nn
 
 from precision_plugin.base.parallel import Sharding
 from precision_plugin.replay.undo import Undo
+from precision_plugin.rollback.reader import Reader
 from precision_plugin.rollback.training_state import Stateful
 
 
@@ -29,6 +30,10 @@ class Host:
     """They are saved and resumed, but not rolled back."""
     averages: Mapping[str, Stateful] = field(default_factory=dict)
     """Averaged copies of the weights, which are rolled back with the model."""
+    checkpointed: Callable[[], Mapping[str, Any]] = dict
+    """Returns the other objects that it saves. Any that copy the weights are rolled back too."""
+    reader: Reader | None = None
+    """Loads its checkpoints, for a rollback."""
     log_dir: str | None = None
     """The framework's own run folder, for when the `log_dir` setting is not given."""
     has_logger: bool = True

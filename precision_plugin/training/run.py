@@ -4,6 +4,7 @@ Only the adapters and the three drivers know a `Run`, which `make lint` checks. 
 given what it uses.
 """
 
+import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 
@@ -14,7 +15,7 @@ from torch.optim import Optimizer
 from precision_plugin.auditing.half_buffers import widen_buffers
 from precision_plugin.base.model import Models, ModelTree
 from precision_plugin.base.patches import Patches
-from precision_plugin.base.ranks import Ranks
+from precision_plugin.base.ranks import ALONE, Ranks
 from precision_plugin.base.signals import in_signal_handler
 from precision_plugin.calls import ownership
 from precision_plugin.errors import PrecisionError, RecoveryError
@@ -31,7 +32,6 @@ from precision_plugin.replay.replay import MicroBatch, Replay
 from precision_plugin.replay.save_point import Isolation
 from precision_plugin.replay.undo import Undo
 from precision_plugin.reporting.incidents import IncidentLog, metrics, speak_for
-from precision_plugin.rollback.dropped_step import DroppedStep
 from precision_plugin.rollback.guard_state import GuardState
 from precision_plugin.rollback.manager import RollbackManager
 from precision_plugin.rollback.training_state import Stateful, TrainingState
@@ -146,6 +146,8 @@ class Run:
         self.isolation.owners, self.isolation.capture_logs = host.owners, host.capture_logs
         self.isolation.rescan()
         self.ledger.rescue_dir = host.rescue_dir
+        self.rollback.latecomers.checkpointed = host.checkpointed
+        self.rollback.use_reader(host.reader)
         if (before.wrappers, before.sharding) != (host.wrappers, host.sharding):
             self.tree.set_outer(host.wrappers, host.sharding)
 
@@ -167,13 +169,7 @@ class Run:
         if more_to_come:
             self._compensation.add(optimizers)
             return
-        self.tree.refresh()
-        validation.check_optimizers(optimizers, self.tree, self.settings)
-        master_weights.prepare(self.tree, self.settings, self.log, self.counters.step, optimizers)
-        self._compensation.set_optimizers(optimizers)
-        self._recasts.watch(optimizers)
-        self.state.optimizers = list(optimizers)
-        self.rescan_model()
+        self._prepare(optimizers)
         self.rollback.forget_snapshots(self.counters.step)  # they do not cover these optimizers
 
     def register(self, objects: dict[str, Stateful]) -> None:
@@ -185,7 +181,7 @@ class Run:
         for name, module in modules.items():
             if module not in self.tree.names and holds_a_twin(self.tree, module):
                 self.add_auxiliary(name, module)
-        self.rollback.forget_snapshots(self.counters.step)
+        self.rollback.take_in_objects(objects)
 
     def rescan_model(self) -> None:
         """Read the model again, since it has moved, gained a part or been wrapped."""
@@ -196,21 +192,22 @@ class Run:
         self.precision.rescan(complete=self._waiting_optimizers is None)
         self._after_rescan(before)
 
-    def before_save(self) -> bool:
-        """Roll back damaged weights, on all ranks. False means that doubt remains.
-
-        The framework should then delete no older checkpoint.
-        """
+    def before_save(self) -> None:
+        """Roll back damaged weights, on all ranks, and tell `rollback.keeper` of any doubt."""
+        rollback, ledger = self.rollback, self.ledger
         if in_signal_handler():  # see [Note: signal handlers]
-            return False
-        if not self.check_state():
-            return True
-        verdict = self.rollback.check_before_save(
-            self.counters.step, self.ledger.evidence(self.ledger.latest)
-        )
-        if isinstance(verdict, DroppedStep):
-            self.drops.roll_back(verdict)
-        return bool(verdict)
+            rollback.keeper.has_doubt = True
+        elif self.check_state():
+            evidence = ledger.evidence(ledger.latest)
+            if (drop := rollback.check_before_save(self.counters.step, evidence)) is not None:
+                self.drops.roll_back(drop)
+
+    def before_lone_save(self) -> str | None:
+        """The same where other ranks may not be saving. Returns why nothing should be saved."""
+        if (drop := self.drops.find_nonfinite_state(ALONE)) is not None:
+            return drop.cause
+        self.rollback.keeper.has_doubt = self.rollback.looks_wrong(self.counters.step)
+        return None
 
     def after_load(self, step: int | None = None) -> None:
         """The framework has loaded weights, which no earlier snapshot may undo."""
@@ -219,6 +216,11 @@ class Run:
         self.state.rescan()
         self.rollback.reset()
         self.ledger.latest = None
+
+    def after_resume(self, path: str | os.PathLike[str], has_optimizer: bool = True) -> None:
+        """The framework has finished loading from `path`, which a rollback may load again."""
+        self.rollback.find_averages()
+        self.rollback.keeper.note_resumed(path, has_optimizer)
 
     def guard_state(self) -> GuardState:
         return GuardState(
@@ -230,6 +232,7 @@ class Run:
             lr_factor=self.counters.lr_factor,
             budgets=self.counters.budgets,
             counts=dict(self.log.counts),
+            hold=self.rollback.keeper.to_store(),
         )
 
     def load_guard_state(self, saved: GuardState) -> None:
@@ -242,16 +245,25 @@ class Run:
             self.counters.restore_scale(saved.scale)
         self.regions.apply(saved.plan)
         self.log.resume(saved.step, saved.counts, promoted_in(saved.plan), self.counters.lr_factor)
-        self.rollback.reset()
+        self.rollback.reset(saved)
 
     def resume(self) -> int | None:
         """Load the newest whole checkpoint in `checkpoint_dir`, and return its step."""
         self._take_new_optimizers()
-        if (saved := self.rollback.resume()) is None:
-            return None
+        if (step := self.rollback.resume(self.load_guard_state)) is not None:
+            self.state.discard_gradients()
+        return step
+
+    def roll_back(self) -> int:
+        """Go back to the last good state between two steps, and return its step."""
+        self.refresh_if_moved()
+        self._take_new_optimizers()
         self.state.discard_gradients()
-        self.load_guard_state(saved)
-        return saved.step
+        self.overflows.forget()
+        self.promotions.provisional.clear()
+        self.promotions.share()
+        self.ledger.latest = None
+        return self.drops.roll_back_on_request()
 
     def metrics(self) -> dict[str, float]:
         return metrics(self.log, self.counters.scale.value, self.counters.lr_factor)
@@ -313,7 +325,7 @@ class Run:
         self.overflows.discard_leftovers()
         rollback.note_step_begins(step)
         is_due = rollback.snapshot_is_due(step)
-        is_torn = rollback.is_half_restored and self.ranks.size == 1
+        is_torn = rollback.restorer.is_half_done and self.ranks.size == 1
         if (is_due or is_torn or not self.state.checked) and self.check_state() and is_due:
             rollback.take_snapshot(self.guard_state())
 
@@ -332,7 +344,30 @@ class Run:
         if self._waiting_optimizers is not None:
             self.set_optimizers(self._waiting_optimizers)
         elif self.state.has_grown():
-            self.set_optimizers(self.state.optimizers)
+            self._take_new_weights()
+
+    def _take_new_weights(self) -> None:
+        """Some were unfrozen or added. The restore points stay, if they fit what they had."""
+        state, before = self.state, dict(self.state.trained)
+        if not state.has_only_gained():
+            self.set_optimizers(state.optimizers)
+            return
+        if self.rollback.snapshots.whole:  # there may be no room for them afterwards
+            self.check_state()
+        self._prepare(state.optimizers)
+        if all(state.trained.get(name) is weight for name, weight in before.items()):
+            self.rollback.take_in_weights(state.trained.keys() - before, self.guard_state())
+        else:
+            self.rollback.forget_snapshots(self.counters.step)
+
+    def _prepare(self, optimizers: Sequence[Optimizer]) -> None:
+        self.tree.refresh()
+        validation.check_optimizers(optimizers, self.tree, self.settings)
+        master_weights.prepare(self.tree, self.settings, self.log, self.counters.step, optimizers)
+        self._compensation.set_optimizers(optimizers)
+        self._recasts.watch(optimizers)
+        self.state.optimizers = list(optimizers)
+        self.rescan_model()
 
     def _after_rescan(self, dtype_before: torch.dtype | None) -> None:
         self.isolation.rescan()

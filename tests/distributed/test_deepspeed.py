@@ -22,6 +22,7 @@ from tests.helpers.engines import (
     assert_like_fp32,
     autocast,
     config_of,
+    deepspeed_plugin,
     ending_of,
     feed,
     import_deepspeed,
@@ -37,7 +38,6 @@ from tests.helpers.entry_points import (
     Task,
     loader,
     make_trainer,
-    reset_accelerate,
     training_arguments,
 )
 from tests.helpers.jobs import agreed, data_of, diagnosed_at_once, error_of, loss_of, new_model
@@ -312,21 +312,11 @@ def _through_lightning(config):
     return ending_of(strategy.model, trainer.precision_plugin.guard)
 
 
-def _deepspeed_plugin(config, monkeypatch):
-    from accelerate import DeepSpeedPlugin, PartialState
-
-    import_deepspeed()
-    monkeypatch.setenv("ACCELERATE_USE_DEEPSPEED", "true")
-    reset_accelerate()
-    PartialState(cpu=True)._cpu = False  # or it would count one process
-    return DeepSpeedPlugin(hf_ds_config=config)
-
-
 def _through_accelerate(config):
     from accelerate import Accelerator
 
     with pytest.MonkeyPatch.context() as patch:
-        plugin = _deepspeed_plugin(config, patch)
+        plugin = deepspeed_plugin(config, patch)
         accelerator = Accelerator(deepspeed_plugin=plugin, gradient_accumulation_steps=3)
         guard, model = protect(accelerator), new_model()
         engine, _ = accelerator.prepare(model, momentum(model))
@@ -338,7 +328,7 @@ def _through_accelerate(config):
 
 def _through_trainer(config):
     with pytest.MonkeyPatch.context() as patch:
-        _deepspeed_plugin(config, patch)
+        deepspeed_plugin(config, patch)
         arguments = training_arguments(
             fp16=True,
             deepspeed=config,

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.optim.swa_utils import AveragedModel
 
 from precision_plugin import Guard
 from precision_plugin.base import nested
@@ -66,7 +67,7 @@ def test_a_rollback_is_exact_though_no_large_tensor_is_held_twice(pair, wrap, to
 
 
 def _copy_one_tensor_under_two_paths():
-    ranks, weight = start(ddp)[-1]._runtime.ranks, torch.arange(100.0)
+    ranks, weight = start(ddp)[-1]._run.ranks, torch.arange(100.0)
     live = {"model": {"w": weight}, "registered": {"w": weight}}
     copy = HostCopy.take(live, ranks, memory.in_memory)
     return [copy.tensor(path).tolist() for path in ("model/w", "registered/w")]
@@ -132,3 +133,32 @@ def test_the_metadata_of_shards_cannot_run_code(tmp_path):
     with pytest.raises(pickle.UnpicklingError, match="pathlib"):
         shards.read([tmp_path], {}, {})
     assert not Path("touched").exists()
+
+
+def _with_an_ema_on_rank_0():
+    model, wrapped, _, guard = start(ddp)
+    for step, batch in enumerate(data_of(dist.get_rank())):
+        if step == 6 and dist.get_rank() == 0:
+            guard.register(ema=(ema := AveragedModel(model)))
+        guard.step(wrapped, batch)
+        if step >= 6 and dist.get_rank() == 0:
+            ema.update_parameters(model)
+    return guard.rollback(), int(ema.n_averaged) if dist.get_rank() == 0 else None
+
+
+def test_an_object_that_one_rank_alone_registered_goes_back(pair):
+    assert pair(_with_an_ema_on_rank_0) == ((8, 2), (8, None))
+
+
+def _close_with_nan(wrap):
+    model, wrapped, _, guard = start(wrap)
+    for batch in data_of(dist.get_rank()):
+        guard.step(wrapped, batch)
+    local(model.hot.weight).data.fill_(math.nan)
+    guard.close()
+    return all(weight.isfinite().all() for weight in whole_weights(model).values())
+
+
+@pytest.mark.parametrize("wrap", [ddp, fsdp])
+def test_close_leaves_finite_weights(pair, wrap):
+    assert pair(_close_with_nan, wrap) == (True, True)

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from precision_plugin import protect
+from tests.helpers.entry_points import reset_accelerate
 from tests.helpers.jobs import FAULTY, Ending, data_of, diagnosed_at_once, new_model, train_alone
 from tests.helpers.kit import actions
 
@@ -97,6 +98,16 @@ def assert_like_fp32(ending, fault, tolerance=0.01):
     moved = ending.weights["head.weight"] - new_model().head.weight.detach().cpu()
     expected = train_alone(fault, 3)["head.weight"] - new_model().head.weight.detach().cpu()
     assert moved.norm() == pytest.approx(expected.norm().item(), rel=0.05)
+
+
+def deepspeed_plugin(config, monkeypatch):
+    from accelerate import DeepSpeedPlugin, PartialState
+
+    import_deepspeed()
+    monkeypatch.setenv("ACCELERATE_USE_DEEPSPEED", "true")
+    reset_accelerate()
+    PartialState(cpu=True)._cpu = False  # or it would count one process
+    return DeepSpeedPlugin(hf_ds_config=config)
 
 
 def strategy_on_cpu(config):

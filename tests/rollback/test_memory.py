@@ -1,5 +1,6 @@
 """Snapshots stay within the memory that there is."""
 
+import logging
 import math
 from collections import OrderedDict
 from pathlib import Path
@@ -11,8 +12,9 @@ from torch import nn
 from precision_plugin import Guard, RecoveryError
 from precision_plugin.base import nested
 from precision_plugin.base.ranks import ALONE
-from precision_plugin.rollback import memory
+from precision_plugin.rollback import memory, sketch
 from precision_plugin.rollback.copies import HostCopy
+from tests.helpers import no_room
 from tests.helpers.kit import actions, adam, assert_same, batches, build, train_stock
 
 MIB = 2**20
@@ -72,14 +74,62 @@ def test_two_paths_that_no_longer_share_a_tensor_do_not_share_its_room():
     assert [each.tolist() for each in new.value.values()] == [[1, 1], [2, 2]]
 
 
+def test_the_first_step_says_what_is_in_force(caplog):
+    model, guard = start(snapshot_every=50)
+    with caplog.at_level(logging.INFO):
+        for batch in batches(3):
+            guard.step(model, batch)
+    said = "Two snapshots are kept in host memory. A rollback could lose 60 steps."
+    assert caplog.messages.count(said) == 1
+
+
+@pytest.mark.parametrize("free", [13, 7], ids=["and for replays", "alone"])
+def test_with_room_for_one_it_keeps_one(monkeypatch, caplog, free):
+    monkeypatch.setattr(memory, "free_bytes", lambda: free * MIB)
+    model, guard = start()
+    train_and_poison(model, guard)
+    assert "One snapshot is kept in place of two. A rollback could lose 110 steps" in caplog.text
+    assert sum(t.nbytes for t in held(guard)) == pytest.approx(3 * MIB, rel=0.05)
+    stock, _ = start()
+    assert_same(model, train_stock(stock, adam(stock), batches(4)))
+
+
+@pytest.mark.parametrize("after", [19, 20, 21])
+def test_the_only_one_is_not_overwritten_with_weights_that_have_just_blown_up(monkeypatch, after):
+    monkeypatch.setattr(memory, "free_bytes", lambda: 25_000)
+    model = build(no_room.Regression)
+    watched = no_room.Watched(12, after)
+    guard = Guard(model, watched(model), snapshot_every=10, **no_room.SETTINGS)
+    losses = [guard.step(model, batch).loss for batch in no_room.data(45)]
+    assert guard._run.rollback.snapshots.room.snapshots == 1
+    assert (actions(guard).count("rollback"), losses[-1] < 0.1) == (1, True)
+    assert watched.went_back_to() == [20 if after > 20 else 12]
+
+
 def test_with_no_room_and_no_folder_it_says_at_once_that_rollback_is_off(monkeypatch, caplog):
-    monkeypatch.setattr(memory, "free_bytes", lambda: 13 * MIB)
+    monkeypatch.setattr(memory, "free_bytes", lambda: 5 * MIB)
     model, guard = start()
     guard.step(model, batches(1)[0])
     assert "snapshots need 7 MiB" in caplog.text
     assert "Rollback is off. Set checkpoint_dir" in caplog.text
     with pytest.raises(RecoveryError, match="no snapshot to go back to: snapshots need 7 MiB"):
         train_and_poison(model, guard)
+
+
+def test_a_sketch_gives_the_gradient_test_to_within_its_noise(monkeypatch):
+    monkeypatch.setattr(sketch, "VALUES", 2**13)
+    model, guard = start()
+    state, (batch,) = guard._run.state, batches(1)
+    taken = sketch.Sketch.take(state)
+    before = {name: weight.detach().clone() for name, weight in state.weights().items()}
+    model(batch).backward()
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight += 0.01 * (weight.grad.sign() + torch.randn_like(weight))
+    exact = sum((p.grad * (p - before[name])).sum().item() for name, p in state.weights().items())
+    estimate = taken.moved_along(state.weights(), dict(state.named_gradients()))
+    assert estimate == pytest.approx(exact, rel=0.1)
+    assert sum(len(values) for _, values in taken.samples.values()) < 2**14
 
 
 @pytest.mark.parametrize("settings", [{}, {"snapshot_every": None, "checkpoint_every": 2}])

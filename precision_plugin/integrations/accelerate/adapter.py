@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,17 +13,22 @@ from torch import Tensor, nn
 
 from precision_plugin import config
 from precision_plugin.base.model import unwrap
-from precision_plugin.base.ranks import ALONE, process_rank
+from precision_plugin.base.ranks import process_rank
 from precision_plugin.drivers.user_loop.window import Position
 from precision_plugin.errors import SettingsError
 from precision_plugin.integrations import entry, frozen_calls
 from precision_plugin.integrations.accelerate import compat
+from precision_plugin.integrations.accelerate.checkpoints import (
+    StateReader,
+    checkpointed,
+    rotation_of,
+)
 from precision_plugin.integrations.accelerate.launcher import launch_block
 from precision_plugin.integrations.accelerate.scaler import Scaler
 from precision_plugin.integrations.model_registry import ModelRegistry
-from precision_plugin.integrations.rotation import Folders, guarded_rotation
 from precision_plugin.numerics import export, masters, weight_cache
 from precision_plugin.reporting.incidents import logger
+from precision_plugin.training.run import Run
 
 _Accelerator = Any if TYPE_CHECKING else object
 _SCALER_OPTIONS = ("init_scale", "growth_interval")
@@ -150,6 +156,7 @@ class Protected(_Accelerator):  # type: ignore[misc, valid-type]
     def prepare_optimizer(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         prepared = super().prepare_optimizer(optimizer, *args, **kwargs)
         self._registry.add_optimizer(_set_scalers(prepared, self.scaler))
+        self._bind()
         return prepared
 
     def prepare_scheduler(self, scheduler: Any) -> Any:
@@ -198,36 +205,50 @@ class Protected(_Accelerator):  # type: ignore[misc, valid-type]
         with export.as_loaded(model):
             return super().save_model(model, *args, **kwargs)
 
-    def save_state(self, *args: Any, **kwargs: Any) -> Any:
-        """Damaged weights are not saved, and no older folder makes way for doubtful ones."""
-        run, project = self._registry.run, self.project_configuration
-        if run.ranks.size == 1 or project.automatic_checkpoint_naming or self.is_fsdp2:
-            folders = None
-            if project.automatic_checkpoint_naming and self.is_main_process:
-                prefix = Path(self.project_dir, "checkpoints", "checkpoint_")
-                folders = Folders(prefix, self.save_iteration)
-            with guarded_rotation(run, project, "total_limit", folders):
-                return super().save_state(*args, **kwargs)
-        if drop := run.drops.find_nonfinite_state(ALONE):  # others may not save
-            logger.error("The state was not saved: %s", drop.cause, extra={"own": True})
+    def save_state(self, output_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """Damaged weights are not saved, and no good folder makes way for a doubtful one."""
+        run, is_named = self._bind(), self.project_configuration.automatic_checkpoint_naming
+        together = run.ranks.size == 1 or is_named or self.is_fsdp2
+        if not together and (cause := run.before_lone_save()) is not None:
+            logger.error("The state was not saved: %s", cause, extra={"own": True})
             return None
-        return super().save_state(*args, **kwargs)
+        keeper, is_known = run.rollback.keeper, isinstance(run.host.reader, StateReader)
+        with rotation_of(self, run) if together else nullcontext():
+            if is_known and output_dir is not None and not is_named:
+                keeper.make_way(output_dir)
+            folder = super().save_state(output_dir, *args, **kwargs)
+            if is_known:
+                keeper.note_saved(folder, StateReader.has_optimizer(folder))
+        return folder
 
     def load_state(self, *args: Any, **kwargs: Any) -> Any:
         """A stock checkpoint has a scaler's file only if it is from fp16."""
-        scaler, self.scaler = self.scaler, None
+        scaler, run, folders = self.scaler, self._bind(), []
         assert scaler is not None
-
-        def load_scaler(_: Any, folder: str) -> None:
-            if (path := Path(folder, "scaler.pt")).exists():
-                scaler.load_state_dict(torch.load(path, weights_only=True))
-
         try:
-            with self.register_load_state_pre_hook(load_scaler):
-                return super().load_state(*args, **kwargs)
+            self.scaler = None
+            with self.register_load_state_pre_hook(lambda _, folder: folders.append(folder)):
+                result = super().load_state(*args, **kwargs)
         finally:
             self.scaler = scaler
-            self._registry.run.after_load()
+            run.after_load()
+        if (path := Path(folders[0], "scaler.pt")).exists():
+            scaler.load_state_dict(torch.load(path, weights_only=True))
+        if isinstance(run.host.reader, StateReader):
+            run.after_resume(folders[0], StateReader.has_optimizer(folders[0]))
+        return result
+
+    def register_for_checkpointing(self, *objects: Any) -> None:
+        super().register_for_checkpointing(*objects)
+        self._bind().rollback.find_averages()
+
+    def _bind(self) -> Run:
+        """Tell the run what `save_state` saves, and return it. A Trainer has its own files."""
+        run = self._registry.run
+        if run.host.reader is None and self._owner is None:
+            reader = StateReader(self, run.state, super().load_state)
+            run.bind(replace(run.host, reader=reader, checkpointed=partial(checkpointed, self)))
+        return run
 
     def free_memory(self, *objects: Any) -> Any:
         """A Trainer calls this each time that it starts, mostly to go on with the same model."""

@@ -55,6 +55,18 @@ def prepared_schedulers(accelerator: Any) -> list[Any]:
     return list(accelerator._schedulers)
 
 
+def custom_objects(accelerator: Any) -> list[Any]:
+    """Return what was given to `register_for_checkpointing`."""
+    return list(getattr(accelerator, "_custom_objects", ()))
+
+
+def load_only(patches: Patches, accelerator: Any, custom: list[Any]) -> None:
+    """Keep `load_state` to the models, the optimizers and the `custom` objects."""
+    lists = {"_schedulers": [], "_dataloaders": [], "_custom_objects": custom}
+    for name, value in (lists | {"scaler": None, "step": accelerator.step}).items():
+        patches.set(accelerator, name, value)
+
+
 def mix_in(patches: Patches, accelerator: Any, methods: type) -> None:
     """Put `methods` in front of those of this one object."""
     stock = type(accelerator)

@@ -2,10 +2,13 @@
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from precision_plugin.base.parallel import is_a
 from precision_plugin.integrations.accelerate import compat
+from precision_plugin.integrations.accelerate.checkpoints import checkpointed, rotation_of
 from precision_plugin.integrations.deepspeed import engine, sections
 from precision_plugin.integrations.model_registry import ModelRegistry
 
@@ -24,7 +27,12 @@ def protect_with_deepspeed(accelerator: Any, keywords: Mapping[str, Any]) -> Mod
     def attach(prepared: Sequence[Any]) -> None:
         for each in prepared:
             if _trains(each) and not engine.is_protected(each):
-                engine.attach(each, settings, registry)
+                run = engine.attach(each, settings, registry).run
+                run.bind(replace(run.host, checkpointed=partial(checkpointed, accelerator)))
+
+    def save_state(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with rotation_of(accelerator, registry.run):
+            return original(*args, **kwargs)
 
     def prepare(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with engine.made_by_an_adapter():
@@ -33,6 +41,7 @@ def protect_with_deepspeed(accelerator: Any, keywords: Mapping[str, Any]) -> Mod
         return results
 
     registry.patches.wrap(accelerator, "prepare", prepare)
+    registry.patches.wrap(accelerator, "save_state", save_state)
     attach(compat.prepared_models(accelerator))  # an earlier guard has been closed
     return registry
 

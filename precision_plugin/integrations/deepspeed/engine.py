@@ -1,9 +1,12 @@
 """Route an engine's forward, backward and step through the user-owned loop."""
 
 import functools
+import inspect
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -19,6 +22,7 @@ from precision_plugin.drivers.user_loop.window import Position
 from precision_plugin.errors import SettingsError
 from precision_plugin.guard import guard_for
 from precision_plugin.integrations import entry
+from precision_plugin.integrations.deepspeed.checkpoints import EngineReader
 from precision_plugin.integrations.deepspeed.engine_state import EngineState
 from precision_plugin.integrations.deepspeed.sections import NEVER
 from precision_plugin.integrations.deepspeed.zero import Layout, layout_of, replaced
@@ -92,7 +96,8 @@ class _EngineAdapter:
         layout.take_over_scaling(patches)
         self._follow_scaler()
         entry.attach(patches, engine.module, loop, widen=False)
-        run.bind(Host(wrappers=[engine], sharding={engine: layout}, schedulers=schedulers))
+        host = Host(wrappers=[engine], sharding={engine: layout}, schedulers=schedulers)
+        run.bind(replace(host, reader=EngineReader(layout, engine.load_checkpoint)))
         run.rescan_model()
         gate = CallGate(FunctionCall(loop, engine, self._forward), patches)
         patches.on_close(gate.close)
@@ -173,12 +178,19 @@ class _EngineAdapter:
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        self._run.before_save()
-        client_state = {**(client_state or {}), KEY: self._run.guard_state().to_dict()}
-        return original(save_dir, tag, client_state, *args, **kwargs)
+        run, keeper = self._run, self._run.rollback.keeper
+        run.before_save()
+        client_state = {**(client_state or {}), KEY: run.guard_state().to_dict()}
+        name = f"global_step{self._engine.global_steps}" if tag is None else str(tag)
+        keeper.make_way(folder := os.path.join(save_dir or "", name))
+        result = original(save_dir, tag, client_state, *args, **kwargs)
+        if not run.rollback.is_suspended():
+            keeper.note_saved(folder)
+        return result
 
     def _load(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         run = self._run
+        asked = inspect.signature(original).bind(*args, **kwargs).arguments
         path, client_state = original(*args, **kwargs)
         if path is not None:
             run.after_load(self._engine.global_steps)
@@ -188,6 +200,10 @@ class _EngineAdapter:
                 run.load_guard_state(GuardState.from_dict(saved))
                 self._loop.reset()
             self._layout.set_scale(run.counters.scale.value)
+            is_whole = asked.get("load_optimizer_states", True) and not asked.get(
+                "load_module_only"
+            )
+            run.after_resume(os.path.dirname(path), is_whole)
         return path, client_state
 
 

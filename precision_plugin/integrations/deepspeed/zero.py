@@ -12,6 +12,8 @@ from precision_plugin.base.parallel import is_a
 from precision_plugin.base.patches import Patches
 from precision_plugin.errors import SettingsError
 
+_COUNTERS = ("global_steps", "global_samples", "skipped_steps")
+
 
 @contextmanager
 def replaced(owner: Any, **values: Any) -> Iterator[None]:
@@ -110,6 +112,21 @@ class Layout:
 
     def reshard(self) -> None:
         """Drop gathered weights."""
+
+    @contextmanager
+    def counters_kept(self) -> Iterator[None]:
+        """Surround a load, which would take the engine's counters and its scaler back too."""
+        engine, optimizer = self.engine, self.optimizer
+        scaler = getattr(
+            optimizer, "loss_scaler" if self.partitioned else "loss_scale_config", None
+        )
+        counts = {name: getattr(engine, name) for name in _COUNTERS}
+        before = dict(vars(scaler)) if scaler is not None else {}
+        with replaced(engine, **counts, training_dataloader=None, random_ltd_scheduler=None):
+            yield
+        if scaler is not None:
+            vars(scaler).update(before)
+            setattr(optimizer, "loss_scaler" if self.partitioned else "loss_scale_config", scaler)
 
 
 class Unfused(Layout):

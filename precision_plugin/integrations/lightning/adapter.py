@@ -19,6 +19,7 @@ from precision_plugin.errors import PrecisionError
 from precision_plugin.guard import Guard, guard_for
 from precision_plugin.integrations.lightning import compat
 from precision_plugin.integrations.lightning.checkpoint_gate import CheckpointGate
+from precision_plugin.integrations.lightning.checkpoints import TrainerReader, checkpointed
 from precision_plugin.integrations.lightning.drawn_batches import keep_drawn_batches
 from precision_plugin.integrations.lightning.stock import (
     cache_of_stock,
@@ -121,6 +122,8 @@ class LightningAdapter:
                 capture_logs=partial(compat.capture_logs, trainer),
                 schedulers=schedulers or host.schedulers,
                 averages=compat.averaged_models(trainer) if fitting else {},
+                checkpointed=partial(checkpointed, trainer) if fitting else dict,
+                reader=host.reader or TrainerReader(trainer, self.run.state),
                 log_dir=trainer.log_dir if fitting else None,
                 has_logger=bool(trainer.loggers),
                 rescue_dir=trainer.default_root_dir,

@@ -7,6 +7,7 @@ from typing_extensions import override
 from precision_plugin.errors import SettingsError
 from precision_plugin.integrations.lightning import compat
 from precision_plugin.integrations.lightning.adapter import adapter_of
+from precision_plugin.integrations.lightning.checkpoint_gate import note_resumed
 from precision_plugin.training.run import Run
 
 
@@ -25,6 +26,11 @@ class SafePrecisionCallback(*compat.in_every_namespace("Callback")):  # type: ig
             )
         if stage == "fit":
             adapter.prepare_for_fit(pl_module)
+
+    @override
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        if (run := _run(trainer)) is not None and trainer.ckpt_path is not None:
+            note_resumed(run, trainer.ckpt_path)
 
     @override
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:

@@ -155,17 +155,28 @@ def is_placeholder(optimizer: Any) -> bool:
 
 def averaged_models(trainer: Any) -> dict[str, Any]:
     """Return the models that `WeightAveraging` callbacks keep, which must roll back too."""
-    return {callback.state_key: callback._average_model for callback in _averaging(trainer)}
+    return {
+        callback.state_key: callback._average_model for callback in averaging_callbacks(trainer)
+    }
 
 
 def hold_averages(trainer: Any) -> None:
     """Keep a dropped step out of the averages. They go by `global_step`, which has moved."""
-    for callback in _averaging(trainer):
+    for callback in averaging_callbacks(trainer):
         callback._latest_update_step = trainer.global_step
 
 
-def _averaging(trainer: Any) -> list[Any]:
+def averaging_callbacks(trainer: Any) -> list[Any]:
     return [each for each in trainer.callbacks if hasattr(each, "_latest_update_step")]
+
+
+def interval_of(savers: list[Any]) -> str:
+    """Say how often the most frequent of some `ModelCheckpoint`s saves."""
+    regular = [each for each in savers if not getattr(each, "monitor", None) or each.save_last]
+    for name, unit in [("_every_n_train_steps", "step"), ("_every_n_epochs", "epoch")]:
+        if counts := [count for each in regular if (count := getattr(each, name, None))]:
+            return f"{min(counts):,} {unit}{'s' * (min(counts) > 1)}"
+    return "all the steps since"
 
 
 def wrap_closures(patches: Patches, trainer: Any, run: Callable[["Closure"], Any]) -> None:

@@ -14,11 +14,13 @@ from precision_plugin.base.ranks import ALONE
 from precision_plugin.guard import Guard
 from precision_plugin.integrations.lightning import compat
 from precision_plugin.integrations.lightning.adapter import LightningAdapter
+from precision_plugin.integrations.lightning.checkpoints import FabricReader
 from precision_plugin.integrations.lightning.stock import placement_under
 from precision_plugin.integrations.model_registry import ModelRegistry
 from precision_plugin.numerics.masters import HALF
 from precision_plugin.numerics.wrappers import autocast, cast
 from precision_plugin.policy.dtype_selection import DtypeSelection
+from precision_plugin.training.host import Host
 from precision_plugin.training.step import StepResult
 
 _LOG_EVERY = 50
@@ -46,6 +48,7 @@ class FabricPrecision:
         patches.wrap(fabric.strategy, "setup_module", self._setup_module)
         patches.wrap(fabric.strategy, "setup_optimizer", self._setup_optimizer)
         patches.wrap(fabric, "clip_gradients", self._clip)
+        self._stock_load = fabric.load
         patches.wrap(fabric, "save", self._save)
         patches.wrap(fabric, "load", self._load_state)
         patches.wrap(fabric, "load_raw", self._load)
@@ -69,6 +72,9 @@ class FabricPrecision:
             self._started = ModelRegistry(settings, self._fabric.device)
             self._started.patches.on_close(self._patches.close)
             self._adapter.follow(self._started.loop)
+            run = self._started.run
+            self._reader = reader = FabricReader(self._fabric, run.state, self._stock_load)
+            run.bind(Host(reader=reader, checkpointed=lambda: reader.objects))
         return self._started
 
     def convert_module(self, module: nn.Module) -> nn.Module:
@@ -142,11 +148,21 @@ class FabricPrecision:
             args, kwargs = args[:_BEFORE_ERROR_IF_NONFINITE], kwargs | {"error_if_nonfinite": False}
         return loop.clip(original, *args, **kwargs)
 
-    def _save(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    def _save(
+        self, original: Callable[..., None], path: Any, state: Any, *args: Any, **kwargs: Any
+    ) -> None:
         """Fabric requires every rank to call this."""
-        if self._started is not None:
-            self._started.run.before_save()
-        original(*args, **kwargs)
+        if self._started is None:
+            original(path, state, *args, **kwargs)
+            return
+        rollback = self._started.run.rollback
+        self._started.run.before_save()
+        rollback.keeper.make_way(path)
+        original(path, state, *args, **kwargs)
+        self._reader.vouch_for(path)
+        is_whole = self._reader.note_contents(state)
+        rollback.find_averages()
+        rollback.keeper.note_saved(path, is_whole)
 
     def _load_state(
         self, original: Callable[..., Any], path: Any, state: Any = None, *args: Any, **kwargs: Any
@@ -158,10 +174,15 @@ class FabricPrecision:
             if state[key] is not guard:
                 guard.load_state_dict(state[key])
                 state[key] = guard
+        if self._started is not None and state:
+            self._reader.vouch_for(path)
+            self._started.run.after_resume(path, self._reader.note_contents(state))
         return remainder
 
     def _load(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._started is not None:  # first, or it would forget what a guard's state brings
+            self._started.run.after_load()
         remainder = original(*args, **kwargs)
         if self._started is not None:
-            self._started.run.after_load()
+            self._started.run.state.rescan()
         return remainder

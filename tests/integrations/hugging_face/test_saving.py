@@ -124,16 +124,17 @@ def names_in(folder):
 def test_while_one_is_held_the_trainer_keeps_the_checkpoint_just_written(left, limit):
     leave_from_yesterday(*(f"out/checkpoint-{step}" for step in left))
     saving = {"save_strategy": "steps", "save_steps": 2, "save_total_limit": limit}
-    trainer = make_hf_trainer(model := build(), sgd(model), batches(4), **saving)
-    hold = protect(trainer, dtype="bf16")._run.rollback.hold
+    trainer = make_hf_trainer(model := build(), sgd(model), batches(6), **saving)
+    keeper = protect(trainer, dtype="bf16")._run.rollback.keeper
 
     class Warn(transformers.TrainerCallback):
-        def on_step_end(self, *_, **__):
-            hold.before_step = 1
+        def on_step_end(self, args, state, *_, **__):
+            if state.global_step == 3:
+                keeper.begin_hold(3, {})
 
     trainer.add_callback(Warn())
     trainer.train()
-    assert names_in("out") == {f"checkpoint-{step}" for step in (1, 4, 2)[: limit + 1]}
+    assert names_in("out") == {f"checkpoint-{step}" for step in (2, 6, 4)[: limit + 1]}
 
 
 def test_and_so_does_accelerate():
@@ -141,6 +142,6 @@ def test_and_so_does_accelerate():
     project = ProjectConfiguration("run", automatic_checkpoint_naming=True, total_limit=1)
     guard = protect(accelerator := make_accelerator(project_config=project), dtype="bf16")
     accelerator.prepare(model := build(), sgd(model))
-    guard._run.rollback.hold.before_step = 0
+    guard._run.rollback.keeper.begin_hold(0, {})
     accelerator.save_state()
     assert names_in("run/checkpoints") == {"checkpoint_0"}

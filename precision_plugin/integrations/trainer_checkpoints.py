@@ -1,0 +1,42 @@
+"""Go back to a checkpoint of `transformers.Trainer`, with the Trainer's own readers."""
+
+from operator import methodcaller
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from typing_extensions import override
+
+from precision_plugin.base.patches import Patches
+from precision_plugin.rollback.reader import Reader
+
+_LEFT_ALONE = SimpleNamespace(load_state_dict=lambda _: None)
+
+
+class TrainerReader(Reader):
+    """They know shards, FSDP's folders and PEFT's adapters."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+
+    @staticmethod
+    def has_optimizer(path: str) -> bool:
+        return any(Path(path).glob("optimizer*"))
+
+    @override
+    def describe(self) -> str | None:
+        options = self._trainer.args
+        if options.save_strategy == "no" or options.save_only_model:
+            return None
+        steps = f"{self._trainer.state.save_steps:,} steps"
+        lost = {"steps": steps, "epoch": "an epoch"}.get(options.save_strategy, "the steps since")
+        return f"the Trainer's last good checkpoint, and could lose {lost}"
+
+    @override
+    def load(self, path: str) -> None:
+        trainer = self._trainer
+        model = trainer.model_wrapped if trainer.is_fsdp_enabled else None
+        methodcaller("_load_from_checkpoint", path, model)(trainer)
+        with Patches() as patches:
+            patches.set(trainer, "lr_scheduler", _LEFT_ALONE)
+            methodcaller("_load_optimizer_and_scheduler", path)(trainer)
