@@ -202,3 +202,13 @@ def test_a_signal_waits_for_the_end_of_a_rollback(number):
         assert signal.getsignal(number) is handler
     finally:
         signal.signal(number, before)
+
+
+def test_rollback_in_a_loop_that_is_unchanged():
+    model, stock = build(), build()
+    guard = protect(model, optimizer := adam(model), snapshot_every=10)
+    train_stock(model, optimizer, batches(25), torch.bfloat16)
+    assert guard.rollback() == 12
+    train_stock(model, optimizer, batches(13)[12:], torch.bfloat16)
+    guard.close()
+    assert_same(model, train_stock(stock, adam(stock), batches(13), torch.bfloat16))
