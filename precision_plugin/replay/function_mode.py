@@ -6,22 +6,26 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch.overrides import TorchFunctionMode
 
+from precision_plugin.base.patches import Patches
 from precision_plugin.base.torch_internals import insert_function_mode, remove_function_mode
 
 
 class OpenEndedMode(TorchFunctionMode):
-    """It must never be left on: any mode turns off attention's fast path, and recompiles graphs."""
+    """It must never be left on: a mode slows every function, and has graphs compiled again."""
 
     def __init__(self) -> None:
         super().__init__()
         self.is_on = self._is_on_stack = False
         self._thread = threading.get_ident()
+        self._patches = Patches()
 
     def turn_on(self) -> None:
         self.is_on = self._is_on_stack = True
         insert_function_mode(self, depth=0)
+        self._patches.wrap(torch.overrides, "has_torch_function", self._ask_without_us)
 
     def turn_off(self) -> None:
         """This may be called at any time, and from any thread.
@@ -30,6 +34,7 @@ class OpenEndedMode(TorchFunctionMode):
         tries again whenever the collector runs.
         """
         was_on, self.is_on = self.is_on, False
+        self._patches.close()
         if was_on and self._is_on_stack and self._remove() is None:
             gc.callbacks.append(self._try_again)
 
@@ -43,6 +48,13 @@ class OpenEndedMode(TorchFunctionMode):
             if depth is not None and self.is_on:
                 self._is_on_stack = True
                 insert_function_mode(self, depth)
+
+    def _ask_without_us(self, has_torch_function: Any, tensors: Any) -> Any:
+        """Attention and `TransformerEncoder` would leave their fast path, which has other bits."""
+        if torch.compiler.is_compiling():
+            return has_torch_function(tensors)
+        with self.set_aside():
+            return has_torch_function(tensors)
 
     def _remove(self) -> int | None:
         depth = remove_function_mode(self) if threading.get_ident() == self._thread else None

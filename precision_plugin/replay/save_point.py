@@ -100,6 +100,12 @@ class Isolation:
         self._written = {
             p: edits for p, edits in self._written.items() if p.holder in self._holders
         }
+        hooked = (each for each in self.tree.names if each._forward_hooks)
+        weights = (weight for module in hooked for weight in module.parameters(recurse=False))
+        self.annotated_weights = (
+            [] if self.tree.wrappers.shards_weights else [each for each in weights if vars(each)]
+        )
+        """Those in whose attributes a hook may keep count, as Opacus does."""
         self._learned.clear()
         self._buffers: dict[nn.Module | None, SmallBuffers] = {}
         self._subtrees: dict[nn.Module | None, list[nn.Module]] = {}
@@ -259,7 +265,7 @@ class SavePoint:
         self._isolation = isolation
         self.holders = [*saved, *isolation.owners]
         self.restore_statistics = restore_statistics
-        self._attributes = SavedAttributes(self.holders, modules)
+        self._attributes = SavedAttributes(self.holders + isolation.annotated_weights, modules)
         self._values: dict[Place, SavedValue] = {}
         self._detector: EditDetector | None = None
         self._restore_rng: Undo = nothing

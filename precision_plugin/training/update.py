@@ -45,6 +45,8 @@ class Updater:
     ) -> None:
         self._state, self._counters = state, counters
         self._rollback, self._compensation, self._recasts = rollback, compensation, recasts
+        self.clears_weight_cache = True
+        """An autocast may be open around an update. The user's own keeps its cache, as in stock."""
         self.was_clipped = False
         """Whether the latest norm was near its limit, so that the next is likely to be."""
 
@@ -101,7 +103,8 @@ class Updater:
         if (hooks := self._compensation.inside(rates)) is not NO_CONTEXT:
             apply = partial(_call_inside, hooks, apply)
         result = self._rollback.run_update(apply)
-        torch.clear_autocast_cache()  # an autocast may be open around the update
+        if self.clears_weight_cache:
+            torch.clear_autocast_cache()
         return result
 
     def with_closure(self) -> "ClosureUpdate":
@@ -151,7 +154,8 @@ class ClosureUpdate:
 
     def proceed(self, factor: float | Tensor = 1.0) -> None:
         """Let the optimizer have the gradients, multiplied by `factor`."""
-        torch.clear_autocast_cache()  # the weights may move before the next evaluation
+        if self._updater.clears_weight_cache:  # the weights may move before the next evaluation
+            torch.clear_autocast_cache()
         self._stop_multiplying()
         self._multiplied = self._updater.gradients_multiplied(factor)
         self._multiplied.__enter__()

@@ -1,6 +1,5 @@
 """transformers and PEFT models, unmodified."""
 
-import math
 import os
 
 import pytest
@@ -129,10 +128,9 @@ batch = transformers.AutoTokenizer.from_pretrained(name)(
     text_target="Der Zug fährt mittags ab.",
     return_tensors="pt",
 )
-for dtype in (torch.float32, torch.float16):
-    torch.manual_seed(0)
-    with torch.no_grad(), torch.autocast("cpu", torch.float16, enabled=dtype == torch.float16):
-        print(model(**batch).loss.item())
+torch.manual_seed(0)
+with torch.no_grad():
+    print(model(**batch).loss.item())
 
 optimizer, scaler = torch.optim.SGD(model.parameters(), 1e-4), torch.amp.GradScaler("cpu", 256)
 if "--line" in sys.argv:
@@ -156,7 +154,7 @@ def test_flan_t5_heals_in_a_loop_with_a_scaler(way, tmp_path):
     command = [script, "--line"] if way == "line" else ["-m", "precision_plugin", script]
     result = run_python(*command, env=os.environ | {"PYTHONPATH": ROOT})
     assert result.returncode == 0, result.stderr
-    in_fp32, in_stock, loss, scale = map(float, result.stdout.split())
+    in_fp32, loss, scale = map(float, result.stdout.split())
     print(f"Measured: {loss} against {in_fp32} in fp32")
-    assert (math.isnan(in_stock), scale) == (True, 256)
+    assert (scale, "overflowed fp16" in result.stderr) == (256, True)
     assert loss == pytest.approx(in_fp32, rel=1e-3)

@@ -32,6 +32,7 @@ from precision_plugin.drivers.user_loop.second_passes import SecondPasses
 from precision_plugin.drivers.user_loop.watcher import CallWatcher
 from precision_plugin.drivers.user_loop.window import Position, Window
 from precision_plugin.errors import PrecisionError
+from precision_plugin.replay.undo import nothing
 from precision_plugin.reporting import idle_messages
 from precision_plugin.training.run import Run
 from precision_plugin.training.step import StepResult
@@ -150,6 +151,8 @@ class UserLoop:
     ) -> None:
         """If the user's own backward is `given`, that is run, and `loss` only stands for it."""
         recording = self._loss_code.end(loss)
+        if self._window is not None and self._window.is_lost:
+            self._end_between_forward_and_backward(self._window)
         run, window = self.run, self._window or self._new_window()
         self.last_result, self._failed_calls = None, 0
         graph = graph or LossGraph(loss, self._key)
@@ -167,7 +170,7 @@ class UserLoop:
                 )
             self._second_passes.after_backward(window)
         except BaseException as error:
-            self.run.ledger.clean_up_after(error, self._abandon)
+            run.ledger.clean_up_after(error, window.forget_backward if given else self._abandon)
             raise
         finally:
             if not kwargs.get("retain_graph"):
@@ -183,6 +186,13 @@ class UserLoop:
         self._loss_code.end()
         window = self._window or self._new_window()
         self.watcher.unwatched(window.adopt_gradients, users_scale)
+
+    def end_dropped_step(self) -> None:
+        """Call when the loop shows that a step is over, which it may have passed by."""
+        if (window := self._window) is not None and window.backwards and window.drop is not None:
+            self._window = None
+            self._second_passes.before_step(window)
+            self.watcher.unwatched(self.run.ledger.end, window)
 
     def check(self) -> bool:
         """Make the check that backwards have put off. Returns False if there was none."""
@@ -327,11 +337,22 @@ class UserLoop:
         run = self.run
         if self._failed_calls >= _MOST_FAILED_CALLS and run.ranks.size == 1:
             self._failed_calls, window.drop = 0, run.drops.find_nonfinite_state(run.ranks)
-        elif not self._second_passes.is_given_up(window, run.drops):
+        elif not (window.is_given_up or self._second_passes.is_given_up(window, run.drops)):
             return
         if window.is_lost:
             self._window = None
             self.watcher.unwatched(run.ledger.end, window)
+
+    def _end_between_forward_and_backward(self, window: Window) -> None:
+        """The next step's forward has been made, and must keep its graph and its effects."""
+        if not self._second_passes.is_given_up(window, self.run.drops):
+            return
+        if window.drop is not None and window.drop.action == "rollback":
+            window.is_given_up = True  # that forward had the same weights, so it is lost too
+            return
+        window.undo_effects = window.undo_rng = nothing
+        self._window = None
+        self.watcher.unwatched(self.run.ledger.end, window)
 
     def _make_call(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         statistics, self.idleness.has_seen_a_call = None, True

@@ -75,6 +75,8 @@ class Window(Step):
         """Whether the user has been given a loss that is not the one which was trained on."""
         self.has_begun_again = False
         """Whether the gradients were edited or thrown away between two of its backwards."""
+        self.is_given_up = False
+        """Whether the user has gone on to another step, without asking for this one's update."""
         self.weights_are_spoilt = False
         """Whether the user has moved them by gradients that were not finite, as SAM would."""
         self._total = 0.0
@@ -151,10 +153,12 @@ class Window(Step):
             if self.has_overflowed:
                 run.overflows.note()
 
-    def was_cleared(self) -> bool:
-        """Whether the user has thrown away the gradients of the latest backward."""
-        weights = self._run.state.visible()
-        return bool(weights) and norms.read(ALONE, (), weights)[1] == 0
+    def forget_backward(self) -> None:
+        """One has raised. What it and those before it have added stays, as in stock."""
+        self._unchecked, self._redo.batches = Unchecked(), None
+        if self._audit is not None:
+            self._audit.postpone()
+        self._audit, self.gradients.are_scaled = None, False
 
     def check(self) -> None:
         """Make the check that was put off. The gradients are then unscaled."""

@@ -81,6 +81,7 @@ class TorchLoop:
         run = self._run
         run.set_optimizers(optimizers)
         self._calls = ModelCalls(self._loop)
+        run.updater.clears_weight_cache = self._calls.has_masters
         # Stock has no way to train fp16 weights, and so no scale of its own for them.
         is_ours = self._calls.has_masters and run.precision.dtype == torch.float16
         run.counters.reset_scale(dynamic=is_ours)
@@ -158,6 +159,10 @@ class TorchLoop:
             return self._run.updater.update(step)
 
     def scale_to_set(self, scaler: GradScaler) -> float | None:
+        if self._loop.is_dropping and self._scalers.is_in_use(scaler):
+            self._loop.end_dropped_step()  # a wrapper's step, or the user, has passed it over
+            if self._run.counters.last_was_undone:
+                self._scalers.overrule()
         return self._scalers.take_value_to_set(scaler)
 
     # The optimizers.

@@ -71,6 +71,8 @@ class _Followed:
     scale: LossScale
     """The run's copy. That of the scaler in use is in the counters instead."""
     to_set: float | None = None
+    was_updated: bool = False
+    """Whether `value` may be out of date."""
 
 
 class Scalers:
@@ -101,13 +103,17 @@ class Scalers:
         if value != counters.scale.value or value != followed.value:
             counters.replace_scale(counters.scale.moved_by_scaler(followed.value, value))
         followed.value = self._as_left = value
+        followed.was_updated = False
         self._in_use = scaler, followed
         if len(self._followed) > 1:
             counters.lowest_of_scalers = min(each.value for each in self._followed.values())
 
     def last_read(self, scaler: GradScaler) -> float | None:
         followed = self._followed.get(scaler)
-        return None if followed is None else followed.value
+        return None if followed is None or followed.was_updated else followed.value
+
+    def is_in_use(self, scaler: GradScaler) -> bool:
+        return self._in_use is not None and self._in_use[0] is scaler
 
     def overrule(self) -> None:
         """The scaler has not seen this step's gradients, and so is to take the run's value."""
@@ -121,7 +127,7 @@ class Scalers:
         if (followed := self._followed.get(scaler)) is None:
             return None
         value, followed.to_set = followed.to_set, None
-        followed.value = value or followed.value
+        followed.value, followed.was_updated = value or followed.value, True
         return value
 
     def _next_value(self, overflowed: bool) -> float:

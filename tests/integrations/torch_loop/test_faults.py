@@ -160,3 +160,45 @@ def test_a_compiled_model_is_healed(way):
         model.compile(backend="aot_eager")
     seen = recipe(model if way == "in place" else compiled, optimizer, batches(6))
     assert (guard.promoted, math.isfinite(seen[-1][0])) == (["hot"], True)
+
+
+@pytest.mark.parametrize("fault", ["batch", "weights"])
+def test_a_loop_that_passes_over_a_step_and_zeroes_after_its_forward(fault):
+    model = build(Predictor, batch_norm=True)
+    guard, applied = protect(model, optimizer := adam(model)), 0
+    for step, batch in enumerate(batches(40, bad=[5] if fault == "batch" else ())):
+        if (step, fault) == (5, "weights"):
+            model.embed.weight.data[0, 0] = math.nan
+        with autocast(BF16):
+            loss = F.mse_loss(model(batch["x"]), batch["y"])
+        optimizer.zero_grad()
+        loss.backward()
+        if nn.utils.clip_grad_norm_(model.parameters(), 1.0).isfinite():
+            applied += 1
+            optimizer.step()
+    assert (actions(guard), applied) == ((["skip"], 39) if fault == "batch" else (["rollback"], 38))
+
+
+def test_a_scaler_that_steps_a_wrapper_of_the_protected_optimizer():
+    class Wrapper:
+        def __init__(self, inner):
+            self.param_groups, self.zero_grad = inner.param_groups, inner.zero_grad
+            self.step = lambda: inner.step()
+
+    model, scaler = build(Predictor), make_scaler(init_scale=2.0**20)
+    guard = protect(model, optimizer := adam(model))
+    recipe(model, Wrapper(optimizer), batches(60, bad=[20]), scaler=scaler)
+    assert set(actions(guard)) == {"rescale", "skip"}
+    assert (scaler.get_scale() > 2**12, error_of(model) < 0.3) == (True, True)
+
+
+def test_a_count_that_a_hook_keeps_on_a_weight_is_put_back():
+    def count(module, *_):
+        module.weight.forwards += 1
+
+    model = build(Predictor, LOUD)
+    model.hot.weight.forwards = 0
+    model.hot.register_forward_hook(count)
+    guard = protect(model, optimizer := sgd(model))
+    recipe(model, optimizer, batches(3))
+    assert (guard.promoted, model.hot.weight.forwards) == (["hot"], 3)

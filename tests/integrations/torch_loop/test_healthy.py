@@ -1,5 +1,6 @@
 """With `protect(model, optimizer)`, a healthy loop is stock's, however it is written."""
 
+import contextlib
 import copy
 import gc
 import io
@@ -289,3 +290,52 @@ def test_mistakes_are_named():
         protect(model, adam(build(Predictor)))
     with pytest.raises(PrecisionError, match=r"call optimizer.step\(\)"):
         protect(model, adam(model)).step()
+
+
+def test_an_update_inside_the_autocast_leaves_its_cache_as_stock_does():
+    def loop(model, optimizer, data):
+        for batch in data:
+            with autocast(BF16):
+                for _ in range(2):
+                    F.mse_loss(model(batch["x"]), batch["y"]).backward()
+                    optimizer.step()
+                    optimizer.zero_grad()
+
+    assert_as_stock(loop)
+
+
+def test_a_teacher_keeps_its_fast_path_in_a_recorded_step():
+    teacher = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True).to(DEVICE).eval()
+
+    def loop(model, optimizer, data):
+        seen = []
+        for batch in data[:2]:
+            with autocast(BF16):
+                output = model(batch["x"])
+                with torch.no_grad():
+                    seen.append(teacher(batch["x"][None])[0, :, :2])
+                loss = F.mse_loss(output, seen[-1])
+            loss.backward()
+            optimizer.step()
+        return seen
+
+    assert_as_stock(loop)
+
+
+def test_a_backward_that_raises_leaves_the_gradients_of_those_before_it():
+    def run_out(_):
+        raise torch.OutOfMemoryError("mine")
+
+    def loop(model, optimizer, data):
+        for index, batch in enumerate(data):
+            with autocast(BF16):
+                loss = F.mse_loss(output := model(batch["x"]), batch["y"])
+            if index == 9:
+                output.register_hook(run_out)
+            with contextlib.suppress(torch.OutOfMemoryError):
+                loss.backward()
+            if index % 4 == 3:
+                optimizer.step()
+                optimizer.zero_grad()
+
+    assert_as_stock(loop)
