@@ -319,7 +319,7 @@ class TrainingState:
         return {label: each.state_dict() for label, each in self.objects.items()}
 
     def _restore_optimizers(self, saved: HostCopy, keep: tuple[str, ...]) -> None:
-        moments = [{"state": optimizer.state_dict()["state"]} for optimizer in self.optimizers]
+        moments = [{"state": each.state_dict().get("state", {})} for each in self.optimizers]
         states = saved.rebuild("optimizers", spare=dict(nested.named(moments, "optimizers")))
         for optimizer, state in zip(self.optimizers, states, strict=True):
             with optimizer_states.loading(optimizer, keep):
