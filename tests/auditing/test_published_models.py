@@ -76,7 +76,7 @@ def audited_through_its_loss(model, batch, dtype):
                 logits.flatten(0, -2), labels.roll(-1, -1).flatten()
             )
         torch.amp.GradScaler("cpu", 256, enabled=dtype == FP16).scale(loss).backward()
-    assert guard._loop._loss_code.can_be_audited
+    assert guard._loop.forwards.loss_code.can_be_audited
     return guard
 
 

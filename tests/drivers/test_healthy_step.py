@@ -221,7 +221,7 @@ def count_calls(train, steps, layers):
         (entry_points.automatic, 280),
         (entry_points.manual, 280),
         (entry_points.own_loop, 352),
-        (entry_points.one_line, 428),
+        (entry_points.one_line, 435),
         (entry_points.fabric, 380),
         (entry_points.accelerate, 352),
         (entry_points.hf_trainer, 385),

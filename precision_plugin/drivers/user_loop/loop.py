@@ -1,5 +1,6 @@
 """A loop that the user owns: their forward under our autocast, our backward, our step.
 
+    a forward      begins a step, or goes on with one                       `forwards.py`
     a model call   is checked, and healed before its output is returned     `calls.py`
     a backward     is checked, and leaves unscaled gradients                `window.py`
     the step       is applied if they were sound
@@ -10,7 +11,6 @@ the calls is theirs, and is never run again. When it must be diagnosed, a tape o
 """
 
 import math
-import weakref
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -20,28 +20,17 @@ import torch
 from torch import Tensor, nn
 
 from precision_plugin.base.patches import NO_CONTEXT
-from precision_plugin.base.torch_internals import in_backward
-from precision_plugin.calls.checker import CallChecker
-from precision_plugin.drivers.user_loop.backward_faults import BackwardFaults
 from precision_plugin.drivers.user_loop.backwards import Options, Scaled
-from precision_plugin.drivers.user_loop.calls import LoopCall, LoopCalls
+from precision_plugin.drivers.user_loop.forwards import Forwards, Watching
 from precision_plugin.drivers.user_loop.idleness import Idleness
-from precision_plugin.drivers.user_loop.loss_code import LossCode
-from precision_plugin.drivers.user_loop.loss_graph import LossGraph, tagged
-from precision_plugin.drivers.user_loop.second_passes import SecondPasses
-from precision_plugin.drivers.user_loop.watcher import CallWatcher
+from precision_plugin.drivers.user_loop.loss_graph import LossGraph
 from precision_plugin.drivers.user_loop.window import Position, Window
 from precision_plugin.errors import PrecisionError
-from precision_plugin.replay.undo import nothing
 from precision_plugin.reporting import idle_messages
 from precision_plugin.training.run import Run
 from precision_plugin.training.step import StepResult
 
 T = TypeVar("T")
-
-
-_MOST_FAILED_CALLS = 32
-"""After this many that ask for a rollback and get no backward, the loop is passing them by."""
 
 
 class NothingToStep(PrecisionError):
@@ -57,88 +46,30 @@ class UserLoop:
 
     def switch_to(self, run: Run) -> None:
         """Drive another run from now on. The user's `Guard` holds this loop, and follows."""
-        self.run = run
-        checker = CallChecker(
-            run.precision, run.isolation, run.auditor, run.failsafe, run.ranks, trains=True
-        )
-        self._loss_code = LossCode(
-            run.counters, run.state, run.isolation, run.auditor, run.autocast
-        )
-        run.patches.on_close(self._loss_code.end)
+        self.run, self.forwards = run, Forwards(run, self.idleness)
+        self.watcher = self.forwards.watcher
         run.patches.on_close(self.idleness.stop_watching)
-        self._second_passes = SecondPasses(run.state)
-        self._calls = LoopCalls(
-            checker,
-            run.autocast,
-            run.precision,
-            run.isolation,
-            run.counters,
-            run.audit_times,
-            run.triage,
-            run.promotions,
-            run.ledger,
-            self._loss_code,
-        )
-        self._backward_faults = BackwardFaults(run.counters, run.triage)
-        self.watcher = CallWatcher(run.tree, run.patches, self._make_call)
         self.last_result: StepResult | None = None
         """That of the latest step, until the next backward."""
         self.healed_late = False
         """Whether the losses that the user was given in that step were not the ones trained on."""
-        self._key = f"precision_plugin.{id(self)}"
-        self._window: Window | None = None
-        self._failed_calls = 0
-        self._awaits_first_call = self._begins_with_whole_model = False
-        self._pending: weakref.WeakSet[LoopCall] = weakref.WeakSet()
-        """Calls whose graph is waiting for a backward."""
-        self._graphless: set[nn.Module] | None = None
-        """The modules that this forward has called, until one of them returns a graph."""
 
     @property
     def in_progress(self) -> bool:
-        return self._window is not None and self._window.backwards > 0
-
-    @property
-    def has_begun_step(self) -> bool:
-        return self.in_progress or bool(self._pending)
+        return self.forwards.has_had_backward
 
     @property
     def is_dropping(self) -> bool:
         """Whether the checks so far have found that the coming step will not be applied."""
-        return self._window is not None and self._window.drop is not None
+        return self.forwards.window is not None and self.forwards.window.drop is not None
 
     def autocast(self, may_train: bool = True) -> AbstractContextManager[None]:
         """Return the context for the user's forward, in which each model call is checked."""
-        return _Watching(self, may_train)
+        return Watching(self.forwards, self.run, may_train)
 
     def call(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         """Check one call that has been taken elsewhere. `module` need not be in the tree."""
-        if self.watcher.is_paused or in_backward():
-            with self.run.autocast():
-                return self.watcher.within(module, lambda: module(*args, **kwargs))
-        self.run.refresh_if_moved()
-        self._open_step(module)
-        return self.watcher.within(module, self._make_call, module, args, kwargs)
-
-    def begin_forward(self) -> None:
-        """The user's code is about to run under our autocast.
-
-        If its steps begin with a call of the whole model, the statistics that are saved for that
-        call serve the step too. Otherwise it may write them with no call, as through `forward()`.
-        """
-        if (window := self._open_step()) is not None and not self._begins_with_whole_model:
-            window.save_statistics()
-        if torch.is_grad_enabled():
-            self._loss_code.begin_if_wanted()
-
-    def end_forward(self) -> None:
-        """Our autocast has ended. What follows is loss code only if a call has left a graph."""
-        self.watcher.stop()
-        if self._loss_code.recording is not None and not self._pending:
-            self._loss_code.end()
-
-    def graph_of(self, loss: Tensor) -> LossGraph:
-        return LossGraph(loss, self._key)
+        return self.forwards.call(module, args, kwargs)
 
     def backward(
         self,
@@ -150,12 +81,9 @@ class UserLoop:
         **kwargs: Any,
     ) -> None:
         """If the user's own backward is `given`, that is run, and `loss` only stands for it."""
-        recording = self._loss_code.end(loss)
-        if self._window is not None and self._window.is_lost:
-            self._end_between_forward_and_backward(self._window)
-        run, window = self.run, self._window or self._new_window()
-        self.last_result, self._failed_calls = None, 0
-        graph = graph or LossGraph(loss, self._key)
+        run, forwards, self.last_result = self.run, self.forwards, None
+        recording, window = forwards.loss_code.end(loss), forwards.window_for_backward()
+        graph = graph or LossGraph(loss, forwards.key)
         self.idleness.note_backward(
             window.backwards + 1, next(iter(run.state.trained.values()), None)
         )
@@ -168,7 +96,7 @@ class UserLoop:
                 self.watcher.unwatched(
                     window.backward, loss, graph, recording, position, given, Options(args, kwargs)
                 )
-            self._second_passes.after_backward(window)
+            self.forwards.second_passes.after_backward(window)
         except BaseException as error:
             run.ledger.clean_up_after(error, window.forget_backward if given else self._abandon)
             raise
@@ -178,29 +106,25 @@ class UserLoop:
 
     def before_scale_changes(self, users_scale: float) -> None:
         """One check cannot serve backwards with two scales."""
-        if self._window is not None and self._window.gradients.users_scale != users_scale:
+        if (
+            self.forwards.window is not None
+            and self.forwards.window.gradients.users_scale != users_scale
+        ):
             self.check()
 
     def adopt_gradients(self, users_scale: float) -> None:
         """Call before a `step` whose gradients came from no `backward`."""
-        self._loss_code.end()
-        window = self._window or self._new_window()
+        self.forwards.loss_code.end()
+        window = self.forwards.window_for_backward()
         self.watcher.unwatched(window.adopt_gradients, users_scale)
-
-    def end_dropped_step(self) -> None:
-        """Call when the loop shows that a step is over, which it may have passed by."""
-        if (window := self._window) is not None and window.backwards and window.drop is not None:
-            self._window = None
-            self._second_passes.before_step(window)
-            self.watcher.unwatched(self.run.ledger.end, window)
 
     def check(self) -> bool:
         """Make the check that backwards have put off. Returns False if there was none."""
-        if self._window is None or not self._window.awaits_check:
+        if self.forwards.window is None or not self.forwards.window.awaits_check:
             return False
         try:
             with torch.enable_grad():
-                self.watcher.unwatched(self._window.check)
+                self.watcher.unwatched(self.forwards.window.check)
         except BaseException as error:
             self.run.ledger.clean_up_after(error, self._abandon)
             raise
@@ -210,15 +134,15 @@ class UserLoop:
         self, apply: Callable[[], object], max_norm: float | None = None, optimizer: Hashable = None
     ) -> StepResult:
         """Call `apply` if the gradients are sound. Several optimizers may share one backward."""
-        run, window = self.run, self._window
+        run, window = self.run, self.forwards.window
         if window is None or not window.backwards:
             if self.last_result is None:
                 raise NothingToStep("There is nothing to step: call backward(loss) first.")
             return self._step_another(apply, optimizer, self.last_result)
-        self._loss_code.end()
-        is_fresh, self._window = self.check(), None
+        self.forwards.loss_code.end()
+        is_fresh, self.forwards.window = self.check(), None
         try:
-            self._second_passes.before_step(window)
+            self.forwards.second_passes.before_step(window)
             norm, factor = window.measure(max_norm, is_fresh, optimizer)
             self.watcher.unwatched(run.ledger.commit, window, apply, factor, optimizer)
         except BaseException as error:
@@ -243,7 +167,7 @@ class UserLoop:
 
         def check() -> None:
             is_fresh = self.check()
-            window, self._window = self._window, None
+            window, self.forwards.window = self.forwards.window, None
             if window is None or not window.backwards:
                 return
             checked.append((window, window.measure(None, is_fresh)[0]))
@@ -277,7 +201,7 @@ class UserLoop:
     def clip(self, original: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         """Call a framework's own clipping. What was finite before it needs no check after it."""
         self.check()
-        window, weights = self._window, self.run.updater.unscaled_weights()
+        window, weights = self.forwards.window, self.run.updater.unscaled_weights()
         was_finite = window is not None and window.known_finite(weights)
         result = original(*args, **kwargs)
         if window is not None and was_finite:
@@ -286,8 +210,8 @@ class UserLoop:
 
     def reset(self) -> None:
         """Forget the last step, and any forward that has had no backward."""
-        self._window = self.last_result = None
-        self._loss_code.end()
+        self.forwards.window = self.last_result = None
+        self.forwards.loss_code.end()
 
     def _step_another(
         self, apply: Callable[[], object], optimizer: Hashable, first: StepResult
@@ -312,115 +236,9 @@ class UserLoop:
         self.last_result = StepResult(applied, window.loss, norm if applied else math.nan)
         return self.last_result
 
-    def _open_step(self, module: nn.Module | None = None) -> Window | None:
-        """A forward is about to begin. Return its step, if that begins with it."""
-        if not torch.is_grad_enabled():
-            return None
-        if (window := self._window) is not None and (window.backwards or self._failed_calls):
-            self._end_if_given_up(window)
-        # An earlier window with nothing in it was an evaluation that did not use no_grad.
-        is_in_use = self.in_progress or self._pending or self.watcher.is_watching
-        called = self._graphless
-        follows_frozen_parts = called and module is not None and module not in called
-        if self._window is not None and (is_in_use or follows_frozen_parts):
-            return None
-        self._loss_code.end()
-        self._awaits_first_call = True
-        return self._new_window()
-
-    def _new_window(self) -> Window:
-        self._window, self._graphless = Window(self.run, self._calls, self._backward_faults), set()
-        return self._window
-
-    def _end_if_given_up(self, window: Window) -> None:
-        """A loop may pass over a step that is not finite, and so never ask us to end it."""
-        run = self.run
-        if self._failed_calls >= _MOST_FAILED_CALLS and run.ranks.size == 1:
-            self._failed_calls, window.drop = 0, run.drops.find_nonfinite_state(run.ranks)
-        elif not (window.is_given_up or self._second_passes.is_given_up(window, run.drops)):
-            return
-        if window.is_lost:
-            self._window = None
-            self.watcher.unwatched(run.ledger.end, window)
-
-    def _end_between_forward_and_backward(self, window: Window) -> None:
-        """The next step's forward has been made, and must keep its graph and its effects."""
-        if not self._second_passes.is_given_up(window, self.run.drops):
-            return
-        if window.drop is not None and window.drop.action == "rollback":
-            window.is_given_up = True  # that forward had the same weights, so it is lost too
-            return
-        window.undo_effects = window.undo_rng = nothing
-        self._window = None
-        self.watcher.unwatched(self.run.ledger.end, window)
-
-    def _make_call(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-        statistics, self.idleness.has_seen_a_call = None, True
-        if self._window is not None and self._window.weights_are_spoilt:
-            with self.run.autocast():
-                return module(*args, **kwargs)
-        if self._awaits_first_call and (window := self._window) is not None:
-            self._awaits_first_call = False
-            self._begins_with_whole_model = self.run.isolation.is_whole_model(module)
-            is_current = not window.has_statistics
-            saved = window.save_statistics()
-            statistics = saved if is_current and self._begins_with_whole_model else None
-        try:
-            call, output = self._calls.make(module, args, kwargs, statistics)
-        except BaseException:
-            self._loss_code.end()
-            raise
-        if torch.is_grad_enabled():
-            self._failed_calls += call.drop is not None and call.drop.action == "rollback"
-            output, is_tagged = tagged(call, output, self._key)
-            if is_tagged:
-                self._pending.add(call)
-                self._graphless = None
-                if self._loss_code.recording is not None:
-                    weakref.finalize(call, _call_weakly, weakref.WeakMethod(self._note_graph_freed))
-            elif self._graphless is not None:
-                self._graphless.add(module)
-        return output
-
-    def _note_graph_freed(self) -> None:
-        """A forward that was recorded may turn out to have no backward, as in an evaluation."""
-        is_in_forward = self.watcher.is_watching or self.watcher.is_paused
-        if not (is_in_forward or any(self._pending)):
-            self._loss_code.end()
-
     def _abandon(self) -> None:
         self.run.state.discard_gradients()
         self.run.overflows.forget()
-        if self._window is not None:
-            self._window.undo_effects()
-        self._window = None
-
-
-def _call_weakly(link: "weakref.WeakMethod[Callable[[], None]]") -> None:
-    if (method := link()) is not None:
-        method()
-
-
-class _Watching:
-    """Our autocast, with the watcher's slots in the modules."""
-
-    __slots__ = ("_autocast", "_is_outermost", "_loop", "_may_train")
-
-    def __init__(self, loop: UserLoop, may_train: bool) -> None:
-        self._loop, self._may_train = loop, may_train
-
-    def __enter__(self) -> None:
-        loop, run = self._loop, self._loop.run
-        if self._may_train and not loop.watcher.is_paused:
-            loop.begin_forward()
-        self._autocast, self._is_outermost = run.autocast(), not loop.watcher.is_watching
-        self._autocast.__enter__()
-        if self._is_outermost:
-            loop.watcher.start(run.host.roots_are_replayable)
-
-    def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
-        if self._is_outermost:
-            self._loop.end_forward()
-        self._autocast.__exit__(kind, error, trace)
-        if error is not None:
-            self._loop.run.ledger.clean_up_after(error)
+        if self.forwards.window is not None:
+            self.forwards.window.undo_effects()
+        self.forwards.window = None

@@ -122,7 +122,7 @@ class TorchLoop:
             scale = self._value_of(scaler)
             with torch.enable_grad():
                 loss = root / scale
-        graph = loop.graph_of(loss)
+        graph = loop.forwards.graph_of(loss)
         if not (graph.calls or self.trains_any_of(graph.weights)):
             return False
         if self._newcomers:
@@ -160,7 +160,8 @@ class TorchLoop:
 
     def scale_to_set(self, scaler: GradScaler) -> float | None:
         if self._loop.is_dropping and self._scalers.is_in_use(scaler):
-            self._loop.end_dropped_step()  # a wrapper's step, or the user, has passed it over
+            # A wrapper's step, or the user, has passed it over.
+            self._loop.forwards.end_dropped_step()
             if self._run.counters.last_was_undone:
                 self._scalers.overrule()
         return self._scalers.take_value_to_set(scaler)

@@ -73,7 +73,7 @@ class ModelCalls:
             return True
         if trains and not self._has_begun:
             self._has_begun = True
-            loop.begin_forward()
+            loop.forwards.begin_forward()
         return False
 
     def _follow(self, dtype: torch.dtype, trains: bool) -> bool:
@@ -84,7 +84,7 @@ class ModelCalls:
                 return True
             if not trains:
                 return False
-            if self._loop.has_begun_step:
+            if self._loop.forwards.has_begun_step:
                 self._loop.idleness.say(idle_messages.two_dtypes(precision.dtype, dtype))
                 return False
         if dtype not in HALF:
