@@ -132,6 +132,7 @@ def metrics(log: IncidentLog, loss_scale: float, lr_factor: float) -> dict[str, 
         "promote": "promotions",
         "skip": "skips",
         "rollback": "rollbacks",
+        "warning": "warnings",
     }
     counts = {f"precision/{name}": float(log.counts[action]) for action, name in names.items()}
     return {"precision/loss_scale": loss_scale, "precision/lr_factor": lr_factor, **counts}

@@ -57,8 +57,8 @@ def spike(level: float, loss: float) -> str:
     )
 
 
-def may_be_diverging(step: int, cause: str, mode: str, held: Path | None) -> str:
-    lines = [f"step {step}: {cause}", "The run may be diverging. Nothing was rolled back."]
+def may_be_diverging(cause: str, mode: str, held: Path | None) -> str:
+    lines = [cause, "The run may be diverging. Nothing was rolled back."]
     if held is not None:
         lines.append(f"{held} is from before that, and will not be deleted.")
     if mode != "eager":

@@ -13,7 +13,7 @@ from precision_plugin.replay.replay import Replay
 from precision_plugin.replay.undo import Undo
 from precision_plugin.reporting import restore_messages
 from precision_plugin.reporting import rollback_messages as messages
-from precision_plugin.reporting.incidents import logger
+from precision_plugin.reporting.incidents import IncidentLog, logger
 from precision_plugin.rollback.checkpointer import Checkpointer
 from precision_plugin.rollback.detector import DivergenceDetector, Evidence
 from precision_plugin.rollback.dropped_step import DroppedStep
@@ -41,10 +41,11 @@ class RollbackManager:
         capture: Callable[[], Undo],
         guard_state: Callable[[], GuardState],
         failsafe: Failsafe,
+        log: IncidentLog,
     ) -> None:
         """`capture` saves all that a forward can change, for the replays that look for evidence."""
         self._state, self._mode = state, settings.divergence
-        self._guard_state, self._failsafe = guard_state, failsafe
+        self._guard_state, self._failsafe, self._log = guard_state, failsafe, log
         self.snapshots = Snapshots(state, settings)
         self._edits = WeightEdits(lambda: [] if self.snapshots.off else state.optimized())
         state.ranks.news["edit"] = self._edits.is_deliberate
@@ -420,4 +421,4 @@ class RollbackManager:
             if (waiting := self.snapshots.on_trial) is not None and waiting.step < first_step:
                 self._checkpointer.write_if_owed(waiting)
             held = self.store.hold(first_step - 1) if self.store else None
-        logger.warning("%s", messages.may_be_diverging(step, cause, self._mode, held))
+        self._log.record(step, "warning", messages.may_be_diverging(cause, self._mode, held))

@@ -95,7 +95,7 @@ class Run:
 
         # Going back.
         self.rollback = rollback = RollbackManager(
-            state, settings, isolation.capture_effects, self.guard_state, failsafe
+            state, settings, isolation.capture_effects, self.guard_state, failsafe, log
         )
         self.drops = drops = DropHandler(
             settings, counters, precision, state, rollback, log, failsafe, self.guard_state
