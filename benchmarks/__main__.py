@@ -15,6 +15,7 @@ for name in (
     "start_up",
     "report_time",
     "divergence",
+    "bursts",
     "false_alarms",
 ):
     subprocess.run([sys.executable, Path(__file__).with_name(f"{name}.py")], check=True)

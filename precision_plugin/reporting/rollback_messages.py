@@ -18,11 +18,20 @@ NOT_SAVED = "The model holds the last good state, but it could not be saved."
 _WORTH_SAYING = 1.5
 
 
-def diverged(level: float, loss: float, by_replay: bool) -> str:
-    evidence = "it stays there, and the gradient blames the updates since the snapshot"
-    if by_replay:
-        evidence = "a snapshot does far better both on this batch and on an earlier one"
-    return f"the loss rose from about {level:.4g} to {loss:.4g}, and {evidence}."
+def leap(level: float, loss: float, by_gradient: bool) -> str:
+    proof = "a snapshot does far better both on this batch and on an earlier one"
+    if by_gradient:
+        proof = "it stays there, and the gradient blames the updates since the snapshot"
+    return f"the loss rose from about {level:.4g} to {loss:.4g}, and {proof}."
+
+
+def burst(step: int, rates: tuple[float, float], losses: tuple[float, float], growth: float) -> str:
+    """Each pair is the figure before the burst, and then the one in or after it."""
+    headline = (
+        f"the learning rate jumped from {rates[0]:.3g} to {rates[1]:.3g} at step {step}, and the "
+        f"loss has not come back: it was about {losses[0]:.4g}, and is {losses[1]:.4g}."
+    )
+    return "\n  ".join([headline, *_grown(growth)])
 
 
 def loss_rose(
@@ -32,22 +41,30 @@ def loss_rose(
     learning_rates: tuple[float, float],
     growth: float,
     overflows: int,
-    first_loss: float | None,
 ) -> str:
     """Each pair is the figure at the snapshot, and then the one in the rise."""
     lines = [
         f"the loss rose from about {losses[0]:.4g} to {losses[1]:.4g}, starting at step "
         f"{steps[1]}, and the gradient blames the updates since step {steps[0]}."
     ]
-    if first_loss is not None:
-        lines.append(f"That is worse than the {first_loss:.4g} that the run began with.")
     if learning_rates[1] > _WORTH_SAYING * learning_rates[0]:
         lines.append("The learning rate went from {:.3g} to {:.3g}.".format(*learning_rates))
-    if growth > _WORTH_SAYING:
-        lines.append(f"The weights have grown to {growth:.2g} times their size.")
+    lines += _grown(growth)
     if overflows > 1:
         lines.append(f"The model overflowed in {overflows} of these steps.")
     return "\n  ".join(lines)
+
+
+def _grown(growth: float) -> list[str]:
+    said = f"The weights have grown to {growth:.2g} times their size."
+    return [said] if growth > _WORTH_SAYING else []
+
+
+def rest_of_burst(step: int, rates: tuple[float, float], longest: int) -> str:
+    return (
+        f"The learning rate jumped to {rates[1]:.3g} at step {step}. While it stays up, for at "
+        f"most {longest} steps, updates use the {rates[0]:.3g} from before."
+    )
 
 
 def spike(level: float, loss: float) -> str:

@@ -1,7 +1,10 @@
-"""Scale the learning rate during an update only, so that no scheduler sees it or undoes it."""
+"""Lower the learning rate during an update only, so that no scheduler sees it or undoes it."""
 
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import chain, islice, repeat
+from numbers import Real
 from typing import Any
 
 from torch import Tensor
@@ -9,13 +12,18 @@ from torch.optim import Optimizer
 
 _HOOK_ID = -1
 """A registered hook gets a new number each time, and a compiled step would be compiled again."""
+_NUMBER = float, Tensor, Real
 
 
 @contextmanager
-def backed_off(optimizers: Iterable[Optimizer], factor: float) -> Iterator[None]:
+def backed_off(
+    optimizers: Iterable[Optimizer], factor: float, ceilings: Iterable[float] | None = None
+) -> Iterator[None]:
+    """Each group's rate is `factor * min(rate, ceiling)`. `ceilings` are in the groups' order."""
+    remaining = chain(ceilings or (), repeat(math.inf))
     with ExitStack() as stack:
         for optimizer in optimizers:
-            rates = _Rates(optimizer, factor)
+            rates = _Rates(optimizer, factor, list(islice(remaining, len(optimizer.param_groups))))
             stack.callback(rates.restore)
             # Innermost, since a schedule may itself be a hook.
             before: Any = optimizer._optimizer_step_pre_hooks
@@ -27,26 +35,45 @@ def backed_off(optimizers: Iterable[Optimizer], factor: float) -> Iterator[None]
         yield
 
 
+def scheduled_rates(optimizers: Iterable[Optimizer]) -> list[float]:
+    """Return each group's own rate, even in a closure, which runs while the rates are lowered."""
+    rates = []
+    for optimizer in optimizers:
+        hook: Any = getattr(optimizer, "_optimizer_step_pre_hooks", {}).get(_HOOK_ID)
+        lowered = hook.__self__.true if hook else {}
+        for group in optimizer.param_groups:
+            rate = lowered.get(id(group), group.get("lr"))
+            rates.append(float(rate) if isinstance(rate, _NUMBER) else 0.0)
+    return rates
+
+
 class _Rates:
     """Lowers one optimizer's learning rates, and restores them."""
 
-    def __init__(self, optimizer: Optimizer, factor: float) -> None:
-        self._optimizer, self._factor = optimizer, factor
-        self._true: list[tuple[dict[str, Any], Any]] = []
+    def __init__(self, optimizer: Optimizer, factor: float, ceilings: list[float]) -> None:
+        self._optimizer, self._factor, self._ceilings = optimizer, factor, ceilings
+        self.true: dict[int, Any] = {}
+        """By the id of its group, each rate that is lowered now."""
+        self._groups: list[dict[str, Any]] = []
 
     def lower(self, *_: Any) -> None:
         self.restore()  # the hooks run twice where a step calls its parent's
-        for group in self._optimizer.param_groups:
-            if isinstance(rate := group.get("lr"), Tensor):
-                # In place, for a compiled or captured step. Groups may share one tensor.
-                if all(rate is not other["lr"] for other, _ in self._true):
-                    self._true.append((group, rate.clone()))
-                    rate.mul_(self._factor)
-            elif rate is not None:
-                self._true.append((group, rate))
-                group["lr"] = rate * self._factor
+        groups = self._optimizer.param_groups
+        self._groups = [group for group in groups if group.get("lr") is not None]
+        for group in self._groups:  # first, since groups may share one tensor
+            rate = group["lr"]
+            self.true[id(group)] = rate.clone() if isinstance(rate, Tensor) else rate
+        for group, ceiling in zip(groups, self._ceilings, strict=False):
+            if (rate := self.true.get(id(group))) is not None:
+                capped = rate.clamp(max=ceiling) if isinstance(rate, Tensor) else min(rate, ceiling)
+                _set_rate(group, capped * self._factor)
 
     def restore(self, *_: Any) -> None:
-        while self._true:
-            group, rate = self._true.pop()
-            group["lr"] = group["lr"].copy_(rate) if isinstance(rate, Tensor) else rate
+        for group in self._groups:
+            _set_rate(group, self.true[id(group)])
+        self._groups, self.true = [], {}
+
+
+def _set_rate(group: dict[str, Any], rate: Any) -> None:
+    """A tensor is written in place, for a compiled or captured step."""
+    group["lr"] = group["lr"].copy_(rate) if isinstance(rate, Tensor) else rate

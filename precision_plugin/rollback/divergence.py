@@ -1,12 +1,9 @@
-"""Tell damaged weights from harder data, and from a precision fault. All three raise the loss.
-
-The milder the damage, the longer it must have lasted: healthy runs stumble and recover.
-"""
+"""Tell damaged weights from harder data, and from a precision fault. All three raise the loss."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,21 +14,12 @@ from precision_plugin.numerics import norms
 from precision_plugin.replay.replay import InputsChanged, Replay
 from precision_plugin.replay.undo import Undo
 from precision_plugin.rollback.copies import HostCopy
-from precision_plugin.rollback.loss_monitor import LONGEST, LossMonitor
+from precision_plugin.rollback.loss_monitor import LossMonitor
 from precision_plugin.rollback.memory import Allocator
 from precision_plugin.rollback.snapshots import Snapshot
 from precision_plugin.rollback.training_state import TrainingState
 
-# For how many steps a loss has been high, and by how many margins it must then be.
-_WITH_REPLAY = {1: 100, 5: 10, LONGEST: 1}
-_WITHOUT_REPLAY = {2: 10_000, 5: 100, LONGEST: 10}
-
 _SHRUNK = 0.01
-_OUTGROWN = 100
-
-
-def margins_needed(lasted: int, table: dict[int, int] = _WITH_REPLAY) -> float:
-    return min((count for steps, count in table.items() if lasted >= steps), default=math.inf)
 
 
 class ReplayVerdict(NamedTuple):
@@ -115,12 +103,6 @@ class DivergenceTest:
             return losses is None
         return all(_far_worse(new, old, gap) for new, old in (losses.kept, losses.latest))
 
-    def by_gradient(self, norm: float) -> bool:
-        """Whether a lasting blow-up is the work of the updates since the snapshot."""
-        monitor = self.monitor
-        least = margins_needed(monitor.lasted, _WITHOUT_REPLAY) * max(monitor.margin, 1)
-        return monitor.excess >= least and self.updates_explain(monitor.excess, norm)
-
     def updates_explain(self, excess: float, norm: float) -> bool:
         """Whether, to first order, the updates since the snapshot caused half of a rise in loss::
 
@@ -139,15 +121,6 @@ class DivergenceTest:
         (rise,) = ranks.all_reduce_sum(rise)
         _, present = norms.read(ranks, (), grads.values())
         return rise / ranks.size * norm > present * excess / 2
-
-    def learning_rates(self) -> tuple[float, float]:
-        """Return the highest learning rate at the snapshot, and the highest now."""
-        now = [group for each in self.state.optimizers for group in each.param_groups]
-        return learning_rate_of(self.snapshot), _highest_rate(now)
-
-    def outgrown(self) -> bool:
-        """Whether the weights are far larger than they were. Alone, this proves nothing."""
-        return self.state.largest_weight() > _OUTGROWN * max(self.snapshot.largest_weight, 1)
 
     def _compare(self, replay: Replay, gap: float, tolerance: float) -> _Losses | bool | None:
         with signals_deferred(self.state.ranks):  # the model will hold the snapshot's weights
@@ -210,15 +183,6 @@ class DivergenceTest:
             undo()
             self.state.tree.wrappers.reshard()
         return outcome.loss if outcome.error is None else None
-
-
-def learning_rate_of(snapshot: Snapshot) -> float:
-    optimizers = snapshot.copy.value["optimizers"]
-    return _highest_rate([group for each in optimizers for group in each["param_groups"]])
-
-
-def _highest_rate(groups: list[dict[str, Any]]) -> float:
-    return max((float(group.get("lr") or 0) for group in groups), default=0.0)
 
 
 def _far_worse(loss: float, baseline: float, gap: float) -> bool:

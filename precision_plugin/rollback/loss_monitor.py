@@ -1,5 +1,6 @@
 """Notice a loss that is far above its recent level. That is a suspicion, not yet evidence."""
 
+import math
 from dataclasses import dataclass
 
 LONGEST = 25
@@ -7,6 +8,15 @@ LONGEST = 25
 
 _SPREADS = 6
 _RATE_UP, _RATE_DOWN = 0.02, 0.1
+
+# For how many steps a loss has been high, and by how many margins it must then be.
+_SERIOUS = {1: 100, 5: 10, LONGEST: 1}
+_VAST = {2: 10_000, 5: 100, LONGEST: 10}
+
+
+def margins_needed(lasted: int, table: dict[int, int] = _SERIOUS) -> float:
+    """The milder the damage, the longer it must have lasted: healthy runs stumble and recover."""
+    return min((count for steps, count in table.items() if lasted >= steps), default=math.inf)
 
 
 @dataclass
@@ -28,6 +38,11 @@ class LossMonitor:
     def margin(self) -> float:
         """A loss is high if it has doubled, and has also left its noise behind."""
         return max(self.level, _SPREADS * self.spread)
+
+    @property
+    def is_vast(self) -> bool:
+        """Whether the loss is so high that it takes no replay to show that harm was done."""
+        return self.excess >= margins_needed(self.lasted, _VAST) * max(self.margin, 1)
 
     def see(self, step: int, loss: float) -> None:
         self.step, self.excess = step, loss - self.level

@@ -1,37 +1,47 @@
-"""Follow a loss that is above the level it had at the last trusted snapshot."""
+"""Follow a loss that is above the level it had at the last good state."""
 
+import math
 import statistics
-from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Self
 
+LEVEL_STEPS = 10
+"""A level is the median of this many losses."""
+
 _NOISE_SAMPLES = 8
 _NOISES = 3
 _LEAST_MARGIN = 0.05
 _STEPS_TO_END = 3
-_TESTS_KEPT = 6
+_LATEST_TESTS = 6
 
 
 @dataclass(frozen=True)
 class Baseline:
-    """A loss as it was in the steps just after a snapshot."""
+    """A loss as it was in the steps around a good state."""
 
     level: float
     noise: float | None
     """The mean change from one step to the next. None if there were too few steps to tell."""
+    learning_rate: float = 0.0
 
     @classmethod
-    def of(cls, losses: Sequence[float], since_snapshot: int) -> Self:
+    def of(cls, losses: Sequence[float], latest: int, learning_rate: float = 0) -> Self:
+        """The level is that of the `latest` few."""
         changes = [abs(after - before) for before, after in pairwise(losses)]
         noise = statistics.fmean(changes) if len(losses) >= _NOISE_SAMPLES else None
-        return cls(statistics.median(losses[-since_snapshot:]), noise)
+        return cls(statistics.median(losses[-latest:]), noise, learning_rate)
 
     @property
     def margin(self) -> float:
         """A loss is raised if it is over `level + max(3 * noise, 0.05 * abs(level))`."""
         return max(_NOISES * (self.noise or 0), _LEAST_MARGIN * abs(self.level))
+
+    def margin_of_median(self, steps: int) -> float:
+        """Return the margin for the median of several losses, which is less noisy than one."""
+        noise = (self.noise or 0) * math.sqrt(1 / steps + 1 / LEVEL_STEPS)
+        return max(_NOISES * noise, _LEAST_MARGIN * abs(self.level))
 
     def is_raised(self, loss: float) -> bool:
         return loss - self.level > self.margin
@@ -56,12 +66,8 @@ class LossRise:
     """How many steps were raised."""
     overflows: set[int] = field(default_factory=set)
     """The steps at which the model overflowed."""
-    tests: deque[bool] = field(default_factory=lambda: deque(maxlen=_TESTS_KEPT))
-    """Whether each of the latest gradient tests blamed the updates since the snapshot."""
-    growth: float = 1.0
-    """How much the weights had grown at the latest test."""
-    learning_rate: float = 0.0
-    """The highest that a test has seen."""
+    tests: list[bool] = field(default_factory=list)
+    """Whether each gradient test blamed the updates since the good state."""
     _not_raised: int = 0
 
     @property
@@ -73,9 +79,17 @@ class LossRise:
         return self._not_raised >= _STEPS_TO_END
 
     @property
+    def latest_tests(self) -> list[bool]:
+        return self.tests[-_LATEST_TESTS:]
+
+    @property
     def blames_updates(self) -> bool:
-        """Whether two thirds of the latest tests say so. One batch's gradient is noisy."""
-        return bool(self.tests) and 3 * sum(self.tests) >= 2 * len(self.tests)
+        return _mostly(self.tests[-_LATEST_TESTS:])
+
+    @property
+    def always_blamed(self) -> bool:
+        """A rise that began with harder data may come to blame the updates, but only later."""
+        return _mostly(self.tests)
 
     @property
     def test_is_due(self) -> bool:
@@ -95,3 +109,8 @@ class LossRise:
             self.peak = max(self.peak, self.excess)
         else:
             self._not_raised += 1
+
+
+def _mostly(tests: list[bool]) -> bool:
+    """Whether two thirds say so. One batch's gradient is noisy."""
+    return bool(tests) and 3 * sum(tests) >= 2 * len(tests)

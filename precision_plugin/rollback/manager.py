@@ -50,6 +50,7 @@ class RollbackManager:
         self._edits = WeightEdits(lambda: [] if self.snapshots.off else state.optimized())
         state.ranks.news["edit"] = self._edits.is_deliberate
         self._detector = DivergenceDetector(state, self.snapshots, self._mode, capture, self._warn)
+        self.bursts = self._detector.bursts
         self.keeper = Keeper(state, self.snapshots, guard_state, failsafe)
         self.files = files = self.keeper.files
         self._checkpointer = Checkpointer(state, settings, files, self.keeper.hold)
@@ -169,7 +170,10 @@ class RollbackManager:
             edited = may_be and not ranks.all(not self._edits.is_deliberate())
         if edited and not self._detector.is_wreck(loss, key):
             self._accept_edit(step)
-        return self._detector.check_loss(step, loss, norm, evidence, key)
+        drop = self._detector.check_loss(step, loss, norm, evidence, key)
+        if drop is None and (burst := self.bursts.current) and burst.begins_calmly_at(step):
+            self._secure_before_burst(step)
+        return drop
 
     def check_overflow(self, step: int, replay: Replay | None) -> DroppedStep | None:
         """After an overflow, ask whether the weights have blown up. A promotion would hide that."""
@@ -389,6 +393,18 @@ class RollbackManager:
         logger.info("step %d: %s", step, messages.EDIT_ACCEPTED)
         if ranks.all(spoilt is None):
             self.take_snapshot(self._guard_state())
+
+    def _secure_before_burst(self, step: int) -> None:
+        """Have a snapshot from just before the rate jumps, so that going back costs little."""
+        snapshots, ranks = self.snapshots, self._state.ranks
+        if snapshots.off or not self.loss_is_normal(step):
+            return
+        if self._failsafe.has_given_up(Means.SNAPSHOT) or not ranks.all(not self.find_nonfinite()):
+            return
+        if snapshots.on_trial is None:
+            self.take_snapshot(self._guard_state())
+        if (newest := snapshots.on_trial) is not None:
+            newest.steps_until_trusted = 1  # the steps that follow say nothing about it
 
     def _is_sound(self, step: int) -> bool:
         """A high loss that nothing blames on the updates is a hard batch, and no reason to wait."""

@@ -117,7 +117,7 @@ class DropHandler:
         factor, for_good = counters.lr_factor if backing_off else 1, backing_off and on_trial
         text = messages.rolled_back(drop.cause, step, drop.may_be_meant, factor, for_good)
         text = self._with_source(text, point)
-        self.log.record(counters.step, "rollback", text)
+        self.log.record(counters.step, "rollback", self.rollback.bursts.explain(text))
         is_far, point.restored_at = is_too_far(point, counters.step), counters.step
         if is_far and isinstance(point, Checkpoint):
             text = restore_messages.too_far(point.path, counters.step - step)

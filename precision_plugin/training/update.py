@@ -98,8 +98,9 @@ class Updater:
 
     def run_optimizers(self, apply: Callable[[], T]) -> T:
         """Call `apply` with the learning rate backed off and, inside that, with compensation."""
-        lr_factor = self._counters.lr_factor
-        rates = NO_CONTEXT if lr_factor == 1 else backed_off(self._state.optimizers, lr_factor)
+        factor, ceilings = self._counters.lr_factor, self._rollback.bursts.ceilings
+        is_plain = factor == 1 and ceilings is None
+        rates = NO_CONTEXT if is_plain else backed_off(self._state.optimizers, factor, ceilings)
         if (hooks := self._compensation.inside(rates)) is not NO_CONTEXT:
             apply = partial(_call_inside, hooks, apply)
         result = self._rollback.run_update(apply)
