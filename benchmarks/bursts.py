@@ -119,9 +119,8 @@ def main() -> None:
     logging.getLogger("precision_plugin").setLevel(logging.CRITICAL)
     _kernels = fast_half_products(), fast_half_convolutions()  # in force while these are alive
 
-    print(
-        f"| {args.dtype} | Seed | Healthy | Stock | `guard.step` | Own loop |\n" + "|---" * 6 + "|"
-    )
+    print(f"| {args.dtype} | Seed | Healthy | Stock | `guard.step` | Own loop |")
+    print("|---" * 6 + "|")
     for name in args.families:
         for seed in range(args.first_seed, args.first_seed + args.seeds):
             torch.manual_seed(seed)
@@ -133,9 +132,7 @@ def main() -> None:
                 ", ".join([f"{each.held_out / healthy.held_out - 1:+.1%}", *each.incidents])
                 for each in hurt
             ]
-            print(
-                f"| {name} | {seed} | {healthy.held_out:.4g} |", " | ".join(cells), "|", flush=True
-            )
+            print(f"| {name} | {seed} | {healthy.held_out:.4g} |", " | ".join(cells), "|")
 
 
 if __name__ == "__main__":

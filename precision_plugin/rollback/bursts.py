@@ -17,7 +17,7 @@ from precision_plugin.reporting import rollback_messages as messages
 from precision_plugin.rollback.backoff import scheduled_rates
 from precision_plugin.rollback.training_state import TrainingState
 
-_JUMP = 3
+_JUMP, _WILD_JUMP = 3, 20
 _FIRST_STEPS = 10
 """A warm-up may begin from next to nothing, so no rate is a jump in these."""
 
@@ -56,6 +56,12 @@ class Burst:
     def enter(self, stage: Stage, last_step: int) -> None:
         self.stage, self.last_step = stage, last_step
         self.losses.clear()
+
+    @property
+    def is_wild(self) -> bool:
+        """Whether it is higher than any schedule would mean."""
+        before, peak = self.jump
+        return peak > _WILD_JUMP * before
 
     @property
     def jump(self) -> tuple[float, float]:

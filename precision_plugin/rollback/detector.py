@@ -4,8 +4,9 @@ A run has diverged if its loss stays up after one of three things:
 
     burst     the learning rate jumped far above any that the run has borne
     leap      the loss left its recent level far behind, and the good state does far better
-    runaway   the weights grew fourfold, and half of what was learned is lost
+    runaway   the loss and the weights have doubled, and the gradient blames the updates
 
+Soon after that, it is enough that those updates have lost half of what was learned.
 Any other rise that the gradient blames on the updates is weak evidence, since a warm restart and
 a GAN's swings look like that too.
 
@@ -38,9 +39,8 @@ Evidence = Callable[[], Replay | None]
 
 _FEW_STEPS = 5
 _SUSPECT_GROWTH = 2
-_RUNAWAY_GROWTH = 4
 _LONG_WAIT = 200
-"""For how many steps a damaged state is not trusted, and "eager" gives up."""
+"""For how many steps a damaged state is not trusted, a relapse is feared, or "eager" gives up."""
 
 
 class DivergenceDetector:
@@ -65,7 +65,7 @@ class DivergenceDetector:
         self._sizes = WeightSizes(self._state, self._snapshots)
         self._losses: dict[Hashable, LossHistory] = defaultdict(LossHistory)
         self._latest = LossHistory()
-        self._patient_until = 0
+        self._patient_until = self._relapse_until = 0
         self._data_changed_at = -1
         """The first step of the latest lasting rise that the updates were not to blame for."""
 
@@ -197,14 +197,21 @@ class DivergenceDetector:
         if not burst.began_calmly and (rise is None or not any(rise.tests)):
             return None  # the data changed along with the rate
         loss, growth = statistics.median(losses), self._sizes.growth()
-        if burst.stage is Stage.HIGH:
-            gap = max(abs(baseline.level), self._unit(baseline))
-        else:  # weights that were inflated learn more slowly, so then the loss must have fallen
-            gap = 0 if growth >= _SUSPECT_GROWTH else baseline.margin_of_median(len(losses))
+        gap = self._least_harm(burst, baseline, len(losses), growth)
         if loss - baseline.level <= gap or self._is_refuted(replay, gap / 2):
             return None
         cause = messages.burst(burst.first_step, burst.jump, (baseline.level, loss), growth)
         return self._diverged(step, cause, burst.first_step)
+
+    def _least_harm(self, burst: Burst, baseline: Baseline, steps: int, growth: float) -> float:
+        """Return how far up the loss must be, as a median of `steps`, to go back after a burst."""
+        if burst.stage is Stage.HIGH:  # which may be the schedule that was meant
+            return max(abs(baseline.level), self._half_of_learned(baseline))
+        if growth >= _SUSPECT_GROWTH:  # inflated weights learn slowly, so the loss must have fallen
+            return 0
+        # The run has had its time to recover, and next to nothing is lost by going back.
+        is_last_chance = burst.is_wild and steps >= LONGEST
+        return baseline.margin_of_median(steps) / (2 if is_last_chance else 1)
 
     def _check_leap(
         self, step: int, loss: float, norm: float, replay: Replay | None
@@ -228,13 +235,14 @@ class DivergenceDetector:
     def _check_runaway(self, rise: LossRise, replay: Replay | None) -> DroppedStep | None:
         """As with a leap, a greater loss need not last as long. Nor need one that overflows."""
         lasted = LONGEST if len(rise.overflows) > 1 else rise.lasted
-        if lasted < _FEW_STEPS or not rise.blames_updates:
+        if lasted < _FEW_STEPS or not (rise.blames_updates and rise.always_blamed):
             return None
-        if rise.excess < margins_needed(lasted) * self._unit(rise.baseline):
-            return None
-        if self._sizes.growth() < _RUNAWAY_GROWTH:
-            return None
-        if self._is_refuted(replay, rise.baseline.margin):
+        least = self._half_of_learned(rise.baseline)
+        if rise.step >= self._relapse_until:
+            least = margins_needed(lasted) * max(least, abs(rise.baseline.level))
+            if self._sizes.growth() < _SUSPECT_GROWTH or not self._is_more_than_a_swing(rise):
+                return None
+        if rise.excess < least or self._is_refuted(replay, rise.baseline.margin):
             return None
         return self._diverged(rise.step, self._describe(rise))
 
@@ -292,15 +300,15 @@ class DivergenceDetector:
 
     def _diverged(self, step: int, cause: str, since: int | None = None) -> DroppedStep | None:
         if self._mode != "warn":
+            self._relapse_until = step + _LONG_WAIT
             return DroppedStep("rollback", cause, may_be_meant=True)
         rise = self._latest.rise
         self._warn(step, since or (rise.first_step if rise else step), cause)
         return None
 
-    def _unit(self, baseline: Baseline) -> float:
-        """Return the least rise that is serious harm: half of what was learned, and not noise."""
-        margin = abs(baseline.level) if baseline.noise is None else baseline.margin
-        return max(margin, self._latest.learned(baseline) / 2)
+    def _half_of_learned(self, baseline: Baseline) -> float:
+        """After a resume little was learned, so this is at least a quarter of the loss itself."""
+        return max(self._latest.learned(baseline) / 2, abs(baseline.level) / 4, baseline.margin)
 
     def _is_refuted(self, replay: Replay | None, gap: float) -> bool:
         """Whether a replay shows that going back would not gain `gap`."""
