@@ -194,9 +194,11 @@ class DivergenceDetector:
         if burst.stage is Stage.UNDONE or not is_due or len(losses) % _FEW_STEPS:
             return None
         rise = self._latest.rise
-        if not burst.began_calmly and (rise is None or not any(rise.tests)):
+        if not burst.began_calmly and (rise is None or not rise.blamed_at_first):
             return None  # the data changed along with the rate
-        loss, growth = statistics.median(losses), self._sizes.growth()
+        # Harm shows at once. A rise that only comes later has some other cause.
+        loss = min(statistics.median(losses[:_FEW_STEPS]), statistics.median(losses))
+        growth = self._sizes.growth()
         gap = self._least_harm(burst, baseline, len(losses), growth)
         if loss - baseline.level <= gap or self._is_refuted(replay, gap / 2):
             return None

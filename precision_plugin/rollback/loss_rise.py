@@ -87,6 +87,11 @@ class LossRise:
         return _mostly(self.tests[-_LATEST_TESTS:])
 
     @property
+    def blamed_at_first(self) -> bool:
+        """Later tests may not, as when the harm has left the model with no gradient."""
+        return _mostly(self.tests[: _LATEST_TESTS // 2])
+
+    @property
     def always_blamed(self) -> bool:
         """A rise that began with harder data may come to blame the updates, but only later."""
         return _mostly(self.tests)

@@ -1,20 +1,25 @@
 """A fault on one rank gives one verdict on both."""
 
+import itertools
 from functools import partial
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from tests.helpers.jobs import (
     SET_UPS,
+    Ending,
     agreed,
     assert_like_fp32,
     automatic,
     closure,
+    data_of,
     ddp,
     fsdp,
     manual,
+    new_model,
     own_loop,
     train,
 )
@@ -56,6 +61,30 @@ def test_both_ranks_end_alike_and_as_fp32_does(pair, loop, wrap, fault, accumula
 def test_a_blow_up_that_one_rank_causes_is_rolled_back(pair, loop, wrap):
     ending = agreed(pair(train, loop, wrap, "diverge", dtype="bf16"))
     assert (ending.actions, ending.promoted) == (["rollback"], [])
+
+
+def _with_a_burst(loop, wrap, factor, ranks):
+    def make_optimizer(model):
+        optimizer, updates = torch.optim.Adam(model.parameters(), 0.01), itertools.count(1)
+
+        def follow(*_):
+            is_high = 24 <= next(updates) < 32 and dist.get_rank() in ranks
+            optimizer.param_groups[0]["lr"] = 0.01 * factor if is_high else 0.01
+
+        optimizer.register_step_post_hook(follow)
+        return optimizer
+
+    model, data = new_model(), data_of(dist.get_rank()) * 4
+    guard = loop(model, wrap, make_optimizer, data, 1, {"dtype": "bf16", "clip": None})
+    return Ending.of(guard, model)
+
+
+@pytest.mark.parametrize("ranks", [(0, 1), (1,)])
+@pytest.mark.parametrize(("loop", "wrap"), [(closure, ddp), (own_loop, fsdp), (automatic, fsdp)])
+def test_a_burst_in_the_rate_is_one_rollback_even_if_one_rank_has_it(pair, loop, wrap, ranks):
+    ending = agreed(pair(_with_a_burst, loop, wrap, 300, ranks))
+    assert ending.actions == ["rollback"]
+    assert "before step 24." in ending.messages[0]
 
 
 @pytest.mark.parametrize("wrap", [ddp, fsdp])

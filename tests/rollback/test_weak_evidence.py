@@ -6,44 +6,31 @@ from pathlib import Path
 
 import pytest
 import torch
-import torch.nn.functional as F
 from accelerate.utils import ProjectConfiguration
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 
 from precision_plugin import Guard, RecoveryError, SafeMixedPrecision, protect
+from precision_plugin.cli import main
 from tests.helpers import entry_points
 from tests.helpers.entry_points import Task, loader, make_accelerator, make_hf_trainer, make_trainer
-from tests.helpers.kit import DEVICE, actions, batches, build, by_closure, by_own_loop, only, sgd
+from tests.helpers.kit import actions, batches, build, by_closure, by_own_loop, only, sgd
+from tests.helpers.regression import Regression, data, score
+from tests.helpers.rows import rows
 
 QUICK = {"dtype": "bf16", "audit": False, "snapshot_every": 20}
 each_way = pytest.mark.parametrize("step", [by_closure, by_own_loop])
 
 
-class Regression(nn.Module):
-    """Its loss starts near 1.1, and ends near 0.1."""
+def harmed(model, harm, at=55, afterwards=False):
+    """Return an Adam that calls `harm(optimizer, updates since at)` before each update.
 
-    def __init__(self):
-        super().__init__()
-        self.net = nn.Sequential(nn.Linear(4, 16), nn.Tanh(), nn.Linear(16, 2))
-
-    def forward(self, batch):
-        return self.loss(batch)
-
-    def loss(self, batch):
-        """When this is called in place of `forward`, an own loop cannot be replayed."""
-        return F.mse_loss(self.net(batch["x"]).float(), batch["y"])
-
-
-def data(count):
-    x, noise = torch.randn(2, count, 128, 4, generator=torch.Generator().manual_seed(0)).to(DEVICE)
-    return [{"x": a, "y": a[:, :2] + 0.3 * b[:, :2]} for a, b in zip(x, noise, strict=True)]
-
-
-def harmed(model, harm, at=55):
-    """Return an Adam that calls `harm(optimizer, updates since at)` before each update."""
+    Lightning runs the forward inside the update, where a change of the weights is the user's.
+    So there it is called `afterwards`.
+    """
     optimizer, updates = torch.optim.Adam(model.parameters(), 0.02), itertools.count(-at)
-    optimizer.register_step_pre_hook(lambda *_: harm(optimizer, next(updates)))
+    register = optimizer.register_step_post_hook if afterwards else optimizer.register_step_pre_hook
+    register(lambda *_: harm(optimizer, next(updates)))
     return optimizer
 
 
@@ -62,17 +49,11 @@ def warnings(caplog):
     return [message for message in caplog.messages if "Nothing was rolled back" in message]
 
 
-def score(model):
-    return model.to(DEVICE).loss(data(1)[0]).item()
-
-
 @pytest.mark.parametrize("train", entry_points.ALL)
 def test_a_sharp_burst_is_rolled_back_through_every_entry_point(train):
     model = build(Regression)
     guard = train(model, harmed(model, sharp_burst), data(90), **QUICK)
-    assert set(actions(guard)) == {"rollback"}  # twice, if the first is in the middle of the burst
-    assert "before step 40" in guard.incidents[0].message
-    assert "guard.accept()" in guard.incidents[0].message
+    assert "guard.accept()" in only(guard, "rollback").message
     assert score(model) < 0.15
 
 
@@ -104,20 +85,19 @@ def test_a_burst_that_hardly_grows_the_weights_is_rolled_back_once_it_has_lasted
 
 @each_way
 @pytest.mark.parametrize("has_blown_up", [False, True])
-def test_soon_after_a_blow_up_such_a_burst_need_not_last(step, has_blown_up):
-    def bursts(optimizer, since):
-        if has_blown_up:
+def test_soon_after_a_blow_up_less_evidence_is_enough(step, has_blown_up):
+    def harm(optimizer, since):
+        if has_blown_up and since < 38:
             sharp_burst(optimizer, since)
         if since in (38, 40):
             optimizer.param_groups[0]["params"][-1].data += 0.55
-        if since >= 38:
-            optimizer.param_groups[0]["lr"] = 0.07 if since < 40 else 1e-5
+            optimizer.param_groups[0]["lr"] = 1e-5
 
     model = build(Regression)
-    guard = Guard(model, harmed(model, bursts), **QUICK)
+    guard = Guard(model, harmed(model, harm), **QUICK)
     for batch in data(110):
         step(guard, model.loss, batch)
-    assert any(incident.step > 90 for incident in guard.incidents) == has_blown_up
+    assert actions(guard) == ["rollback"] * 2 * has_blown_up
 
 
 @each_way
@@ -147,7 +127,7 @@ def test_mild_damage_gets_one_warning_and_holds_the_checkpoint_before_it(step, c
     (warning,) = warnings(caplog)
     assert "starting at step 56" in warning
     assert "step-40 is from before that" in warning
-    assert actions(guard) == []
+    assert only(guard, "warning").message == warning
     assert sorted(path.name[7:] for path in Path("good").iterdir()) == ["step-160", "step-40"]
 
 
@@ -176,10 +156,44 @@ def test_warn_rolls_back_only_what_is_not_finite(step, caplog):
     guard = Guard(model, harmed(model, sharp_burst), divergence="warn", **QUICK)
     for batch in data(70):
         step(guard, model.loss, batch)
-    assert (actions(guard), len(warnings(caplog))) == ([], 1)
+    assert (actions(guard), len(warnings(caplog))) == (["warning"], 1)
     model.net[0].weight.data[0, 0] = math.nan
     step(guard, model.loss, data(1)[0])
-    assert "accept" not in only(guard, "rollback").message
+    assert actions(guard) == ["warning", "rollback"]
+    assert "accept" not in guard.incidents[1].message
+
+
+def test_a_warning_reaches_the_log_file_the_report_and_the_figures():
+    model = build(Regression)
+    logging = {"logging_strategy": "steps", "logging_steps": 10}
+    trainer = make_hf_trainer(model, harmed(model, mild_damage), data(90), **logging)
+    guard = protect(trainer, log_dir="run", **QUICK)
+    trainer.train()
+    warning = only(guard, "warning")
+    (row,) = rows(Path("run"), "incident")
+    assert (row["step"], row["action"], row["message"]) == (80, "warning", warning.message)
+    figures = [each["precision/warnings"] for each in trainer.state.log_history if "loss" in each]
+    assert figures == [0] * 8 + [1]
+    main(["report", "run", "-o", "page.html"])
+    page = Path("page.html").read_text("utf-8")
+    assert "<b>1</b> warning<" in page
+    assert "The run may be diverging" in page
+
+
+@each_way
+@pytest.mark.parametrize("has_swung", [False, True])
+def test_a_rise_like_those_that_the_run_has_lived_through_gets_no_warning(step, has_swung):
+    def harm(optimizer, since):
+        if has_swung and since in (-45, -35):
+            optimizer.param_groups[0]["params"][-1].data += 0.4 if since == -45 else -0.4
+            optimizer.param_groups[0]["lr"] = 1e-5
+        mild_damage(optimizer, since)
+
+    model = build(Regression)
+    guard = Guard(model, harmed(model, harm, at=115), **QUICK)
+    for batch in data(150):
+        step(guard, model.loss, batch)
+    assert actions(guard) == ([] if has_swung else ["warning"])
 
 
 def test_lightning_keeps_its_checkpoint_from_before_a_warning(tmp_path):
@@ -187,7 +201,7 @@ def test_lightning_keeps_its_checkpoint_from_before_a_warning(tmp_path):
     saver = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=25)
     plugin = SafeMixedPrecision(**QUICK)
     trainer = make_trainer(precision=plugin, callbacks=saver, enable_checkpointing=True)
-    trainer.fit(Task(model, harmed(model, mild_damage)), loader(data(175)))
+    trainer.fit(Task(model, harmed(model, mild_damage, afterwards=True)), loader(data(175)))
     assert {path.stem for path in tmp_path.glob("*.ckpt")} == {"step=50", "step=175"}
 
 
