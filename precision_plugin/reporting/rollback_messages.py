@@ -25,13 +25,17 @@ def leap(level: float, loss: float, by_gradient: bool) -> str:
     return f"the loss rose from about {level:.4g} to {loss:.4g}, and {proof}."
 
 
-def burst(step: int, rates: tuple[float, float], losses: tuple[float, float], growth: float) -> str:
-    """Each pair is the figure before the burst, and then the one in or after it."""
-    headline = (
-        f"the learning rate jumped from {rates[0]:.3g} to {rates[1]:.3g} at step {step}, and the "
-        f"loss has not come back: it was about {losses[0]:.4g}, and is {losses[1]:.4g}."
-    )
-    return "\n  ".join([headline, *_grown(growth)])
+def burst(step: int, rates: tuple[float, float], harm: str, growth: float) -> str:
+    jump = f"the learning rate jumped from {rates[0]:.3g} to {rates[1]:.3g} at step {step}"
+    return "\n  ".join([f"{jump}, and {harm}.", *_grown(growth)])
+
+
+def not_back(level: float, loss: float) -> str:
+    return f"the loss has not come back: it was about {level:.4g}, and is {loss:.4g}"
+
+
+def blamed_for(share: float) -> str:
+    return f"the gradient blames those updates for about {min(share, 1):.0%} of the loss since"
 
 
 def loss_rose(

@@ -7,7 +7,6 @@
 Nothing is changed unless the run is rolled back.
 """
 
-from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from enum import Enum
@@ -15,6 +14,7 @@ from operator import gt
 
 from precision_plugin.reporting import rollback_messages as messages
 from precision_plugin.rollback.backoff import scheduled_rates
+from precision_plugin.rollback.burst_harm import Harm
 from precision_plugin.rollback.training_state import TrainingState
 
 _JUMP, _WILD_JUMP = 3, 20
@@ -44,10 +44,12 @@ class Burst:
     before: list[float]
     peaks: list[float]
     stage: Stage = Stage.HIGH
-    losses: dict[Hashable, list[float]] = field(default_factory=lambda: defaultdict(list))
-    """Those of this stage."""
+    harms: dict[Hashable, Harm] = field(default_factory=dict)
+    """What each loss has shown in this stage."""
     began_calmly: bool = False
     """Whether the loss was at its usual level until the first of these updates."""
+    is_wild: bool = False
+    """Whether it went higher than any schedule would mean. This is known once it has passed."""
 
     def begins_calmly_at(self, step: int) -> bool:
         """Whether the weights are good, and the coming update is the first of the burst."""
@@ -55,13 +57,7 @@ class Burst:
 
     def enter(self, stage: Stage, last_step: int) -> None:
         self.stage, self.last_step = stage, last_step
-        self.losses.clear()
-
-    @property
-    def is_wild(self) -> bool:
-        """Whether it is higher than any schedule would mean."""
-        before, peak = self.jump
-        return peak > _WILD_JUMP * before
+        self.harms.clear()
 
     @property
     def jump(self) -> tuple[float, float]:
@@ -132,6 +128,8 @@ class Bursts:
         if burst.stage is Stage.HIGH and not is_high:
             last_step = min(step, burst.first_step + _LONGEST_HIGH) + _LONGEST_PASSED
             burst.enter(Stage.PASSED, last_step)
+            before, peak = burst.jump
+            burst.is_wild = not self._state.ranks.all(peak <= _WILD_JUMP * before)
         elif burst.stage is Stage.PASSED and is_high:
             burst.enter(Stage.HIGH, burst.last_step)
         if burst.stage is Stage.UNDONE and not is_high:

@@ -17,13 +17,13 @@ a GAN's swings look like that too.
 """
 
 import math
-import statistics
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 
 from precision_plugin.replay.replay import Replay
 from precision_plugin.replay.undo import Undo
 from precision_plugin.reporting import rollback_messages as messages
+from precision_plugin.rollback.burst_harm import Harm
 from precision_plugin.rollback.bursts import Burst, Bursts, Stage
 from precision_plugin.rollback.divergence import DivergenceTest
 from precision_plugin.rollback.dropped_step import DroppedStep
@@ -116,16 +116,16 @@ class DivergenceDetector:
         baseline = good.baselines.get(key) if good else None
         self._latest = history
         rise, burst = history.see(step, loss, baseline), self.bursts.see(step)
-        if burst is not None:
-            burst.losses[key].append(loss)
-            if burst.first_step == step:
-                burst.began_calmly = not (history.recent and history.baseline().is_raised(loss))
+        if burst is not None and burst.first_step == step:
+            burst.began_calmly = history.is_usual(loss)
         drop = None
         if history.monitor.lasted or rise is not None or burst is not None:
             replay = evidence()
             drop = self._check_leap(step, loss, norm, replay)
             if drop is None and burst is not None and baseline is not None:
-                drop = self._check_burst(step, burst, burst.losses[key], baseline, replay)
+                harm = burst.harms.setdefault(key, Harm(baseline))
+                harm.see(loss, baseline)
+                drop = self._check_burst(step, burst, harm, norm, replay)
             if drop is None and rise is not None:
                 drop = self._check_rise(rise, norm, replay) or self._skip_if_spike(rise)
         if drop is None:
@@ -182,38 +182,32 @@ class DivergenceDetector:
     # The three rules.
 
     def _check_burst(
-        self,
-        step: int,
-        burst: Burst,
-        losses: list[float],
-        baseline: Baseline,
-        replay: Replay | None,
+        self, step: int, burst: Burst, harm: Harm, norm: float, replay: Replay | None
     ) -> DroppedStep | None:
         """The rate has come back and the loss has not, or else both have long stayed far up."""
-        is_due = len(losses) >= (_FEW_STEPS if burst.stage is Stage.PASSED else LONGEST)
-        if burst.stage is Stage.UNDONE or not is_due or len(losses) % _FEW_STEPS:
+        if burst.stage is Stage.UNDONE or (test := self._test()) is None:
             return None
-        rise = self._latest.rise
+        rise, baseline = self._latest.rise, harm.baseline
         if not burst.began_calmly and (rise is None or not rise.blamed_at_first):
             return None  # the data changed along with the rate
-        # Harm shows at once. A rise that only comes later has some other cause.
-        loss = min(statistics.median(losses[:_FEW_STEPS]), statistics.median(losses))
-        growth = self._sizes.growth()
-        gap = self._least_harm(burst, baseline, len(losses), growth)
-        if loss - baseline.level <= gap or self._is_refuted(replay, gap / 2):
+        has_passed = burst.stage is Stage.PASSED
+        if has_passed and burst.is_wild and math.isfinite(norm):
+            harm.blamed.append(test.rise_from_updates(norm))
+        if harm.steps % _FEW_STEPS or not (has_passed or harm.steps >= LONGEST):
             return None
-        cause = messages.burst(burst.first_step, burst.jump, (baseline.level, loss), growth)
+        growth = self._sizes.growth()
+        if not has_passed:  # it may be the schedule that was meant
+            gap = max(abs(baseline.level), self._half_of_learned(baseline))
+        else:  # inflated weights learn slowly, so then the loss must have fallen
+            gap = 0 if growth >= _SUSPECT_GROWTH else baseline.margin_of_median(harm.steps)
+        if harm.excess > gap and not self._is_refuted(replay, gap / 2):
+            found = messages.not_back(baseline.level, baseline.level + harm.excess)
+        elif harm.is_hidden_in_noise:
+            found = messages.blamed_for(harm.share_blamed)
+        else:
+            return None
+        cause = messages.burst(burst.first_step, burst.jump, found, growth)
         return self._diverged(step, cause, burst.first_step)
-
-    def _least_harm(self, burst: Burst, baseline: Baseline, steps: int, growth: float) -> float:
-        """Return how far up the loss must be, as a median of `steps`, to go back after a burst."""
-        if burst.stage is Stage.HIGH:  # which may be the schedule that was meant
-            return max(abs(baseline.level), self._half_of_learned(baseline))
-        if growth >= _SUSPECT_GROWTH:  # inflated weights learn slowly, so the loss must have fallen
-            return 0
-        # The run has had its time to recover, and next to nothing is lost by going back.
-        is_last_chance = burst.is_wild and steps >= LONGEST
-        return baseline.margin_of_median(steps) / (2 if is_last_chance else 1)
 
     def _check_leap(
         self, step: int, loss: float, norm: float, replay: Replay | None

@@ -104,9 +104,13 @@ class DivergenceTest:
         return all(_far_worse(new, old, gap) for new, old in (losses.kept, losses.latest))
 
     def updates_explain(self, excess: float, norm: float) -> bool:
-        """Whether, to first order, the updates since the snapshot caused half of a rise in loss::
+        """Whether the updates since the snapshot caused half of a rise in loss."""
+        return self.rise_from_updates(norm) > excess / 2
 
-            dot(gradient, weights - snapshot) > excess / 2
+    def rise_from_updates(self, norm: float) -> float:
+        """Return what the updates since the snapshot added to this batch's loss, to first order::
+
+            dot(gradient, weights - snapshot)
 
         On harder data those updates have lowered the loss. `norm` is that of the true gradients,
         which may have been scaled or clipped since.
@@ -120,7 +124,7 @@ class DivergenceTest:
                 rise += float(torch.real(product.sum())) * grads[name].pieces
         (rise,) = ranks.all_reduce_sum(rise)
         _, present = norms.read(ranks, (), grads.values())
-        return rise / ranks.size * norm > present * excess / 2
+        return rise / ranks.size * norm / present if present else 0.0
 
     def _compare(self, replay: Replay, gap: float, tolerance: float) -> _Losses | bool | None:
         with signals_deferred(self.state.ranks):  # the model will hold the snapshot's weights

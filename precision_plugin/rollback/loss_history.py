@@ -58,6 +58,10 @@ class LossHistory:
         steps = min(max(self._seen // 3, 1), LEVEL_STEPS)
         return Baseline.of(list(self.recent), steps, learning_rate)
 
+    def is_usual(self, loss: float) -> bool:
+        """Whether a loss is like the recent ones, which may have a long tail."""
+        return loss <= max(self.recent, default=loss) or not self.baseline().is_raised(loss)
+
     def learned(self, baseline: Baseline) -> float:
         """Return how far the loss had fallen. That is next to nothing in a GAN, or on a resume."""
         return self.first - baseline.level

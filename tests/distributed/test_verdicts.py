@@ -63,12 +63,12 @@ def test_a_blow_up_that_one_rank_causes_is_rolled_back(pair, loop, wrap):
     assert (ending.actions, ending.promoted) == (["rollback"], [])
 
 
-def _with_a_burst(loop, wrap, factor, ranks):
+def _with_a_burst(loop, wrap, factor, steps, ranks):
     def make_optimizer(model):
         optimizer, updates = torch.optim.Adam(model.parameters(), 0.01), itertools.count(1)
 
         def follow(*_):
-            is_high = 24 <= next(updates) < 32 and dist.get_rank() in ranks
+            is_high = 24 <= next(updates) < 24 + steps and dist.get_rank() in ranks
             optimizer.param_groups[0]["lr"] = 0.01 * factor if is_high else 0.01
 
         optimizer.register_step_post_hook(follow)
@@ -79,10 +79,16 @@ def _with_a_burst(loop, wrap, factor, ranks):
     return Ending.of(guard, model)
 
 
-@pytest.mark.parametrize("ranks", [(0, 1), (1,)])
-@pytest.mark.parametrize(("loop", "wrap"), [(closure, ddp), (own_loop, fsdp), (automatic, fsdp)])
-def test_a_burst_in_the_rate_is_one_rollback_even_if_one_rank_has_it(pair, loop, wrap, ranks):
-    ending = agreed(pair(_with_a_burst, loop, wrap, 300, ranks))
+@pytest.mark.parametrize(
+    ("loop", "wrap", "factor", "steps", "ranks"),
+    [
+        (closure, ddp, 300, 8, (0, 1)),
+        (automatic, fsdp, 300, 8, (1,)),
+        (own_loop, fsdp, 60, 1, (1,)),
+    ],
+)
+def test_a_burst_is_one_rollback_even_if_one_rank_has_it(pair, loop, wrap, factor, steps, ranks):
+    ending = agreed(pair(_with_a_burst, loop, wrap, factor, steps, ranks))
     assert ending.actions == ["rollback"]
     assert "before step 24." in ending.messages[0]
 

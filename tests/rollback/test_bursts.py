@@ -1,5 +1,6 @@
 """A burst in the learning rate costs one rollback and a few steps. A harmless one costs nothing."""
 
+import copy
 import itertools
 import math
 
@@ -157,3 +158,28 @@ def test_the_trainers_schedule_gets_past_a_burst_though_it_waits_for_lost_steps(
     trainer.train()
     assert (actions(guard).count("rollback"), guard.state_dict()["lr_factor"]) == (1, 1)
     assert (optimizer.param_groups[0]["lr"], score(model) < 0.12) == (RATE, True)
+
+
+@each_way
+@pytest.mark.parametrize("is_harmful", [False, True])
+def test_the_gradient_finds_harm_that_the_noise_of_small_batches_hides(step, is_harmful):
+    model = build(Regression)
+    optimizer = scheduled(model, lambda update: 1e-4 if update > AT else 1)
+
+    def jump(*_):
+        """Undo the update at the high rate, so that the harm is exactly what this adds."""
+        if len(optimizer.used) == AT:
+            optimizer.param_groups[0]["lr"] = 50 * RATE
+        elif len(optimizer.used) == AT + 1:
+            model.load_state_dict(before)
+            model.net[2].bias.data += 0.25 * is_harmful
+        before.update(copy.deepcopy(model.state_dict()))
+
+    before = {}
+    optimizer.register_step_post_hook(jump)
+    guard = Guard(model, optimizer, **QUICK)
+    for index, batch in enumerate(data(90)):
+        noise = 0.5 * (index % 2) * batch["x"][:, 2:].prod(1, keepdim=True)
+        step(guard, model.loss, batch | {"y": batch["y"] + noise})
+    assert actions(guard) == ["rollback"] * is_harmful
+    assert all("the gradient blames those updates" in each.message for each in guard.incidents)
