@@ -6,7 +6,7 @@ A run has diverged if its loss stays up after one of three things:
     leap      the loss left its recent level far behind, and the good state does far better
     runaway   the loss and the weights have doubled, and the gradient blames the updates
 
-Soon after that, it is enough that those updates have lost half of what was learned.
+Soon after a leap or a runaway, it is enough that the updates have lost half of what was learned.
 Any other rise that the gradient blames on the updates is weak evidence, since a warm restart and
 a GAN's swings look like that too.
 
@@ -231,10 +231,12 @@ class DivergenceDetector:
     def _check_runaway(self, rise: LossRise, replay: Replay | None) -> DroppedStep | None:
         """As with a leap, a greater loss need not last as long. Nor need one that overflows."""
         lasted = LONGEST if len(rise.overflows) > 1 else rise.lasted
-        if lasted < _FEW_STEPS or not (rise.blames_updates and rise.always_blamed):
+        is_relapse = rise.step < self._relapse_until
+        has_lasted = lasted >= _FEW_STEPS or (is_relapse and len(rise.tests) > 1)
+        if not (has_lasted and rise.blames_updates and rise.always_blamed):
             return None
         least = self._half_of_learned(rise.baseline)
-        if rise.step >= self._relapse_until:
+        if not is_relapse:
             least = margins_needed(lasted) * max(least, abs(rise.baseline.level))
             if self._sizes.growth() < _SUSPECT_GROWTH or not self._is_more_than_a_swing(rise):
                 return None
@@ -251,7 +253,7 @@ class DivergenceDetector:
         # Gradients that overflowed cannot be tested. Where the updates are under suspicion already,
         # that they have outgrown the scale counts against them.
         has_overflowed = not math.isfinite(norm)
-        if has_overflowed and not rise.blames_updates:
+        if has_overflowed and not (rise.blames_updates or rise.step < self._relapse_until):
             return None
         if rise.baseline.noise is None and self._sizes.growth() < _SUSPECT_GROWTH:
             return None  # in the first steps of a run, the rise may be nothing but noise
@@ -296,7 +298,8 @@ class DivergenceDetector:
 
     def _diverged(self, step: int, cause: str, since: int | None = None) -> DroppedStep | None:
         if self._mode != "warn":
-            self._relapse_until = step + _LONG_WAIT
+            if self.bursts.current is None:  # a burst's cause goes away by itself
+                self._relapse_until = step + _LONG_WAIT
             return DroppedStep("rollback", cause, may_be_meant=True)
         rise = self._latest.rise
         self._warn(step, since or (rise.first_step if rise else step), cause)

@@ -87,8 +87,8 @@ def test_a_burst_that_hardly_grows_the_weights_is_rolled_back_once_it_has_lasted
 @pytest.mark.parametrize("has_blown_up", [False, True])
 def test_soon_after_a_blow_up_less_evidence_is_enough(step, has_blown_up):
     def harm(optimizer, since):
-        if has_blown_up and since < 38:
-            sharp_burst(optimizer, since)
+        if has_blown_up and since == 0:
+            optimizer.param_groups[0]["params"][-1].data += 100
         if since in (38, 40):
             optimizer.param_groups[0]["params"][-1].data += 0.55
             optimizer.param_groups[0]["lr"] = 1e-5
