@@ -207,7 +207,10 @@ class DivergenceDetector:
         else:
             return None
         cause = messages.burst(burst.first_step, burst.jump, found, growth)
-        return self._diverged(step, cause, burst.first_step)
+        if test.snapshot.is_whole or harm.excess > self._half_of_learned(baseline):
+            return self._diverged(step, cause, burst.first_step)
+        self._warn(step, burst.first_step, cause)  # a checkpoint may lie too far back to be a gain
+        return None
 
     def _check_leap(
         self, step: int, loss: float, norm: float, replay: Replay | None

@@ -95,7 +95,10 @@ class RollbackManager:
         """One for a checkpoint is never put off, so that it is of the step that was asked for."""
         asked = self._checkpointer.is_asked_for(step) and self.snapshots.last_step != step
         due = asked or (self.snapshots.due(step) and self.loss_is_normal(step))
-        if not due or self.is_suspended() or self._failsafe.has_given_up(Means.SNAPSHOT):
+        return due and self._may_take_snapshot()
+
+    def _may_take_snapshot(self) -> bool:
+        if self.is_suspended() or self._failsafe.has_given_up(Means.SNAPSHOT):
             return False
         if self.snapshots.room.snapshots == 1 and self.snapshots.whole:  # it would be overwritten
             edits = self._edits
@@ -399,7 +402,7 @@ class RollbackManager:
         snapshots, ranks = self.snapshots, self._state.ranks
         if snapshots.off or not self.loss_is_normal(step):
             return
-        if self._failsafe.has_given_up(Means.SNAPSHOT) or not ranks.all(not self.find_nonfinite()):
+        if not (self._may_take_snapshot() and ranks.all(not self.find_nonfinite())):
             return
         if snapshots.on_trial is None:
             self.take_snapshot(self._guard_state())

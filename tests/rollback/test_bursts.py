@@ -9,6 +9,7 @@ import torch
 from torch.optim.lr_scheduler import LambdaLR
 
 from precision_plugin import Guard, protect
+from precision_plugin.rollback import memory
 from tests.helpers import entry_points
 from tests.helpers.entry_points import make_hf_trainer
 from tests.helpers.kit import (
@@ -183,3 +184,16 @@ def test_the_gradient_finds_harm_that_the_noise_of_small_batches_hides(step, is_
         step(guard, model.loss, batch | {"y": batch["y"] + noise})
     assert actions(guard) == ["rollback"] * is_harmful
     assert all("the gradient blames those updates" in each.message for each in guard.incidents)
+
+
+@pytest.mark.parametrize(("factor", "action"), [(100, "rollback"), (17, "warning")])
+def test_with_no_snapshot_only_serious_harm_is_worth_going_back_to_a_checkpoint(
+    monkeypatch, factor, action
+):
+    monkeypatch.setattr(memory, "free_bytes", lambda: 100)
+    model, saving = build(Regression), {"save_strategy": "steps", "save_steps": 40}
+    trainer = make_hf_trainer(model, scheduled(model, burst(factor, steps=1)), data(75), **saving)
+    guard = protect(trainer, **QUICK)
+    trainer.train()
+    assert "the learning rate jumped" in only(guard, action).message
+    assert ("checkpoint-40" in guard.incidents[0].message) == (action == "rollback")
