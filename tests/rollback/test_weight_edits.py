@@ -1,6 +1,7 @@
 """Weights that the user loads or resets stay loaded, and upkeep leaves rollback on."""
 
 import copy
+import itertools
 import math
 
 import pytest
@@ -210,3 +211,14 @@ def test_a_load_is_seen_among_the_edits_of_every_step():
         model[0].weight.data *= math.nan if index == 83 else 1
         guard.step(model, batch)
     assert went_back_to(guard) >= 80
+
+
+@pytest.mark.parametrize("train", entry_points.ALL)
+def test_an_edit_by_a_hook_of_the_optimizer_is_the_optimizers_own(train):
+    def spoil(*_):
+        step = next(steps)
+        model[0].weight.data += {50: 0.4, 53: math.nan}.get(step, 0)
+
+    model, steps = build(Mlp), itertools.count()
+    (optimizer := adam(model)).register_step_pre_hook(spoil)
+    assert went_back_to(train(model, optimizer, batches(56), **BF16)) < 50

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from precision_plugin import protect
+from tests.helpers.compensated import Unhooked
 from tests.helpers.kit import LOUD, Predictor, actions, adam, assert_same, batches, build, sgd
 from tests.helpers.torch_loops import BF16, FP16, Gan, autocast, make_scaler, recipe
 
@@ -202,3 +203,21 @@ def test_a_count_that_a_hook_keeps_on_a_weight_is_put_back():
     guard = protect(model, optimizer := sgd(model))
     recipe(model, optimizer, batches(3))
     assert (guard.promoted, model.hot.weight.forwards) == (["hot"], 3)
+
+
+def test_a_wrapper_with_a_state_dict_of_its_own_is_rolled_back():
+    class Lookahead(Unhooked):
+        def __init__(self, weights):
+            super().__init__(weights)
+            self.state_dict = lambda: {"base": self.inner.state_dict()}
+            self.load_state_dict = lambda state: self.inner.load_state_dict(state["base"])
+
+        def zero_grad(self):
+            self.inner.zero_grad()
+
+    model = build(Predictor)
+    guard = protect(model, optimizer := Lookahead(model.parameters()))
+    recipe(model, optimizer, batches(9), BF16)
+    model.embed.weight.data[0, 0] = math.nan
+    assert math.isfinite(recipe(model, optimizer, batches(3), BF16)[-1][0])
+    assert actions(guard) == ["rollback"]
