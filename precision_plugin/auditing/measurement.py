@@ -29,7 +29,7 @@ class Handover(NamedTuple):
 
     giver: ModuleCall
     taker: ModuleCall | None
-    """None for the result of the pass."""
+    """None for the result of the pass, and for what is sent to other ranks."""
     error: float
     """Relative to the shadow. It is infinite if only the real tensor overflowed."""
     time: int

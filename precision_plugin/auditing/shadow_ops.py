@@ -15,6 +15,7 @@ from precision_plugin.auditing.measurement import Cast
 from precision_plugin.auditing.op_kinds import TESTS_FOR_OVERFLOW, OpFacts, OpKind
 from precision_plugin.auditing.recorder import FigureRecorder
 from precision_plugin.auditing.shadows import FLOATS, Shadows, wide
+from precision_plugin.base.meshes import is_functional_collective
 from precision_plugin.numerics.finite import is_plain
 from precision_plugin.numerics.masters import HALF
 
@@ -122,11 +123,20 @@ class ShadowOps:
         elif op.kind is OpKind.RNN_BACKWARD and self._is_worth_it(op, []):
             op.exact = fused_rnn.shadow_rnn_backward(op.func, op.named, self.shadows.read)
         elif op.facts.is_collective:
-            self.shadows.leave_room_outside_torch()
+            self._before_collective(op)
         elif op.facts.written and op.kind is OpKind.ARITHMETIC and op.inputs:
             self._in_place(op, op.inputs[0])
         if op.facts.written and not op.updated:
             self.forget_written(op)
+
+    def _before_collective(self, op: OpCall) -> None:
+        """A shadow ends here, so a split layer's output is measured before it is summed."""
+        if is_functional_collective(op.func) and not op.place.call.backward:
+            for tensor in op.inputs:
+                shadow = self.shadows.find(tensor)
+                if shadow is not None and shadow.maker == op.place.call:
+                    self.recorder.note_use(tensor, shadow, None)
+        self.shadows.leave_room_outside_torch()
 
     def _after_special(self, op: OpCall, result: Any, outputs: list[Tensor]) -> None:
         for tensor in op.updated:

@@ -24,7 +24,7 @@ from precision_plugin.auditing.op_kinds import OpFacts, facts_of
 from precision_plugin.auditing.recorder import FigureRecorder
 from precision_plugin.auditing.shadow_ops import OpCall, ShadowOps, ShadowTooLarge, tensors_in
 from precision_plugin.auditing.shadows import Shadows, default_budget
-from precision_plugin.base import nested
+from precision_plugin.base import meshes, nested
 from precision_plugin.base.error_kinds import is_out_of_memory
 from precision_plugin.base.model import ModelTree, parent_of
 from precision_plugin.base.torch_internals import never_compile_from
@@ -101,11 +101,13 @@ class ShadowPass:
     def note_result(self, value: Any) -> None:
         """Take in the loss, or the output of the outermost module."""
         with self.aside("result"):
-            results = [t for t in nested.tensors(value) if is_plain(t) and can_overflow(t)]
-            self._saw_compiled |= made_by_compiled_code(results)
-            training = any(tensor.requires_grad for tensor in results)
-            for tensor in results:
-                self._recorder.note_result(tensor, tensor.requires_grad or not training)
+            floats = filter(can_overflow, nested.tensors(value))
+            pieces = [(whole, meshes.own_values(whole)) for whole in floats]
+            results = [(whole, own) for whole, own in pieces if is_plain(own) and own.numel()]
+            self._saw_compiled |= made_by_compiled_code([whole for whole, _ in results])
+            training = any(whole.requires_grad for whole, _ in results)
+            for whole, tensor in results:
+                self._recorder.note_result(tensor, whole.requires_grad or not training)
                 if (shadow := self.shadows.current(tensor)) is not None:
                     self._recorder.note_use(tensor, shadow, None)
             for change in self._buffers.changes(self.shadows) if self._buffers else ():
@@ -257,6 +259,8 @@ class _ShadowMode(OpMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not isinstance(func, OpOverload):  # `flex_attention` or `cond`, whose insides are unseen
             return func(*args, **kwargs or {})
+        if types and meshes.has_wrapper(types):
+            return NotImplemented  # see [Note: tensor parallelism]
         return self._shadow._on_op(func, args, kwargs or {}, sys._getframe().f_back)
 
 

@@ -1,12 +1,13 @@
 """What must be known of DDP and FSDP2, with every private name of theirs that we rely on.
 
-Nothing here imports FSDP or DTensor, which are slow to load.
+Nothing here imports FSDP or DTensor, which are slow to load. See also [Note: tensor parallelism].
 """
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -18,7 +19,7 @@ from precision_plugin.errors import PrecisionError
 
 
 class Shard(NamedTuple):
-    """Where one rank's piece lies in a sharded tensor."""
+    """Where one rank's piece lies in a sharded tensor. For a partial one, in its sum."""
 
     mesh: Any
     placements: Any
@@ -33,6 +34,12 @@ class Shard(NamedTuple):
         if not is_sharded(tensor):
             return None
         mesh, placements = tensor.device_mesh, tensor.placements
+        if any(each.is_partial() for each in placements):
+            from torch.distributed.tensor import DTensor, Replicate
+
+            placements = tuple(Replicate() if each.is_partial() else each for each in placements)
+            layout = {"shape": tensor.shape, "stride": tensor.stride()}
+            tensor = DTensor.from_local(local(tensor), mesh, placements, **layout)
         along = zip(placements, mesh.get_coordinate(), strict=True)
         is_replica = any(placement.is_replicate() and index for placement, index in along)
         offsets = tensor.__create_chunk_list__()[0].offsets
@@ -68,6 +75,21 @@ def widen_shards(module: nn.Module, weights: Iterable[Tensor]) -> None:
     """Make these weights of an FSDP module fp32, as `module.float()` would all of them."""
     chosen = set(map(id, weights))
     module._apply(lambda tensor: tensor.float() if id(tensor) in chosen else tensor)
+
+
+def is_under_fsdp(module: nn.Module) -> bool:
+    """Whether FSDP looks after this module's own weights, which are shards between its calls."""
+    return "_is_fsdp_managed_module" in vars(module)
+
+
+def _is_tensor_parallel(module: nn.Module) -> bool:
+    if "_distribute_module_applied" in vars(module):
+        return True
+    weights: list[Any] = [w for w in module._parameters.values() if w is not None and is_sharded(w)]
+    if not is_under_fsdp(module):
+        return bool(weights)
+    # FSDP and HSDP shard along their mesh's last dimension. Tensor parallelism adds one after it.
+    return any(not each.is_replicate() for weight in weights for each in weight.placements[:-1])
 
 
 def is_a(value: object, class_name: str) -> bool:
@@ -109,24 +131,31 @@ class Sharding(Protocol):
 
 
 class Wrappers:
-    """The DDP wrappers and FSDP modules of a model."""
+    """The DDP wrappers, FSDP modules and tensor-parallel layers of a model."""
 
     def __init__(
         self, modules: Iterable[nn.Module], sharding: Mapping[nn.Module, Sharding]
     ) -> None:
-        modules = list(dict.fromkeys(modules))
+        self._modules = modules = list(dict.fromkeys(modules))
         self.ddp = [module for module in modules if isinstance(module, DistributedDataParallel)]
         self.fsdp: list[Any] = [module for module in modules if hasattr(module, "_get_fsdp_state")]
         self._zero = [sharding[module] for module in modules if module in sharding]
         self._norms = [module for module in modules if isinstance(module, nn.SyncBatchNorm)]
 
+    @cached_property
+    def splits_layers(self) -> bool:
+        """Whether there is tensor or sequence parallelism."""
+        return any(map(_is_tensor_parallel, self._modules))
+
     @property
     def forward_may_communicate(self) -> bool:
+        """A layer that is split counts even with no collective: the next one will have one."""
         training = any(norm.training for norm in self._norms)
         syncing = any(
             w.require_backward_grad_sync or w.will_sync_module_buffers() for w in self.ddp
         )
-        return bool(self.shards_weights or training or (syncing and torch.is_grad_enabled()))
+        is_sharing = self.shards_weights or self.splits_layers
+        return bool(is_sharing or training or (syncing and torch.is_grad_enabled()))
 
     @property
     def backward_stays_on_rank(self) -> bool:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from precision_plugin.base import nested
+from precision_plugin.base.meshes import own_values
 from precision_plugin.base.ranks import Ranks
 from precision_plugin.base.torch_internals import without_autocast
 from precision_plugin.numerics import norms
@@ -63,4 +64,4 @@ def gaps_in(output: Any) -> list[Tensor]:
 
 
 def _floats(output: Any) -> list[Tensor]:
-    return list(filter(can_overflow, tensors_of(output)))
+    return list(filter(can_overflow, map(own_values, tensors_of(output))))

@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from precision_plugin.base.parallel import local
+from precision_plugin.base.meshes import own_values
 from precision_plugin.numerics.finite import can_overflow, extremes
 
 
@@ -17,7 +17,7 @@ class Reading:
     __slots__ = ("_ends", "_on_device", "storage", "tensor")
 
     def __init__(self, tensor: Tensor) -> None:
-        self.tensor = tensor._values() if tensor.is_sparse else local(tensor)
+        self.tensor = tensor._values() if tensor.is_sparse else own_values(tensor)
         self.storage = self.tensor.untyped_storage() if self._is_float() else None
         """None for a tensor that cannot be non-finite."""
         self._on_device: Tensor | None = None

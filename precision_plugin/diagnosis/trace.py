@@ -15,17 +15,21 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.autograd.function import BackwardCFunction
 
+from precision_plugin.base.meshes import is_functional_collective
 from precision_plugin.base.model import ModelTree
 from precision_plugin.base.nested import tensors
 from precision_plugin.diagnosis.provenance import Op, Provenance, origin_at
 from precision_plugin.diagnosis.readings import Reading
 from precision_plugin.diagnosis.sites import Site, Sites, raised_inside_torch
 from precision_plugin.numerics.device_memory import free_bytes
+from precision_plugin.numerics.masters import HALF
 from precision_plugin.replay.dispatch import OpMode, run_as_asked
 from precision_plugin.replay.origin import Kind, Origin
 from precision_plugin.replay.tensors import written_by
 
 _UNINITIALISED = ("empty", "new_empty", "resize")
+_HANDING_ON = ("_unsafe_view", "wait_tensor", "_wrap_tensor_autograd")
+"""Like views, these return the memory that they were given. The last two may find it in flight."""
 _MOST_OPS = 512
 _MOST_BYTES = 2**26
 """For a device whose free memory is not known."""
@@ -106,10 +110,10 @@ class Trace(OpMode):
         if self._looking:
             return func(*args, **kwargs)
         site, name = self.sites.current(), func.overloadpacket.__name__
-        if func.is_view or name.startswith(_UNINITIALISED) or name == "_unsafe_view":
+        if func.is_view or name.startswith(_UNINITIALISED) or name in _HANDING_ON:
             return func(*args, **kwargs)
         if "c10d" in func.namespace:
-            return self._communicate(func, args, kwargs)
+            return self._communicate(func, args, kwargs, site)
         out = list(tensors(kwargs.get("out")))
         given = [t for t in tensors((args, kwargs)) if all(t is not each for each in out)]
         op = Op(site, _readings(given), (), func, args, kwargs)
@@ -135,9 +139,13 @@ class Trace(OpMode):
         self._add(Op(site, inputs, [each.start() for each in _readings(result)], func))
         return result
 
-    def _communicate(self, func: Any, args: Any, kwargs: Any) -> Any:
+    def _communicate(self, func: Any, args: Any, kwargs: Any, site: Site) -> Any:
         self._catch_up()
         sent = self._provenance.of(inputs := _readings((args, kwargs)))
+        name = func.overloadpacket.__name__
+        is_sum = is_functional_collective(func) and "reduce" in name
+        if is_sum and not sent and (dtype := inputs[0].tensor.dtype) in HALF:
+            sent = [origin_at(Kind.RECEIVED, site, name, dtype=dtype)]  # the sum may overflow
         result = func(*args, **kwargs)
         self._provenance.add_collective(sent, [*inputs, *_readings(result)])
         return result

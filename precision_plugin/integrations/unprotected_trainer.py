@@ -13,6 +13,7 @@ from precision_plugin.integrations.accelerate import compat
 from precision_plugin.integrations.accelerate.launcher import launch_block
 from precision_plugin.integrations.model_registry import NOT_PROTECTED, idle_run
 from precision_plugin.numerics.finite import non_finite
+from precision_plugin.policy import validation
 from precision_plugin.reporting.incidents import IncidentLog
 
 _ONLY_SKIPS = "This run only skips steps whose gradients are not finite, and heals nothing"
@@ -35,8 +36,8 @@ def obstacle(trainer: Any, needed_names: Sequence[str]) -> Obstacle | None:
         )
     if (reason := compat.obstacle(trainer.accelerator)) is not None:
         return Obstacle(reason)
-    if (getattr(trainer.model, "tp_size", None) or 1) > 1:
-        return Obstacle("Tensor parallelism is not supported. Use DDP or FSDP2 alone.")
+    if (reason := validation.other_parallelism(trainer.model)) is not None:
+        return Obstacle(reason)
     if _uses_data_parallel(trainer):
         return Obstacle(
             "With several GPUs in one process the Trainer uses nn.DataParallel, whose replicas "

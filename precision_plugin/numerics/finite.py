@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch._utils import _flatten_dense_tensors
 
+from precision_plugin.base.meshes import own_values
+
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _WIDE_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _SMALL = 2**12
@@ -16,7 +18,8 @@ _JOINED_AT_ONCE = 2**16
 
 
 def is_finite(tensor: Tensor) -> bool:
-    """Check one tensor, at the cost of a host read."""
+    """Check this rank's piece of one tensor, at the cost of a host read."""
+    tensor = own_values(tensor)
     if tensor.is_sparse:
         tensor = tensor.coalesce().values()
     if tensor.is_complex():

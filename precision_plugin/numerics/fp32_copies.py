@@ -2,7 +2,8 @@
 
 A buffer's copy takes its slot, so the module can edit or replace it as it would the buffer. A
 weight's copy goes in the module's `__dict__`, where attribute look-up finds it first, and so
-`parameters()` still gives what FSDP and the optimizer know.
+`parameters()` still gives what FSDP and the optimizer know. The copy of a DTensor takes the slot,
+since transformers' tensor parallelism puts its own stand-in there, which must be the one found.
 
 Neither `.data` nor BatchNorm bumps a version counter, and a comparison would wait for the device.
 So a copy that may have been edited is written back regardless. If it was not, no value changes.
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
-from precision_plugin.base.parallel import is_sharded
+from precision_plugin.base.parallel import is_sharded, is_under_fsdp, local
 from precision_plugin.base.torch_internals import values_are_out_of_reach
 from precision_plugin.numerics.finite import is_plain
 from precision_plugin.numerics.masters import HALF
@@ -27,7 +28,8 @@ Slot = tuple[nn.Module, str, str]
 class Fp32Copies:
     """Those of one call."""
 
-    def __init__(self) -> None:
+    def __init__(self, called: nn.Module) -> None:
+        self._called = called
         self._copies: dict[Tensor, _Copy] = {}
         """Tied tensors share one."""
         self._buffers: list[tuple[dict[str, Any], str, _Copy]] = []
@@ -39,6 +41,8 @@ class Fp32Copies:
             holder = getattr(owner, kind)
             if not _can_be_copied(original := holder.get(key)):
                 continue
+            if is_sharded(original) and owner is not self._called and is_under_fsdp(owner):
+                continue  # FSDP may be yet to gather it, so that is left to the child's wrapper
             # An enclosing call's copy serves, unless a hook has moved the weight since.
             if key in vars(owner) and vars(owner)[key].device == original.device:
                 continue
@@ -49,7 +53,8 @@ class Fp32Copies:
                 self._buffers.append((holder, key, copy))
             else:
                 # torch 2.11 cannot compile an edit of `__dict__`, so a graph uses the slot.
-                holder = holder if torch.compiler.is_compiling() else vars(owner)
+                takes_slot = torch.compiler.is_compiling() or is_sharded(original)
+                holder = holder if takes_slot else vars(owner)
                 self._weights.append((holder, key, holder.get(key)))
             _put_briefly(holder, key, copy.wide)
 
@@ -111,7 +116,7 @@ class _Copy:
         ):
             return True
         with _disable_current_modes():
-            return not torch.equal(self.wide.detach(), original.detach().float())
+            return not torch.equal(local(self.wide).detach(), local(original).detach().float())
 
     def _keep_edit(self) -> None:
         original, wide = self.original, self.wide
@@ -126,17 +131,17 @@ class _Copy:
 
 
 def _can_be_copied(tensor: Tensor | None) -> bool:
-    """Until a child is called, its weight is empty under ZeRO 3, a shard under FSDP, and on the
-    meta device if it is offloaded. The child's own wrapper makes the copy then.
+    """Until a child is called, its weight is empty under ZeRO 3, and on the meta device if it is
+    offloaded. The child's own wrapper makes the copy then.
     """
     if tensor is None or tensor.dtype not in HALF:
         return False
-    return not (tensor.is_meta or is_sharded(tensor)) and tensor.numel() > 0
+    return not tensor.is_meta and tensor.numel() > 0
 
 
 def _can_be_edited(tensor: Tensor) -> bool:
     """An expanded view cannot be, in stock either."""
-    if not is_plain(tensor) or tensor.numel() == 0:
+    if not is_plain(local(tensor)) or tensor.numel() == 0:
         return False
     return not any(
         step == 0 and size > 1 for step, size in zip(tensor.stride(), tensor.shape, strict=True)
@@ -145,9 +150,10 @@ def _can_be_edited(tensor: Tensor) -> bool:
 
 def _mark(tensor: Tensor) -> tuple[int, int] | None:
     """Return what changes with `tensor.data = ...`, and with most edits in place."""
-    if not is_plain(tensor) or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+    piece = local(tensor)
+    if not is_plain(piece) or torch._C._functorch.is_functorch_wrapped_tensor(piece):
         return None
-    return 0 if tensor.is_inference() else tensor._version, tensor.untyped_storage()._cdata
+    return 0 if tensor.is_inference() else tensor._version, piece.untyped_storage()._cdata
 
 
 def _narrowed(replacement: Tensor, dtype: torch.dtype) -> Tensor:

@@ -7,14 +7,14 @@ made earlier stay valid.
 
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from precision_plugin.base.model import Models, ModelTree
-from precision_plugin.base.parallel import is_sharded, widen_shards
+from precision_plugin.base.parallel import is_sharded, local, widen_shards
 from precision_plugin.errors import SettingsError
 from precision_plugin.numerics.finite import is_plain
 from precision_plugin.numerics.twins import find_twins
@@ -134,7 +134,7 @@ def widen_twins(tree: ModelTree) -> None:
         for twin in twins
         for key, tensor in own_tensors(tree.modules[twin]).items()
         if key in loaded_dtypes(tree.modules[name])
-        if tensor.dtype in HALF and is_plain(tensor) and tensor not in trained
+        if tensor.dtype in HALF and is_plain(local(tensor)) and tensor not in trained
     ]
     widen_in(tree, found, ())
 
@@ -143,7 +143,9 @@ def widen(tensors: Iterable[Tensor], optimizers: Sequence[Optimizer]) -> None:
     """Make each tensor fp32 in place, with its gradient and any optimizer state that it has."""
     for tensor in tensors:
         grad, tensor.grad = tensor.grad, None
-        if tensor.dtype != torch.float32:
+        if tensor.dtype != torch.float32 and is_sharded(tensor):
+            _widen_dtensor(tensor)
+        elif tensor.dtype != torch.float32:
             tensor.data = tensor.data.float()
         if grad is not None:
             tensor.grad = grad.float()
@@ -152,3 +154,10 @@ def widen(tensors: Iterable[Tensor], optimizers: Sequence[Optimizer]) -> None:
             for key, value in state.items():
                 if isinstance(value, Tensor) and value.dtype in HALF:
                     state[key] = value.float()
+
+
+def _widen_dtensor(tensor: Any) -> None:
+    """Setting `.data` changes only the wrapper, and not the piece that it holds."""
+    wide: Any = tensor.detach().float()
+    tensor.data = wide
+    tensor._local_tensor, tensor._spec = wide._local_tensor, wide._spec

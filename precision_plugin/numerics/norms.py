@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch._utils import _flatten_dense_tensors
 
-from precision_plugin.base.parallel import is_sharded, local, pieces
+from precision_plugin.base import meshes
+from precision_plugin.base.parallel import is_sharded, pieces
 from precision_plugin.base.ranks import ALONE, Ranks
 from precision_plugin.base.torch_internals import without_autocast
 from precision_plugin.numerics.gradients import (
@@ -39,7 +40,7 @@ def read(
     """Return the sum of `losses` and the norm of the gradients, in one host read.
 
     The loss is the mean over the ranks. The norm is finite exactly when every gradient is, on
-    every rank.
+    every rank. Each shard counts once, and so does a loss that several ranks computed together.
     """
     by_pieces = _by_pieces(parameters)
     with without_autocast():
@@ -78,6 +79,8 @@ def _over_ranks(ranks: Ranks, loss: float, squares: float) -> tuple[float, float
 
 
 def _as_figure(loss: Tensor) -> Tensor:
+    if type(loss) is not Tensor:
+        loss = meshes.share_of_mean(loss)
     return widened(loss.reshape(()) if loss.ndim else loss)
 
 
@@ -90,7 +93,8 @@ def _by_pieces(parameters: Iterable[HasGradient]) -> dict[int, Groups]:
     found: dict[int, dict[object, list[Tensor]]] = {}
     for parameter in parameters:
         if (grad := parameter.grad) is not None:
-            values = grad.coalesce().values() if grad.is_sparse else local(grad)
+            grad = meshes.summed(grad)
+            values = grad.coalesce().values() if grad.is_sparse else meshes.own_values(grad)
             count = parameter.pieces if isinstance(parameter, GradientShard) else pieces(grad)
             found.setdefault(count, {}).setdefault((values.device, values.dtype), []).append(values)
     return {count: list(by_kind.values()) for count, by_kind in found.items()}
@@ -187,8 +191,8 @@ def _torchs_way_to_measure(grads: list[Tensor]) -> Callable[[], Tensor] | None:
     groups = plain_groups(grads)
     if groups is not None and len(groups) == 1 and grads[0].dtype != torch.float16:
         return partial(_torchs_norm_of_one_group, grads)
-    meshes = {getattr(grad, "device_mesh", None) for grad in grads}
-    if len(meshes) != 1 or any(grad.is_sparse or grad.dtype == torch.float16 for grad in grads):
+    on_meshes = {getattr(grad, "device_mesh", None) for grad in grads}
+    if len(on_meshes) != 1 or any(grad.is_sparse or grad.dtype == torch.float16 for grad in grads):
         return None
 
     def measure() -> Tensor:

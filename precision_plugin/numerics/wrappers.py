@@ -193,7 +193,7 @@ class Fp32(Wrapper):
         args, kwargs = cast((args, kwargs), HALF, torch.float32)
         # A buffer may be registered at any time, as a cache often is.
         buffers = [(owner, "_buffers", key) for owner in self.owners for key in owner._buffers]
-        copies = Fp32Copies()
+        copies = Fp32Copies(self.module)
         try:
             copies.put_in(self.half_slots + buffers)
             with autocast(self.device_type, torch.float32):

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from precision_plugin.base import meshes
 from precision_plugin.base.model import ModelTree
 from precision_plugin.base.parallel import is_a, is_sharded
 from precision_plugin.base.ranks import Ranks, process_rank
@@ -21,14 +22,13 @@ _REFUSED = {
     "parameters have no module to promote. Use FSDP2: torch.distributed.fsdp.fully_shard.",
     "DeepSpeedEngine": "For a DeepSpeed engine, call protect(engine).",
 }
+_PIPELINE = "Pipeline parallelism is not supported. Use FSDP2 or tensor parallelism."
 
 
 def check_model(tree: ModelTree, settings: Settings) -> None:
     master_weights.check_wrapped(tree, settings)
-    under_fsdp = {p for module in tree.wrappers.fsdp for p in module.parameters()}
-    stray = any(is_sharded(p) and p not in under_fsdp for p in tree.parameters.values())
-    if stray or any(hasattr(module, "_distribute_module_applied") for module in tree.names):
-        raise SettingsError("Tensor parallelism is not supported. Use DDP or FSDP2 alone.")
+    if tree.wrappers.splits_layers:
+        _check_mesh(tree, settings)
     for name, module in tree.modules.items():
         if "make_graphed_callables" in getattr(vars(module).get("forward"), "__qualname__", ""):
             warnings.warn(
@@ -48,8 +48,35 @@ def check_model(tree: ModelTree, settings: Settings) -> None:
                 raise SettingsError(_REFUSED[kind.__name__])
 
 
-def check_ranks(settings: Settings, ranks: Ranks) -> None:
+def other_parallelism(model: nn.Module) -> str | None:
+    """Say why a model that transformers has spread over the ranks cannot be protected."""
+    split = getattr(getattr(model, "config", None), "distributed_config", None)
+    if (getattr(split, "pp_size", None) or 1) > 1:
+        return _PIPELINE
+    if getattr(split, "enable_expert_parallel", False):
+        return "Expert parallelism is not supported. Use FSDP2 or tensor parallelism."
+    return None
+
+
+def _check_mesh(tree: ModelTree, settings: Settings) -> None:
+    if (reason := next(filter(None, map(other_parallelism, tree.names)), None)) is not None:
+        raise SettingsError(reason)
+    if any(tree.wrappers_in(wrapper).splits_layers for wrapper in tree.wrappers.ddp):
+        raise SettingsError(
+            "Tensor parallelism inside DistributedDataParallel is not supported. Use FSDP2 for the "
+            "other dimension of the mesh: torch.distributed.fsdp.fully_shard."
+        )
+    for name, weight in tree.parameters.items() if settings.checkpoint_dir is not None else ():
+        if is_sharded(weight) and meshes.is_interleaved(weight):
+            raise SettingsError(
+                f"{name} cannot be saved in checkpoint_dir, since each rank holds several blocks "
+                "of it. Leave that out and save the model yourself."
+            )
+
+
+def check_ranks(tree: ModelTree, settings: Settings, ranks: Ranks) -> None:
     """Paths are left out: one folder may have another path on another node."""
+    _check_same_model(tree, ranks)
     own = vars(settings) | {"log_dir": None, "source": None}
     own["checkpoint_dir"] = settings.checkpoint_dir and "set"
     own["plan"] = settings.plan and "set"
@@ -61,6 +88,15 @@ def check_ranks(settings: Settings, ranks: Ranks) -> None:
                     f"Every rank needs the same settings, but {name} is {first[name]} on rank 0 "
                     f"and {theirs[name]} on rank {rank}."
                 )
+
+
+def _check_same_model(tree: ModelTree, ranks: Ranks) -> None:
+    """The stages of a pipeline have different weights, and cannot replay a step together."""
+    if ranks.all(not tree.wrappers.splits_layers):
+        return
+    own = list(tree.parameters)
+    if not ranks.all(own == ranks.broadcast_object(own)):
+        raise SettingsError(f"The ranks hold different layers of the model. {_PIPELINE}")
 
 
 def check_optimizer(optimizer: object) -> None:

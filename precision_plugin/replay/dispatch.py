@@ -9,6 +9,8 @@ import torch
 from torch._ops import HigherOrderOperator
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from precision_plugin.base import meshes
+
 
 class OpMode(TorchDispatchMode):
     """A dispatch mode with one method for aten ops, and one for higher-order ops."""
@@ -23,6 +25,10 @@ class OpMode(TorchDispatchMode):
         return func(*args, **kwargs)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if types and meshes.has_wrapper(types):
+            return NotImplemented  # see [Note: tensor parallelism]
+        if meshes.is_inferring_shapes():
+            return func(*args, **kwargs or {})
         handle = self.on_opaque_op if isinstance(func, HigherOrderOperator) else self.on_op
         return handle(func, args, kwargs or {})
 

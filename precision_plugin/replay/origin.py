@@ -23,7 +23,7 @@ class Kind(IntEnum):
     MASK = 6
     """An infinity that was written, or given, on purpose."""
     RECEIVED = 7
-    """It came from another rank, which knows more."""
+    """It came from another rank, which knows more. If none does, a sum over them overflowed."""
     INEXACT = 8
     """It is finite, but far from its value in fp32. Only the audit finds these."""
 

@@ -228,12 +228,12 @@ class Replay:
         elif outcome.error is None and not outcome.ok:
             grads = [t.grad for t in self.measured() if t.grad is not None]
             own = trace.origins_of(grads if outcome.forward_ok else losses)
-        own = [replace(each, rank=process_rank()) for each in own if each.kind is not Kind.RECEIVED]
+        own = [replace(each, rank=process_rank()) for each in own]
         pooled = []
         for found, outside in self.ranks.gather((own, trace.outside_autocast)):
             self.outside_autocast |= outside
             pooled += found
-        return sorted(pooled, key=lambda origin: origin.kind)
+        return _ranked(pooled)
 
     def _run(
         self, run: Callable[[MicroBatch], Tensor | None], measure: bool, catching: bool = False
@@ -259,6 +259,15 @@ class Replay:
 
         with replaying():
             return run_checked(self.tree, self.ranks, work, is_result)
+
+
+def _ranked(pooled: list[Origin]) -> list[Origin]:
+    """What no rank saw being made was made by a collective, from terms that were all finite."""
+    seen = [each for each in pooled if each.kind is not Kind.RECEIVED]
+    if all(each.kind >= Kind.MIXED for each in seen):
+        sums = [each for each in pooled if each.kind is Kind.RECEIVED and each.module is not None]
+        seen += [replace(each, kind=Kind.OVERFLOW) for each in sums]
+    return sorted(seen, key=lambda origin: origin.kind)
 
 
 def _free_frames(error: BaseException | None) -> None:

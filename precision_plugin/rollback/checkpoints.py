@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from precision_plugin.base import nested
+from precision_plugin.base import meshes, nested
 from precision_plugin.base.parallel import Shard, local
 from precision_plugin.errors import SettingsError
 from precision_plugin.replay import generators
@@ -47,6 +47,7 @@ def contents(
         "outline": _outline(state),
         "options": _options(state),
         "frozen": frozen,
+        "meshes": _meshes(state),
     }
 
 
@@ -79,6 +80,8 @@ def resume(parts: Sequence[Path], state: TrainingState) -> Resumed:
     ranks, where = state.ranks, parts[0].parent
     same_ranks = len(parts) == ranks.size
     stored = _load(parts[ranks.rank if same_ranks else 0])
+    if stored.get("meshes", []) != _meshes(state):
+        same_ranks, stored = False, _load(parts[0])
     guard = GuardState.from_dict(stored["guard"])
     if (difference := ranks.first(_difference(stored["outline"], _outline(state)))) is not None:
         raise SettingsError(f"{where} is not a checkpoint of this model: {difference}.")
@@ -112,6 +115,12 @@ def go_back_to(parts: Sequence[Path], state: TrainingState) -> None:
     """Load one of this run that has been verified, as a rollback does."""
     stored = _load(parts[state.ranks.rank if len(parts) == state.ranks.size else 0])
     state.restore(_for_this_rank(stored, _held_by_others(stored, parts), parts, state))
+
+
+def _meshes(state: TrainingState) -> list[list[int]]:
+    """Ranks that split a layer must draw alike, so generators fit only the mesh that saved them."""
+    tree = state.tree
+    return meshes.layout_of(tree.parameters.values()) if tree.wrappers.splits_layers else []
 
 
 def _load(part: Path) -> Any:

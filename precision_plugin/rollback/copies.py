@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from precision_plugin.base import nested
+from precision_plugin.base import meshes, nested
 from precision_plugin.base.parallel import Shard, is_sharded, local
 from precision_plugin.base.ranks import Ranks
 from precision_plugin.numerics.finite import checksum, is_plain
@@ -102,10 +102,11 @@ class HostCopy:
         tensors = tensors_by_path(live)
         places, transfer = places_of(tensors, ranks), Transfer()
         ids_that_can_wait = set(map(id, can_wait))
+        sums = {id(t): meshes.summed(t) for t in tensors.values() if meshes.is_partial(t)}
         old, rooms = dict(reuse.rooms) if reuse else {}, {}
 
         def to_host(path: str, tensor: Tensor) -> Tensor:
-            piece = local(tensor)
+            piece = local(sums.get(id(tensor), tensor))
             if not places[path].is_held_by(ranks.rank):
                 return torch.empty_like(piece, device="meta")
             if not is_plain(piece):
@@ -144,7 +145,7 @@ class HostCopy:
         """Overwrite the tensors that have a namesake in a flat section."""
         for name, piece in self.pieces(key):
             if name in live and live[name].layout == torch.strided:
-                overwrite(local(live[name]), piece)
+                overwrite(local(live[name]), meshes.term_of(live[name], piece))
 
     def rebuild(self, key: str, spare: Mapping[str, Tensor]) -> Any:
         """Return a section as it was, sharing no memory with this copy.
@@ -155,7 +156,7 @@ class HostCopy:
         def to_device(path: str, held: Tensor) -> Tensor:
             piece, place = self._fetch(path, held), self.places[path]
             if path in spare and _fits(local(spare[path]), piece):
-                overwrite(local(spare[path]), piece)
+                overwrite(local(spare[path]), meshes.term_of(spare[path], piece))
                 return spare[path]
             piece = piece.to(place.device, copy=True)
             return place.shard.around(piece) if place.shard else piece

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import SGD, Optimizer
 
 from precision_plugin.base import nested
+from precision_plugin.base.meshes import summed
 from precision_plugin.base.model import ModelTree
 from precision_plugin.base.parallel import is_a, local, pieces
 from precision_plugin.base.ranks import Ranks
@@ -114,6 +115,7 @@ class TrainingState:
         optimized = set(self.optimized())
         for name, weight in self.trained.items():
             if weight in optimized and (grad := weight.grad) is not None:
+                grad = summed(grad)
                 yield name, gradients.GradientShard(local(grad), pieces(grad))
 
     def backpropagator(self, replaying: bool) -> Callable[..., object]:

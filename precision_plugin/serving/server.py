@@ -235,7 +235,7 @@ def _compiled_wrapper_behind(proceed: Proceed) -> nn.Module | None:
 
 
 def _refuse_what_cannot_be_served(tree: ModelTree, checks: bool) -> None:
-    if checks and tree.wrappers.shards_weights:
+    if checks and (tree.wrappers.shards_weights or tree.wrappers.splits_layers):
         raise SettingsError(serving_messages.SHARDED)
     if any(isinstance(unwrap(root), torch.jit.ScriptModule) for root in tree.roots.values()):
         raise SettingsError(serving_messages.SCRIPTED)

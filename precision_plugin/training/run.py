@@ -70,7 +70,7 @@ class Run:
         ownership.take_over(self.tree.names, to_training=True)
         self.ranks = Ranks.world(settings.alone)
         speak_for(self.ranks.rank)
-        validation.check_ranks(settings, self.ranks)
+        validation.check_ranks(self.tree, settings, self.ranks)
         self._waiting_optimizers: list[Optimizer] | None = [] if more_to_come else None
         self.micro_batches_communicate: bool | None = None
         """Whether the early ones of the last accumulation needed the other ranks."""

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from precision_plugin.base import error_kinds, nested
 from precision_plugin.base.parallel import local
@@ -105,7 +106,7 @@ class SurrogateLoss:
 
     def _gradients(self, call: LoopCall) -> dict[int, Tensor]:
         """Return the unscaled gradients for a call's outputs, by position."""
-        with torch._C._DisableTorchDispatch():  # a trace must not take this for the user's work
+        with _disable_current_modes():  # a trace must not take this for the user's work
             best = self._best(call)
             return {
                 output.position: gradient.to(output.device).float() / best.scale
@@ -152,4 +153,4 @@ def _is_sound(found: Gradients) -> bool:
 
 
 def _all_finite(tensors: Iterable[Tensor]) -> bool:
-    return all(is_finite(local(tensor)) for tensor in tensors)
+    return all(map(is_finite, tensors))

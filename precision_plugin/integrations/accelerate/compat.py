@@ -22,11 +22,14 @@ def obstacle(accelerator: Any) -> str | None:
             return f"This Accelerate has no Accelerator.{name}. Upgrade precision-plugin."
     kind = accelerator.distributed_type.value
     split = getattr(accelerator, "parallelism_config", None)
+    is_split_under_plugin = split and split.tp_size > 1 and kind in ("FSDP", "DEEPSPEED")
     unsupported = {
         kind: kind in ("XLA", "MEGATRON_LM"),
         "FSDP1 (set fsdp_version: 2)": kind == "FSDP" and not accelerator.is_fsdp2,
         "fp8": accelerator.state.mixed_precision == "fp8",
-        "tensor, context or sequence parallelism": split and split.non_data_parallel_size > 1,
+        "context parallelism, or Ulysses": split and split.non_data_parallel_size > split.tp_size,
+        "tensor parallelism under an FSDP or DeepSpeed plugin. Have transformers shard the model, "
+        "with DistributedConfig(tp_size=..., fsdp_size=...)": is_split_under_plugin,
     }
     return next(
         (f"protect() does not support {name}." for name, holds in unsupported.items() if holds),
