@@ -168,8 +168,8 @@ class _Preflight:
 
 def _admit(tree: ModelTree, settings: Settings) -> torch.dtype:
     """Refuse what cannot be audited, and return the dtype."""
-    if tree.wrappers.ddp or tree.wrappers.fsdp or tree.wrappers.splits_layers:
-        raise SettingsError("Call audit() before the model is parallelised or wrapped in DDP or FSDP.")
+    if tree.wrappers.ddp or tree.wrappers.has_dtensors:
+        raise SettingsError("Call audit() before the model is split, or wrapped in DDP or FSDP.")
     validation.check_model(tree, settings)
     if any(map(torch.nn.parameter.is_lazy, tree.parameters.values())):
         raise SettingsError("The model has lazy weights. Run it once before audit().")

@@ -61,6 +61,16 @@ def summed(tensor: Any) -> Tensor:
     return result
 
 
+def cut_like(grad: Any, weight: Any) -> Tensor:
+    """Return a gradient whose piece matches the weight's. With no FSDP, autograd does not see to
+    that: the gradient of a split embedding is whole. This may take a collective.
+    """
+    if is_sharded(grad) and grad.placements != weight.placements:
+        grad = grad.detach().redistribute(placements=weight.placements)
+    result: Tensor = grad
+    return result
+
+
 def term_of(tensor: Tensor, piece: Tensor) -> Tensor:
     """Return what this rank must hold of `tensor`, for its piece of the sum to be `piece`."""
     is_first = all(index == 0 for _, index in _sums(tensor))

@@ -148,6 +148,10 @@ class Wrappers:
         return any(map(_is_tensor_parallel, self._modules))
 
     @property
+    def has_dtensors(self) -> bool:
+        return bool(self.fsdp) or self.splits_layers
+
+    @property
     def forward_may_communicate(self) -> bool:
         """A layer that is split counts even with no collective: the next one will have one."""
         training = any(norm.training for norm in self._norms)

@@ -46,6 +46,8 @@ class Provenance:
 
     def __init__(self, tree: ModelTree) -> None:
         self._origins = WeakIdKeyDictionary()
+        self.sent: dict[Origin, None] = {}
+        """Those of all that went into a collective and was not finite, in order."""
         self._last_used: list[Origin] = []
         self._ops_since = 0
         self._weights = {
@@ -88,11 +90,17 @@ class Provenance:
             else:
                 self._follow(op)
 
-    def add_collective(self, sent: Sequence[Origin], touched: Iterable[Reading]) -> None:
-        """Its result may still be on its way, so is not read. Anything bad in it was sent."""
+    def add_collective(
+        self, sent: Sequence[Origin], touched: Iterable[Reading], as_sum: Origin | None
+    ) -> None:
+        """Its result may still be on its way, so is not read. Anything bad in it was sent, unless
+        it is a sum in half, which may overflow by itself.
+        """
+        self.sent |= dict.fromkeys(sent)
+        origins = [*(sent or filter(None, [as_sum])), _RECEIVED]
         for each in touched:
             if each.storage is not None:
-                self._origins[each.storage] = list(dict.fromkeys([*sent, _RECEIVED]))
+                self._origins[each.storage] = list(dict.fromkeys(origins))
 
     def _follow(self, op: Op) -> None:
         is_opaque = not hasattr(op.func, "overloadpacket")

@@ -66,6 +66,10 @@ class Trace(OpMode):
     def outside_autocast(self) -> set[str]:
         return self.sites.outside_autocast
 
+    @property
+    def sent(self) -> list[Origin]:
+        return list(self._provenance.sent)
+
     @contextmanager
     def watching(self, fields: Iterable[tuple[str, Tensor]]) -> Iterator[None]:
         """Trace one micro-batch, whose tensors are `fields`."""
@@ -142,12 +146,12 @@ class Trace(OpMode):
     def _communicate(self, func: Any, args: Any, kwargs: Any, site: Site) -> Any:
         self._catch_up()
         sent = self._provenance.of(inputs := _readings((args, kwargs)))
-        name = func.overloadpacket.__name__
+        name, as_sum = func.overloadpacket.__name__, None
         is_sum = is_functional_collective(func) and "reduce" in name
-        if is_sum and not sent and (dtype := inputs[0].tensor.dtype) in HALF:
-            sent = [origin_at(Kind.RECEIVED, site, name, dtype=dtype)]  # the sum may overflow
+        if is_sum and (dtype := inputs[0].tensor.dtype) in HALF:
+            as_sum = origin_at(Kind.RECEIVED, site, name, dtype=dtype)
         result = func(*args, **kwargs)
-        self._provenance.add_collective(sent, [*inputs, *_readings(result)])
+        self._provenance.add_collective(sent, [*inputs, *_readings(result)], as_sum)
         return result
 
     def _check_boundary(self, values: Any, site: Site | None = None) -> None:

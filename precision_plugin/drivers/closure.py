@@ -80,6 +80,7 @@ class ClosureStep(Step):
         check: Check,
         capture_result: Callable[[], Undo],
         backward: Callable[[Tensor], object] = Tensor.backward,
+        bare_backward: Callable[[Tensor], object] = Tensor.backward,
     ) -> None:
         """Run one micro-batch, whose inputs are `values`.
 
@@ -87,7 +88,8 @@ class ClosureStep(Step):
         """
         run = self._run
         try:
-            batch = MicroBatch(forward, Inputs(values, run.batch_history), nothing, backward)
+            inputs = Inputs(values, run.batch_history)
+            batch = MicroBatch(forward, inputs, nothing, backward, bare_backward)
             outcome = self._run_first_time(batch, check, capture_result)
             if self._last_check in _PUT_OFF and outcome.error is None:
                 return

@@ -143,10 +143,8 @@ def widen(tensors: Iterable[Tensor], optimizers: Sequence[Optimizer]) -> None:
     """Make each tensor fp32 in place, with its gradient and any optimizer state that it has."""
     for tensor in tensors:
         grad, tensor.grad = tensor.grad, None
-        if tensor.dtype != torch.float32 and is_sharded(tensor):
-            _widen_dtensor(tensor)
-        elif tensor.dtype != torch.float32:
-            tensor.data = tensor.data.float()
+        if tensor.dtype != torch.float32:
+            set_data(tensor, tensor.data.float())
         if grad is not None:
             tensor.grad = grad.float()
         for optimizer in optimizers:
@@ -156,8 +154,8 @@ def widen(tensors: Iterable[Tensor], optimizers: Sequence[Optimizer]) -> None:
                     state[key] = value.float()
 
 
-def _widen_dtensor(tensor: Any) -> None:
-    """Setting `.data` changes only the wrapper, and not the piece that it holds."""
-    wide: Any = tensor.detach().float()
-    tensor.data = wide
-    tensor._local_tensor, tensor._spec = wide._local_tensor, wide._spec
+def set_data(tensor: Any, data: Any) -> None:
+    """Setting a DTensor's `.data` changes only the wrapper, and not the piece that it holds."""
+    tensor.data = data
+    if is_sharded(tensor):
+        tensor._local_tensor, tensor._spec = data._local_tensor, data._spec

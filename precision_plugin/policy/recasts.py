@@ -127,7 +127,7 @@ class Recasts:
             if (master := self._masters[weight]) is not None and master.shape == weight.shape:
                 master, now = master.to(weight.device), weight.data
                 # A value that was loaded or edited since the cast is the newer one.
-                weight.data = torch.where(master.to(now.dtype) == now, master, now)
+                masters.set_data(weight, torch.where(master.to(now.dtype) == now, master, now))
         masters.widen(cast, self._optimizers)
         self._masters |= {weight: weight.data for weight in cast}
         for name, buffer in self._cast_buffers().items():

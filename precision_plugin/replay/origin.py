@@ -50,3 +50,23 @@ class Origin:
     """Whether the value then made one of torch's own argument checks raise."""
     rank: int | None = dataclasses.field(default=None, compare=False)
     """Where it was seen, in a run of several processes."""
+
+
+def ranked_over_ranks(reached: list[Origin], sent: list[Origin]) -> list[Origin]:
+    """Return the origins of what `reached` the ranks' results, the likeliest cause first.
+
+    A rank loses sight of a fault that a collective leaves only in another's piece, so the cause
+    may be among those that were `sent`. If it is not there either, a collective's sum overflowed.
+    """
+    if _comes_from_elsewhere(reached):
+        reached = [*reached, *sent]
+    found = [each for each in reached if each.kind is not Kind.RECEIVED]
+    if _comes_from_elsewhere(reached):
+        sums = [each for each in reached if each.kind is Kind.RECEIVED and each.module is not None]
+        found += [dataclasses.replace(each, kind=Kind.OVERFLOW) for each in sums]
+    return sorted(found, key=lambda origin: origin.kind)
+
+
+def _comes_from_elsewhere(origins: list[Origin]) -> bool:
+    kinds = {each.kind for each in origins}
+    return Kind.RECEIVED in kinds and min(kinds) >= Kind.MIXED

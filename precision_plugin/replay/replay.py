@@ -29,7 +29,7 @@ from precision_plugin.numerics import gradients, norms
 from precision_plugin.replay.draws import RngReplay
 from precision_plugin.replay.graphless import Graphless
 from precision_plugin.replay.inputs import Inputs
-from precision_plugin.replay.origin import Kind, Origin
+from precision_plugin.replay.origin import Origin, ranked_over_ranks
 from precision_plugin.replay.outcome import Outcome, run_checked
 from precision_plugin.replay.replaying import replaying
 from precision_plugin.replay.save_point import Isolation, SavePoint
@@ -81,6 +81,10 @@ class Tracer(Protocol):
     @property
     def outside_autocast(self) -> set[str]:
         """The modules that the user called with autocast off."""
+
+    @property
+    def sent(self) -> list[Origin]:
+        """The origins of whatever this rank gave to a collective that was not finite."""
 
     def watching(self, fields: Iterable[tuple[str, Tensor]]) -> AbstractContextManager[None]: ...
 
@@ -228,12 +232,13 @@ class Replay:
         elif outcome.error is None and not outcome.ok:
             grads = [t.grad for t in self.measured() if t.grad is not None]
             own = trace.origins_of(grads if outcome.forward_ok else losses)
-        own = [replace(each, rank=process_rank()) for each in own]
-        pooled = []
-        for found, outside in self.ranks.gather((own, trace.outside_autocast)):
+        own, sent = ([replace(o, rank=process_rank()) for o in each] for each in (own, trace.sent))
+        pooled, sent_by_all = [], []
+        for found, theirs, outside in self.ranks.gather((own, sent, trace.outside_autocast)):
             self.outside_autocast |= outside
             pooled += found
-        return _ranked(pooled)
+            sent_by_all += theirs
+        return ranked_over_ranks(pooled, sent_by_all)
 
     def _run(
         self, run: Callable[[MicroBatch], Tensor | None], measure: bool, catching: bool = False
@@ -259,15 +264,6 @@ class Replay:
 
         with replaying():
             return run_checked(self.tree, self.ranks, work, is_result)
-
-
-def _ranked(pooled: list[Origin]) -> list[Origin]:
-    """What no rank saw being made was made by a collective, from terms that were all finite."""
-    seen = [each for each in pooled if each.kind is not Kind.RECEIVED]
-    if all(each.kind >= Kind.MIXED for each in seen):
-        sums = [each for each in pooled if each.kind is Kind.RECEIVED and each.module is not None]
-        seen += [replace(each, kind=Kind.OVERFLOW) for each in sums]
-    return sorted(seen, key=lambda origin: origin.kind)
 
 
 def _free_frames(error: BaseException | None) -> None:

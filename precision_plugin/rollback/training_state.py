@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import SGD, Optimizer
 
 from precision_plugin.base import nested
-from precision_plugin.base.meshes import summed
+from precision_plugin.base.meshes import cut_like
 from precision_plugin.base.model import ModelTree
 from precision_plugin.base.parallel import is_a, local, pieces
 from precision_plugin.base.ranks import Ranks
@@ -115,7 +115,7 @@ class TrainingState:
         optimized = set(self.optimized())
         for name, weight in self.trained.items():
             if weight in optimized and (grad := weight.grad) is not None:
-                grad = summed(grad)
+                grad = cut_like(grad, weight)
                 yield name, gradients.GradientShard(local(grad), pieces(grad))
 
     def backpropagator(self, replaying: bool) -> Callable[..., object]:
@@ -278,7 +278,7 @@ class TrainingState:
             stack.callback(capture_rng(self.tree.devices))
             for optimizer in self.optimizers:
                 stack.enter_context(optimizer_states.loading(optimizer, SCHEDULED))
-                if not self.tree.wrappers.fsdp:  # whose readers fill the moments that are there
+                if not self.tree.wrappers.has_dtensors:  # whose readers fill the present moments
                     optimizer.state.clear()  # or the device would hold the old and the new
             yield
         self.tree.wrappers.reshard()

@@ -84,9 +84,7 @@ class Updater:
             if factor == 1:
                 return NO_CONTEXT
             # A fused kernel divides, which for a clipping factor would not give stock's bits.
-            wrappers = state.tree.wrappers
-            has_dtensors = wrappers.fsdp or wrappers.splits_layers
-            is_plain = not has_dtensors and self._counters.lr_factor == 1
+            is_plain = not state.tree.wrappers.has_dtensors and self._counters.lr_factor == 1
             if (
                 state.only_device
                 and is_plain

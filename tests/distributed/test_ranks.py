@@ -7,10 +7,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.optim import ZeroRedundancyOptimizer
-from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 from precision_plugin import Guard, probe, upcast
 from precision_plugin.base import ranks
@@ -144,12 +142,10 @@ def test_a_rank_that_raises_while_the_other_waits_in_the_model_stops_with_the_ca
 
 
 def _refused(what):
-    model, mesh, rank = new_model(), init_device_mesh("cpu", (2,)), dist.get_rank()
+    model, rank = new_model(), dist.get_rank()
     optimizer, settings = None, {}
     if what == "FSDP1":
         model = FullyShardedDataParallel(model, device_id=torch.device("cpu"))
-    elif what == "Tensor parallelism":
-        model = parallelize_module(model, mesh, {"hot": ColwiseParallel()})
     elif what == "ZeroRedundancyOptimizer":
         optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam)
         settings = {"checkpoint_dir": "saved"}
@@ -168,7 +164,6 @@ def _refused(what):
     "what",
     [
         "FSDP1",
-        "Tensor parallelism",
         "ZeroRedundancyOptimizer",
         "upcast(model)",
         "dtype is torch.float16 on rank 0",

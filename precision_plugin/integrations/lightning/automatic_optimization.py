@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from precision_plugin.base.parallel import is_sharded
 from precision_plugin.base.patches import Patches
 from precision_plugin.drivers.closure import Check, ClosureStep
 from precision_plugin.integrations.lightning import compat
@@ -109,6 +110,10 @@ class AutomaticOptimization:
         self._end_step()  # an `optimizer_step` hook may have gone past us to the bare optimizer
         return result
 
+    def _bare_backward(self, loss: Tensor) -> None:
+        """A loss that is a DTensor needs the module's `backward`, which opens `loss_parallel`."""
+        (self.trainer.lightning_module.backward if is_sharded(loss) else Tensor.backward)(loss)
+
     def _end_step(self) -> None:
         if self._step is None or not self._complete:
             return
@@ -129,7 +134,8 @@ class AutomaticOptimization:
         check = Check.GRADIENTS if last else early
         if self._caller is _Caller.UPDATE_ALONE and (limit := compat.max_norm(self.trainer)):
             step.clipping = Clipping(limit, self.run.state.optimized)  # as stock's hooks would
-        step.add(forward, {"batch": closure.batch}, check, forward.capture, closure.backward)
+        values = {"batch": closure.batch}
+        step.add(forward, values, check, forward.capture, closure.backward, self._bare_backward)
         first, latest = forward.take_results()
         if last and step is self._step and step.has_loss:
             self.run.ledger.check_divergence(step)

@@ -107,13 +107,13 @@ class _Waiting:
         return taker_of_compiled(wrapper)
 
     def _begins_training(self, module: nn.Module) -> bool:
-        """A guard is made by all the ranks together, and only a parallel model shows that they call."""
+        """All the ranks make a guard together, and only a parallel model shows that they call."""
         if not torch.is_grad_enabled() or values_are_out_of_reach("cpu"):
             return False
         if process_rank() is None or parallel.ddp_around(module) is not None:
             return True
         wrappers = parallel.Wrappers(module.modules(), {})
-        return bool(wrappers.ddp or wrappers.fsdp or wrappers.splits_layers)
+        return bool(wrappers.ddp or wrappers.has_dtensors)
 
     def _protect(self) -> None:
         optimizers = those_that_step([each for link in self._optimizers if (each := link())])

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from precision_plugin.base.parallel import is_a, local, pieces
+from precision_plugin.base.meshes import cut_like
+from precision_plugin.base.parallel import is_a, is_sharded, local, pieces
 from precision_plugin.base.patches import Patches
 from precision_plugin.base.ranks import Ranks
 from precision_plugin.numerics.compensation import adam, rounding, state
@@ -137,6 +138,10 @@ class Compensator:
         weights, dithers = self._count_step()
         if not weights:
             return
+        for weight in filter(is_sharded, weights):
+            if (grad := weight.grad) is not None:
+                stack.callback(setattr, weight, "grad", grad)
+                weight.grad = cut_like(grad, weight)
         widen = partial(
             widened, optimizer, dithers=dithers, keeps_in_bf16=self._traits.keeps_in_bf16
         )
