@@ -35,8 +35,9 @@ class TrainerReader(Reader):
     @override
     def load(self, path: str) -> None:
         trainer = self._trainer
-        model = trainer.model_wrapped if trainer.is_fsdp_enabled else None
-        methodcaller("_load_from_checkpoint", path, model)(trainer)
+        # As in `train`. That of sentence-transformers takes no model.
+        model = [trainer.model_wrapped] if trainer.is_fsdp_enabled else []
+        methodcaller("_load_from_checkpoint", path, *model)(trainer)
         with Patches() as patches:
             patches.set(trainer, "lr_scheduler", _LEFT_ALONE)
             methodcaller("_load_optimizer_and_scheduler", path)(trainer)

@@ -107,11 +107,11 @@ class Bursts:
             self.rates = rates
         return self.current
 
-    def note_rollback(self) -> None:
+    def note_rollback(self, may_be_its_doing: bool) -> None:
         """The schedule goes on, so a burst that is not over would do its harm again."""
         if (burst := self.current) is None or burst.stage is Stage.PASSED:
             self.current = None
-        elif burst.stage is Stage.HIGH:
+        elif burst.stage is Stage.HIGH and may_be_its_doing:
             burst.enter(Stage.UNDONE, burst.first_step + _LONGEST_UNDONE)
             pairs = zip(burst.before, burst.peaks, strict=True)
             self.ceilings = [before or peak for before, peak in pairs]

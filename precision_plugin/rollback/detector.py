@@ -171,7 +171,6 @@ class DivergenceDetector:
 
     def note_rollback(self) -> None:
         self._sizes.forget_innocent()
-        self.bursts.note_rollback()
         for each in self._losses.values():
             each.note_rollback()
 

@@ -19,6 +19,8 @@ class DroppedStep:
     """Whether only divergence="eager" would drop it. That never ends a run."""
     may_be_meant: bool = False
     """Whether the rollback is of finite weights, which the user may have changed on purpose."""
+    is_requested: bool = False
+    """Whether the user asked for the rollback, which then says nothing against the schedule."""
     buffers: tuple[str, ...] = ()
     """If any are given, the rollback is of these running statistics alone."""
 

@@ -229,6 +229,7 @@ class RollbackManager:
         """Put back a good state. Its `guard` has the scale and promotions that go with it."""
         point = self.restorer.restore(step, drop, again)
         self._detector.note_rollback()
+        self.bursts.note_rollback(may_be_its_doing=not drop.is_requested)
         self._edits.note_rollback()
         self.keeper.has_doubt = False
         if isinstance(point, Snapshot):

@@ -89,7 +89,8 @@ class DropHandler:
 
     def roll_back_on_request(self) -> int:
         """It spends no budget, and goes however far back the last good state is."""
-        drop, step = DroppedStep("rollback", restore_messages.ASKED_FOR), self.counters.step
+        drop = DroppedStep("rollback", restore_messages.ASKED_FOR, is_requested=True)
+        step = self.counters.step
         with self._uninterrupted():
             point = self._restore(drop, again=False)
             text = messages.rolled_back(drop.cause, point.step, False, 1, False)

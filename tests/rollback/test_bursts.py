@@ -197,3 +197,16 @@ def test_with_no_snapshot_only_serious_harm_is_worth_going_back_to_a_checkpoint(
     trainer.train()
     assert "the learning rate jumped" in only(guard, action).message
     assert ("checkpoint-40" in guard.incidents[0].message) == (action == "rollback")
+
+
+def test_a_rollback_that_was_asked_for_leaves_a_planned_rise_alone():
+    def warm_up_late(update):
+        return 0.01 if update < AT else min(1, (update - AT + 1) / 20)
+
+    model = build(Regression)
+    guard = Guard(model, optimizer := scheduled(model, warm_up_late), **QUICK)
+    for index, batch in enumerate(data(90)):
+        if index == AT + 10:
+            guard.rollback()
+        guard.step(model.loss, batch)
+    assert optimizer.used == [RATE * warm_up_late(update) for update in range(90)]

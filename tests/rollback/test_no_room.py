@@ -41,6 +41,16 @@ def test_it_goes_back_to_the_last_good_checkpoint(loop, fault, caplog):
     assert ("10 steps" if loop in (lightning, hf_trainer) else "all the steps since") in said
 
 
+def test_a_trainer_whose_reader_takes_no_model_goes_back_too(monkeypatch):
+    """That of sentence-transformers is one."""
+
+    def load(trainer, path):
+        transformers.Trainer._load_from_checkpoint(trainer, path)
+
+    monkeypatch.setattr(entry_points.InOrder, "_load_from_checkpoint", load, raising=False)
+    train(hf_trainer, FAULTS["blow-up"]).assert_recovered()
+
+
 def test_so_it_does_with_snapshots_turned_off():
     train(lightning, FAULTS["blow-up"], settings={"snapshot_every": None}).assert_recovered()
 
