@@ -18,6 +18,18 @@ settings.load_profile("seeded")
 collect_ignore = ["libraries"]  # unless it is named, as by `make test-libraries`
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--queued", action="store_true", help="give two ranks collectives that only queue"
+    )
+    parser.addoption("--compiles", action="store_true", help="run the tests with that mark too")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("compiles") and not item.config.getoption("compiles"):
+        pytest.skip("needs --compiles")
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _own_cache(tmp_path_factory):
     """Keep the probe out of the user's cache, and the model hub in it."""
@@ -76,8 +88,15 @@ def process_group(tmp_path, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def pair():
-    started = Pair()
+def queued_pair():
+    started = Pair(is_queued=True)
+    yield started
+    started.stop()
+
+
+@pytest.fixture(scope="session")
+def pair(request):
+    started = Pair(is_queued=request.config.getoption("queued"))
     yield started
     started.stop()
 

@@ -112,11 +112,16 @@ def awaits_first_backward(wrapper: Any) -> bool:
 
 def collectives_so_far() -> int:
     """Count this process's collectives, to learn whether some code takes part in any."""
-    count = 0
-    for group in torch.distributed.distributed_c10d._world.pg_map:
+    return sum(collectives_by_group().values())
+
+
+def collectives_by_group() -> dict[str, int]:
+    """Count those that this process has begun. A group has the same name on all its ranks."""
+    counts: dict[str, int] = {}
+    for group, name in torch.distributed.distributed_c10d._world.pg_names.items():
         with suppress(RuntimeError):  # a back end that does not count
-            count += group._get_sequence_number_for_group()  # type: ignore[attr-defined]
-    return count
+            counts[name] = group._get_sequence_number_for_group()  # type: ignore[attr-defined]
+    return counts
 
 
 class Sharding(Protocol):

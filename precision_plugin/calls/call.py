@@ -40,6 +40,8 @@ class CallKind:
     """Whether they are known to change the model. Serving saves no state for those that do not."""
     draws: bool = False
     """Whether they are known to draw from torch's generators."""
+    always_communicates: bool | None = None
+    """Whether each that has run to its end had a collective in it. None before the first."""
 
 
 def signature_of(inputs: Inputs) -> Hashable:

@@ -165,7 +165,12 @@ class CallChecker:
             raised = error
         if collectives is not None:
             has_communicated = parallel.collectives_so_far() != collectives
-            call.ranks = self._ranks if has_communicated else self._ranks_expected(call)
+            kind = call.kind
+            if raised is None and kind.always_communicates is not False:
+                kind.always_communicates = has_communicated
+            # A call that has raised may have stopped short of a collective that the others began.
+            is_joint = has_communicated or kind.always_communicates
+            call.ranks = self._ranks if is_joint else self._ranks_expected(call)
 
         def measure() -> Outcome:
             if raised is not None:

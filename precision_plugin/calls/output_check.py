@@ -36,6 +36,7 @@ class OutputCheck(NamedTuple):
     def measure(self, ranks: Ranks, output: Any) -> Outcome:
         """This is the one wait for the device of a healthy call."""
         if self.masking or self.gaps or ranks.size > 1:
+            ranks.meet_before_reading()
             return Outcome(*norms.read(ranks, [self.peak(output)]))
         # In as few ops as can be. A NaN or an infinity shows in the extremes.
         ends: list[Tensor] = []

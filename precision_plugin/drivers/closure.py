@@ -172,6 +172,7 @@ class ClosureStep(Step):
             if meet:
                 ranks.sync()
             return Outcome()
+        ranks.meet_before_reading()
         if check is Check.LOSS and (outcome := Outcome(*norms.read(ranks, self._losses))).ok:
             return outcome
         if self.clipping is None or not run.updater.was_clipped:

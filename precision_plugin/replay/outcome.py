@@ -9,7 +9,7 @@ from torch import Tensor
 from precision_plugin.base import error_kinds
 from precision_plugin.base.error_sites import ErrorSite
 from precision_plugin.base.model import ModelTree
-from precision_plugin.base.ranks import ALONE, Ranks, site_of
+from precision_plugin.base.ranks import ALONE, Ranks, could_not_be_shared, site_of
 from precision_plugin.replay.origin import Origin
 
 
@@ -66,7 +66,7 @@ def run_checked(
     try:
         return ranks.raising_together(work, replayable)
     except Exception as error:
-        if not replayable(error):
+        if could_not_be_shared(error) or not replayable(error):
             raise
         tree.wrappers.reset(with_ddp=ranks is not ALONE)
         return Outcome(error=error, site=site_of(error))

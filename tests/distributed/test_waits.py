@@ -11,8 +11,7 @@ from precision_plugin.base.ranks import Ranks
 from tests.helpers import engines, framework_jobs, jobs
 from tests.helpers.entry_points import reset_accelerate
 from tests.helpers.kit import batches
-
-READS = {"item", "tolist", "__bool__", "__int__", "__float__", "cpu", "numpy", "equal"}
+from tests.helpers.queued import READS, is_a_read_of_ours
 
 
 class Counts(TorchFunctionMode):
@@ -24,8 +23,7 @@ class Counts(TorchFunctionMode):
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         if getattr(func, "__name__", "") in READS:
-            caller = sys._getframe(1).f_globals["__name__"]
-            self.reads += caller.startswith("precision_plugin.") and not caller.endswith(".ranks")
+            self.reads += is_a_read_of_ours(sys._getframe(1))
         return func(*args, **kwargs or {})
 
     def mark(self, *_):

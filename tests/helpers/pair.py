@@ -12,6 +12,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from tests.helpers import queued
+
 SECONDS = 120
 
 
@@ -27,19 +29,23 @@ def environment(rank=None):
     return common if rank is None else common | ranked | {"LOCAL_WORLD_SIZE": "2"}
 
 
-def _serve(pipe, variables):
+def _serve(pipe, variables, is_queued):
     os.environ.update(variables)
     torch.set_num_threads(1)
-    dist.init_process_group("gloo", timeout=timedelta(seconds=SECONDS))
+    if is_queued:
+        queued.init_process_group(timedelta(seconds=SECONDS))
+    else:
+        dist.init_process_group("gloo", timeout=timedelta(seconds=SECONDS))
     log = io.StringIO()
     logging.getLogger("precision_plugin").addHandler(logging.StreamHandler(log))
     while True:
         folder, function, args, kwargs = pipe.recv()
         os.chdir(folder)
         log.seek(0), log.truncate()
+        queued.device.begin_job()
         try:
             reply = None, function(*args, **kwargs), log.getvalue()
-        except Exception:
+        except (Exception, queued.WouldHang):
             reply = traceback.format_exc(), None, None
         packed = io.BytesIO()
         torch.save(reply, packed)
@@ -47,8 +53,9 @@ def _serve(pipe, variables):
 
 
 class Pair:
-    def __init__(self):
-        self.workers, self.logs = [], []
+    def __init__(self, is_queued=False):
+        """If it `is_queued`, its collectives are those of `queued.py`."""
+        self.workers, self.logs, self.is_queued = [], [], is_queued
 
     def __call__(self, function, *args, **kwargs):
         """Return both ranks' results. A failure or a hang fails the test, and ends the pair."""
@@ -83,7 +90,8 @@ class Pair:
         port = {"MASTER_PORT": environment()["MASTER_PORT"]}
         for rank in range(2):
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(theirs, environment(rank) | port))
+            arguments = theirs, environment(rank) | port, self.is_queued
+            process = context.Process(target=_serve, args=arguments)
             with pytest.MonkeyPatch.context() as patch:
                 patch.setenv("CUDA_VISIBLE_DEVICES", "")
                 process.start()

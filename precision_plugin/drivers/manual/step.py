@@ -118,6 +118,7 @@ class ManualStep(Step):
             gradients.multiply(weights, scale)
             with run.precision.outside_autocast(), self._auditing_backward(loss, scale):
                 backpropagate(scaled(loss, scale))
+            run.ranks.meet_before_reading()
             outcome = Outcome(*norms.read(run.ranks, [loss.detach().sum()], weights))
             if self.progress.is_live:
                 self._check(outcome)
@@ -277,6 +278,7 @@ class ManualStep(Step):
         audit.note_result(loss)
         with audit.watching(scale):
             yield
+        self._run.ranks.meet_before_reading()
         self._audit, measurement = None, audit.measurement()
         audit.close()
         if self._run.auditor.needs_replays(audit, measurement, self._run.ranks):

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from precision_plugin.auditing.measurement import Measurement
 from precision_plugin.base import error_kinds
 from precision_plugin.drivers.user_loop.backwards import Redo
 from precision_plugin.drivers.user_loop.calls import LoopCall
@@ -25,7 +24,7 @@ from precision_plugin.training.triage import UNDIAGNOSED
 
 class _Watched(NamedTuple):
     audit: AuditedPass
-    measurement: Measurement
+    """Closed, and not read until the ranks have met."""
     batch: MicroBatch | None
     """Replays the call that the audit began with."""
     tape: Tape | None
@@ -90,14 +89,13 @@ class BackwardAudit:
                 with chosen.watching(scale):
                     yield
             finally:
-                self._watched = _Watched(
-                    chosen, chosen.measurement(), batches[chosen], tape, covered
-                )
+                self._watched = _Watched(chosen, batches[chosen], tape, covered)
 
     def conclude(self, is_only_backward: bool) -> Outcome | None:
         """Test any suspects. If the gradients were then made again, return that outcome."""
         assert self._watched is not None
-        auditor, (audit, measurement, batch, tape, _) = self._auditor, self._watched
+        auditor, (audit, batch, tape, _) = self._auditor, self._watched
+        measurement = audit.measurement()
         if not auditor.needs_replays(audit, measurement, self._ranks):
             return None
         redo, survive = self._redo.on_all_ranks(), self._redo.state.gradients_survive_replays

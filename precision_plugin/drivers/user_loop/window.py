@@ -192,6 +192,7 @@ class Window(Step):
     def _go_through_motions(self, loss: Tensor, given: Scaled | None, options: Options) -> None:
         """The step will not be applied. The user's own backward may have other models to serve."""
         run = self._run
+        run.ranks.meet_before_reading()
         self._total += norms.read(run.ranks, [loss.detach().sum()])[0]
         if given is not None or not self.is_lost:
             root = loss if given is None else given.root
@@ -332,6 +333,7 @@ class Window(Step):
         if (error := unchecked.error) is not None:
             unchecked.error = None
             raise error
+        run.ranks.meet_before_reading()
         measured = self._redo.measured() if with_gradients else ()
         loss, norm = norms.read(ALONE, unchecked.losses, measured)
         if any(call.has_lost_graph for call in unchecked.calls):
