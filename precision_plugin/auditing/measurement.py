@@ -92,6 +92,8 @@ class Measurement:
     """With the time at which each first ran."""
     lost_updates: dict[str, float] = field(default_factory=dict)
     """For each half buffer that was updated, the share of its changes that were rounded away."""
+    has_idle_updates: bool = False
+    """Whether one was updated with no change due, which shows nothing of what it would lose."""
     largest_gradient: float = 0.0
     """The largest magnitude of any fp16 value in the backward, with the loss scale in it."""
     timeline: list[ModuleCall] = field(default_factory=list)

@@ -170,6 +170,7 @@ class FigureRecorder:
             for name, index in self._updates.items()
             if values[index]
         }
+        into.has_idle_updates = len(into.lost_updates) < len(self._updates)
 
     def _measure(self, tensor: Tensor, shadow: Shadow) -> int:
         if shadow.reading is None:

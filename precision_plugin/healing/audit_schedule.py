@@ -39,6 +39,10 @@ class AuditSchedule:
         has_fallen = scale * LARGE_FALL <= self._highest_scale
         return now >= self._next or has_fallen or not self._promoted <= plan.keys()
 
+    @property
+    def is_early(self) -> bool:
+        return (self.last or 0) < _SECOND_AT
+
     def has_grown(self, size: int) -> bool:
         return size > _LARGE_GROWTH * self._largest_size
 

@@ -248,13 +248,16 @@ class Auditor:
                 announcer.widen_buffer(finding.victim, Promotion(text, finding.origin))
 
     def _report_gaps(self, schedule: AuditSchedule, measurement: Measurement, ranks: Ranks) -> None:
-        """Say what could not be seen, and come back if the pass was not finite."""
+        """Say what could not be seen, and come back if a later pass may show more."""
         if measurement.float8_modules:
             text = audit_messages.float8_not_audited(measurement.float8_modules)
             self._warn_once("float8", text, ranks)
         if measurement.failure is not None:
             self.note_failure(measurement.failure, ALONE)
-        if not ranks.all(measurement.result_is_finite and measurement.gradients_are_finite):
+        is_finite = measurement.result_is_finite and measurement.gradients_are_finite
+        # A moving average begins equal to the weights, and has nothing to lose until they move.
+        is_too_soon = measurement.has_idle_updates and schedule.is_early
+        if not ranks.all(is_finite and not is_too_soon):
             schedule.retry()
 
     def _warn_once(self, topic: Hashable, text: str, ranks: Ranks) -> None:

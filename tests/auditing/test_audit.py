@@ -310,3 +310,24 @@ def test_a_gradient_that_is_truly_zero_is_no_fault(dtype, seed):
     model = nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8)).to(DEVICE)
     guard, _ = one_step(model, loss_fn=lambda batch: model(batch["x"]).float().mean(), dtype=dtype)
     assert guard.incidents == []
+
+
+class Follower(nn.Module):
+    """Keeps a bf16 moving average of its weight, which it begins equal to."""
+
+    def __init__(self):
+        super().__init__()
+        self.gain = nn.Parameter(torch.ones(16))
+        self.register_buffer("average", torch.ones(16, dtype=torch.bfloat16))
+
+    def forward(self, x):
+        self.average.lerp_(self.gain.detach().to(self.average.dtype), 0.01)
+        return x * self.gain
+
+
+@pytest.mark.parametrize("train", [entry_points.closure, entry_points.own_loop])
+def test_an_average_that_has_nothing_to_follow_at_first_is_audited_again(train):
+    model = build(middle=Follower())
+    guard = train(model, adam(model), batches(6), dtype="bf16")
+    assert (actions(guard), model.middle.average.dtype) == (["upcast"], torch.float32)
+    assert (model.middle.average != 1).any()
