@@ -46,6 +46,8 @@ class Fp32Copies:
             # An enclosing call's copy serves, unless a hook has moved the weight since.
             if key in vars(owner) and vars(owner)[key].device == original.device:
                 continue
+            if _is_fetched_ahead(original):
+                continue
             if original not in self._copies:
                 self._copies[original] = _Copy(original, holder, key, kind == "_buffers")
             copy = self._copies[original]
@@ -154,6 +156,18 @@ def _mark(tensor: Tensor) -> tuple[int, int] | None:
     if not is_plain(piece) or torch._C._functorch.is_functorch_wrapped_tensor(piece):
         return None
     return 0 if tensor.is_inference() else tensor._version, piece.untyped_storage()._cdata
+
+
+def _is_fetched_ahead(weight: Any) -> bool:
+    """Whether ZeRO 3 has this weight for a child that is yet to be called, and to make the copy.
+
+    It has its full shape while its gather is still in flight. After that, the gradient of an early
+    copy would reach it only when the child's backward had let go of it again.
+    """
+    if not hasattr(weight, "ds_status"):
+        return False
+    is_held = weight.ds_persist or weight.ds_active_sub_modules or not torch.is_grad_enabled()
+    return weight.ds_status.name != "AVAILABLE" or not is_held
 
 
 def _narrowed(replacement: Tensor, dtype: torch.dtype) -> Tensor:
