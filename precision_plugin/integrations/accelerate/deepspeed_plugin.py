@@ -10,6 +10,7 @@ from precision_plugin.base.parallel import is_a
 from precision_plugin.integrations.accelerate import compat
 from precision_plugin.integrations.accelerate.checkpoints import checkpointed, rotation_of
 from precision_plugin.integrations.deepspeed import engine, sections
+from precision_plugin.integrations.deepspeed.zero import trains
 from precision_plugin.integrations.model_registry import ModelRegistry
 
 
@@ -24,6 +25,17 @@ def protect_with_deepspeed(accelerator: Any, keywords: Mapping[str, Any]) -> Mod
     registry = ModelRegistry(settings, accelerator.device)
     ds_config.update(settled)
 
+    def attach_any(prepared: Sequence[Any]) -> None:
+        """An engine that only evaluates has the guard until there is one that trains."""
+        engines = [each for each in prepared if is_a(each, "DeepSpeedEngine")]
+        guarded = registry.run.host.wrappers
+        if any(map(trains, engines)):
+            if guarded and not trains(guarded[0]):
+                registry.start_afresh()
+            attach(engines)
+        elif engines and not guarded:
+            engine.attach(engines[0], settings, registry)
+
     def attach(prepared: Sequence[Any]) -> None:
         for each in prepared:
             if _trains(each) and not engine.is_protected(each):
@@ -37,16 +49,14 @@ def protect_with_deepspeed(accelerator: Any, keywords: Mapping[str, Any]) -> Mod
     def prepare(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with engine.made_by_an_adapter():
             results = original(*args, **kwargs)
-        attach(results if len(args) > 1 else [results])
+        attach_any(results if len(args) > 1 else [results])
         return results
 
     registry.patches.wrap(accelerator, "prepare", prepare)
     registry.patches.wrap(accelerator, "save_state", save_state)
-    attach(compat.prepared_models(accelerator))  # an earlier guard has been closed
+    attach_any(compat.prepared_models(accelerator))  # an earlier guard has been closed
     return registry
 
 
 def _trains(prepared: Any) -> bool:
-    if not is_a(prepared, "DeepSpeedEngine") or prepared.optimizer is None:
-        return False
-    return not is_a(prepared.optimizer, "DeepSpeedZeRoOffload")
+    return is_a(prepared, "DeepSpeedEngine") and trains(prepared)

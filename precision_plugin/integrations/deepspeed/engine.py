@@ -22,6 +22,7 @@ from precision_plugin.drivers.user_loop.window import Position
 from precision_plugin.errors import SettingsError
 from precision_plugin.guard import guard_for
 from precision_plugin.integrations import entry
+from precision_plugin.integrations.deepspeed import inference, zero
 from precision_plugin.integrations.deepspeed.checkpoints import EngineReader
 from precision_plugin.integrations.deepspeed.engine_state import EngineState
 from precision_plugin.integrations.deepspeed.sections import NEVER
@@ -29,6 +30,7 @@ from precision_plugin.integrations.deepspeed.zero import Layout, layout_of, repl
 from precision_plugin.integrations.function_call import FunctionCall
 from precision_plugin.integrations.model_registry import ModelRegistry
 from precision_plugin.numerics.loss_scale import FACTOR
+from precision_plugin.reporting.incidents import IncidentLog
 from precision_plugin.rollback.guard_state import GuardState
 from precision_plugin.settings import Settings
 from precision_plugin.training.host import Host
@@ -69,18 +71,34 @@ def mark_protected_by_runner(engine: Any) -> None:
     setattr(engine, _PROTECTED_BY, "runner")
 
 
-def attach(engine: Any, settings: Settings, waiting: ModelRegistry | None = None) -> UserLoop:
+def attach(
+    engine: Any,
+    settings: Settings,
+    waiting: ModelRegistry | None = None,
+    log: IncidentLog | None = None,
+) -> UserLoop:
     """Protect an engine, and give it a `guard`: that of a `waiting` registry, or a new one."""
     if is_protected(engine):
         raise SettingsError("This engine is already protected. Its guard is engine.guard.")
-    layout = layout_of(engine)
-    state = functools.partial(EngineState, layout, engine.backward)
     patches = waiting.patches if waiting else Patches()
-    run = Run(engine.module, settings, patches=patches, make_state=state)
+    new_run = functools.partial(Run, engine.module, log=log, patches=patches)
+    if layout := layout_of(engine) if zero.trains(engine) else None:
+        run = new_run(settings, make_state=functools.partial(EngineState, layout, engine.backward))
+    else:
+        run = new_run(
+            inference.settings_for(engine, settings),
+            make_state=functools.partial(inference.NothingTrained, engine),
+            more_to_come=waiting is not None,  # `exclude` may be meant for a model that will train
+        )
     loop = waiting.loop if waiting else UserLoop(run)
     loop.switch_to(run)
     with patches.undone_on_error():
-        _EngineAdapter(engine, loop, layout)
+        if layout is not None:
+            _EngineAdapter(engine, loop, layout)
+        else:
+            of_engine = waiting.model_patches if waiting else patches
+            of_engine.set(engine, _PROTECTED_BY, "user")
+            inference.route_calls(engine, loop, of_engine)
     engine.guard = waiting.guard if waiting else guard_for(loop)
     return loop
 
@@ -107,6 +125,7 @@ class _EngineAdapter:
         patches.wrap(engine, "save_checkpoint", self._save)
         patches.wrap(engine, "load_checkpoint", self._load)
         patches.share(_checkpoint_under_autocast)
+        zero.let_timers_restart(engine, patches)
 
     def _follow_scaler(self) -> None:
         """Have the scale move as DeepSpeed's would, hysteresis and all."""

@@ -109,7 +109,11 @@ class EngineState(TrainingState):
             for weight in self.tree.parameters.values() if replaying else ():
                 if weight.requires_grad:
                     stack.enter_context(weight.register_hook(self._keep_if_bad))
-            self._backward(scaled_loss, scale_wrt_gas=False, **kwargs)
+            try:
+                self._backward(scaled_loss, scale_wrt_gas=False, **kwargs)
+            except Exception:
+                self.layout.abandon_backward()
+                raise
         self._reduced = is_boundary
 
     def _keep_if_bad(self, grad: Tensor) -> None:

@@ -27,7 +27,7 @@ def settle(
 
     `preferred` is what "auto" takes if no section is enabled. With None it probes.
     """
-    section, given = _enabled(ds_config)
+    section, given = enabled_in(ds_config)
     settings = _read(ds_config, keywords, given if section else preferred)
     dtype = settings.dtype
     if dtype is None:
@@ -47,7 +47,7 @@ def settle(
 
 def of_engine(ds_config: Mapping[str, Any], keywords: Mapping[str, Any]) -> Settings:
     """After the engine is made, when the dtype can no longer change."""
-    section, given = _enabled(ds_config)
+    section, given = enabled_in(ds_config)
     settings = _read(ds_config, keywords, given)
     fixed = (
         f'"{section}" is enabled, for {DTYPE_NAMES[given]}'
@@ -92,7 +92,7 @@ def _switch(ds_config: Mapping[str, Any], section: str) -> str:
     return str(ds_config.get(section, {}).get("enabled")).lower()
 
 
-def _enabled(ds_config: Mapping[str, Any]) -> tuple[str | None, torch.dtype]:
+def enabled_in(ds_config: Mapping[str, Any]) -> tuple[str | None, torch.dtype]:
     """Return the section that sets the dtype of the computation, and that dtype."""
     for section, dtype in (*_HALF.items(), ("bfloat16", torch.bfloat16)):
         if _switch(ds_config, section) == "true":

@@ -1,6 +1,6 @@
 """Where each of DeepSpeed's optimizers keeps things. Every private name that we rely on is here."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, ClassVar
@@ -106,6 +106,11 @@ class Layout:
         if scale != 1:
             torch._foreach_mul_([g for pieces in self.gradients() for g in pieces], 1 / scale)
 
+    def abandon_backward(self) -> None:
+        """One has raised, and so missed the epilogue that gets DeepSpeed ready for the next."""
+        if self.partitioned:
+            self.optimizer._backward_hook_state.backward_active_depth = 0
+
     def discard_gradients(self) -> None:
         self.engine.zero_grad()
         self.optimizer.zero_grad()
@@ -207,7 +212,7 @@ class Stage12(Partitioned):
 
     NEEDS = (
         *("bit16_groups_flat", "averaged_gradients", "check_grad_overflow", "has_overflow"),
-        "_update_scale",
+        *("ipg_buckets", "params_already_reduced", "_release_ipg_buffers", "_update_scale"),
     )
 
     def working_weights(self) -> list[Tensor]:
@@ -219,6 +224,16 @@ class Stage12(Partitioned):
             return super().gradients()
         found = self.optimizer.averaged_gradients
         return [list(found.get(index) or ()) for index in range(len(self.working_weights()))]
+
+    def abandon_backward(self) -> None:
+        """What is left in a bucket would be reduced with the next backward's, or refused."""
+        super().abandon_backward()
+        optimizer = self.optimizer
+        for bucket in optimizer.ipg_buckets.values():
+            bucket.clear()
+        optimizer.extra_large_param_to_reduce.clear()
+        optimizer.params_already_reduced = [False] * len(optimizer.params_already_reduced)
+        optimizer._release_ipg_buffers()
 
     def discard_gradients(self) -> None:
         """`zero_grad` leaves the partitions behind. A step that overflows clears them all."""
@@ -259,6 +274,35 @@ class Stage3(Partitioned):
 
     def reshard(self) -> None:
         self.optimizer._partition_all_parameters()
+
+
+class Gathering:
+    """The weights of an engine that does not train, which only ZeRO 3 partitions."""
+
+    def __init__(self, engine: Any) -> None:
+        self._offload = engine.optimizer
+        self.communicates = is_a(self._offload, "DeepSpeedZeRoOffload")
+
+    def reshard(self) -> None:
+        if self.communicates:
+            self._offload.partition_all_parameters()
+
+
+def trains(engine: Any) -> bool:
+    """`engine.optimizer` does not tell: in bf16 and with ZeRO, it is there in any case."""
+    return engine.basic_optimizer is not None
+
+
+def let_timers_restart(engine: Any, patches: Patches) -> None:
+    """With "wall_clock_breakdown", a pass that raised leaves timers on, and the next asserts."""
+
+    def start(original: Callable[[list[str]], None], names: list[str]) -> None:
+        for timer in map(engine.timers, names):
+            if getattr(timer, "started_", False):
+                timer.reset()
+        original(names)
+
+    patches.wrap(engine, "_start_timers", start)
 
 
 _LAYOUTS = {
