@@ -4,8 +4,9 @@ LIBRARIES_VENV ?= $(VENV)-libraries
 BIN := $(VENV)/bin
 PYTEST := -m pytest --numprocesses 2
 ON_SIMULATED_CUDA := -m "not hub" tests/gpu tests/contracts tests/serving
+WHEN_QUEUED := as_stock audit drawn_loops fail_open verdicts deepspeed_remedies
 
-.PHONY: demo test test-slow test-simulated-cuda test-libraries lint bench gpu test-oldest test-newest test-installs
+.PHONY: demo test test-slow test-queued test-deepspeed-ops test-simulated-cuda test-libraries lint bench gpu test-oldest test-newest test-installs
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/flan_t5.py
@@ -17,6 +18,13 @@ test: $(VENV)/.dev
 test-slow: $(VENV)/.dev
 	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) -m "hub or slow"
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/distributed
+
+test-queued: $(VENV)/.dev
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --queued $(WHEN_QUEUED:%=tests/distributed/test_%.py)
+
+# It needs g++. DeepSpeed looks for ninja on the PATH.
+test-deepspeed-ops: $(VENV)/.dev
+	PATH=$(abspath $(BIN)):$$PATH OMP_NUM_THREADS=1 $(BIN)/python -m pytest --compiles -m compiles tests/distributed
 
 # It needs a C++ compiler, and says so if there is none.
 test-simulated-cuda: $(VENV)/.dev

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from precision_plugin import SafeMixedPrecision
-from tests.helpers import jobs
+from tests.helpers import eventful, jobs
 from tests.helpers.entry_points import Task, loader, make_trainer
 
 
@@ -38,12 +38,53 @@ class Faulty(Task):
         save(jobs.Ending.of(self.trainer.precision_plugin.guard, self.model), self.folder)
 
 
+class Eventful(Task):
+    """Its second epoch is what comes after the checkpoint."""
+
+    def __init__(self, folder):
+        super().__init__(eventful.new_model(), None)
+        self.folder = folder
+
+    def configure_optimizers(self):
+        return eventful.poisoning(jobs.momentum(self.model))
+
+    def train_dataloader(self):
+        data = eventful.data_of(self.global_rank)
+        return loader(data[eventful.SAVED :] if self.current_epoch else data[: eventful.SAVED])
+
+    on_train_end = Faulty.on_train_end
+
+
+def stop_and_resume(folder):
+    for name, path in (("unbroken", None), ("resumed", folder / "saved/epoch=0.ckpt")):
+        (folder / name).mkdir()
+        task = Eventful(folder / name)
+        plugin = SafeMixedPrecision("fp16", init_scale=eventful.INIT_SCALE)
+        make_trainer(
+            devices=2,
+            strategy="ddp_spawn",
+            precision=plugin,
+            use_distributed_sampler=False,
+            max_epochs=2,
+            reload_dataloaders_every_n_epochs=1,
+            default_root_dir=folder,
+            enable_checkpointing=True,
+            callbacks=L.pytorch.callbacks.ModelCheckpoint(
+                folder / "saved", "{epoch}", save_top_k=-1
+            ),
+        ).fit(task, ckpt_path=path)
+        save(jobs.Ending.of(plugin.guard, task.model), folder / name, "main")
+
+
 def save(ending, folder, name=None):
     name = name or f"{dist.get_rank()}-of-{dist.get_world_size()}"
     torch.save(vars(ending), folder / f"{name}.pt")
 
 
 def main(how, folder):
+    if how == "resume":
+        stop_and_resume(folder)
+        return
     if how == "torchrun":
         dist.init_process_group("gloo")
         save(jobs.train(jobs.closure, jobs.ddp, "promote", checkpoint_dir=folder), folder)

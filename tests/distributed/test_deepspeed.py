@@ -22,15 +22,16 @@ from tests.helpers.engines import (
     assert_like_fp32,
     autocast,
     config_of,
-    deepspeed_plugin,
     ending_of,
     feed,
     import_deepspeed,
+    leaving_no_state,
     make_engine,
     momentum,
     poison,
     strategy_on_cpu,
     train,
+    use_deepspeed,
     weights_of,
 )
 from tests.helpers.entry_points import (
@@ -303,6 +304,7 @@ def _faulty_data():
     return data
 
 
+@leaving_no_state()
 def _through_lightning(config):
     model = new_model()
     strategy = strategy_on_cpu(config)
@@ -312,33 +314,33 @@ def _through_lightning(config):
     return ending_of(strategy.model, trainer.precision_plugin.guard)
 
 
+@leaving_no_state()
 def _through_accelerate(config):
     from accelerate import Accelerator
 
-    with pytest.MonkeyPatch.context() as patch:
-        plugin = deepspeed_plugin(config, patch)
-        accelerator = Accelerator(deepspeed_plugin=plugin, gradient_accumulation_steps=3)
-        guard, model = protect(accelerator), new_model()
-        engine, _ = accelerator.prepare(model, momentum(model))
-        for batch in _faulty_data():
-            with accelerator.accumulate(engine):
-                accelerator.backward(engine(batch))
-        return ending_of(engine, guard)
+    plugin = use_deepspeed(config)
+    accelerator = Accelerator(deepspeed_plugin=plugin, gradient_accumulation_steps=3)
+    guard, model = protect(accelerator), new_model()
+    engine, _ = accelerator.prepare(model, momentum(model))
+    for batch in _faulty_data():
+        with accelerator.accumulate(engine):
+            accelerator.backward(engine(batch))
+    return ending_of(engine, guard)
 
 
+@leaving_no_state()
 def _through_trainer(config):
-    with pytest.MonkeyPatch.context() as patch:
-        deepspeed_plugin(config, patch)
-        arguments = training_arguments(
-            fp16=True,
-            deepspeed=config,
-            gradient_accumulation_steps=3,
-            per_device_train_batch_size=1,
-        )
-        trainer = InOrder(new_model(), arguments, train_dataset=_faulty_data())
-        guard = protect(trainer)
-        trainer.train()
-        return ending_of(trainer.model_wrapped, guard)
+    use_deepspeed(config)
+    arguments = training_arguments(
+        fp16=True,
+        deepspeed=config,
+        gradient_accumulation_steps=3,
+        per_device_train_batch_size=1,
+    )
+    trainer = InOrder(new_model(), arguments, train_dataset=_faulty_data())
+    guard = protect(trainer)
+    trainer.train()
+    return ending_of(trainer.model_wrapped, guard)
 
 
 @pytest.mark.parametrize("stage", [2, 3])
@@ -349,7 +351,6 @@ def test_the_block_acts_through_each_framework(pair, through, stage):
     if through is _through_lightning:
         del config["gradient_accumulation_steps"]
     ending = agreed(pair(through, config))
-    pair.stop()  # each leaves global state behind
     assert (set(ending.actions), ending.scale) == ({"skip", "promote"}, 128)
     assert any(name.endswith("hot") for name in ending.promoted)
 

@@ -14,6 +14,7 @@ from tests.helpers.engines import (
     config_of,
     ending_of,
     feed,
+    leaving_no_state,
     make_engine,
     momentum,
     poison,
@@ -77,6 +78,7 @@ def test_a_closed_engine_is_stock_and_can_be_protected_again(pair, stage, refuse
     assert pair(_close, config_of(stage, FP16), refused) == (["skip"], ["skip"])
 
 
+@leaving_no_state()
 def _through_lightning(config, spoiled):
     def spoil(trainer, module, *_):
         if spoiled and trainer.global_step == 3:
@@ -107,7 +109,6 @@ def test_lightning_gates_its_checkpoints_and_rolls_back_its_average(pair):
     config = config_of(2, {"fp16": {"enabled": True}})
     del config["gradient_accumulation_steps"]
     (done, average), (_, unbroken) = (pair(_through_lightning, config, s)[0] for s in (True, False))
-    pair.stop()  # Lightning leaves global state behind
     assert done == ["rollback"]
     torch.testing.assert_close(average, unbroken, atol=0, rtol=0)
     files = list(Path("saved-True").rglob("*model_states.pt"))

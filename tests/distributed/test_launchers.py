@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.helpers import eventful
 from tests.helpers.jobs import Ending, agreed
 from tests.helpers.kit import ROOT, run_python
 from tests.helpers.pair import environment
@@ -51,6 +52,16 @@ def test_lightning(tmp_path, strategy):
     ending = agreed(endings(tmp_path, "0-of-2", "1-of-2"))
     assert (ending.actions, ending.promoted) == (["upcast", "promote", "skip"], ["hot"])
     agreed([ending, *endings(tmp_path, "main")])
+
+
+def test_every_remedy_and_a_resume_under_ddp_spawn(tmp_path):
+    launch(SCRIPT, "resume", tmp_path, variables=environment())
+    ends = {}
+    for name in ("unbroken", "resumed"):
+        ends[name] = agreed(endings(tmp_path / name, "0-of-2", "1-of-2"))
+        agreed([ends[name], *endings(tmp_path / name, "main")])
+    eventful.assert_all_was_mended(ends["unbroken"])
+    eventful.assert_resumed(**ends)
 
 
 UNMODIFIED = ROOT / "tests/distributed/unmodified.py"

@@ -51,8 +51,8 @@ def _under_lightning():
 
 def _under_the_trainer():
     config = engines.config_of(3, engines.BF16)
-    with pytest.MonkeyPatch.context() as patch:
-        engines.deepspeed_plugin(config, patch)
+    with engines.leaving_no_state():
+        engines.use_deepspeed(config)
         options = {"bf16": True, "deepspeed": config, "per_device_train_batch_size": 1}
         return no_room.train(hf_trainer, FAULTS["blow-up"], 40, **options)
 

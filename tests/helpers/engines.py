@@ -1,6 +1,9 @@
 """What a rank runs under the real DeepSpeed engine."""
 
 import math
+import os
+from contextlib import contextmanager
+from unittest import mock
 
 import lightning as L
 import pytest
@@ -14,11 +17,16 @@ from tests.helpers.kit import actions
 
 
 def import_deepspeed():
-    """It refuses fp16 on most CPUs, though the arithmetic is real, and would compile an op."""
+    """It refuses fp16 on most CPUs, though the arithmetic is real, and would compile an op.
+
+    ZeRO 3 also records tensors on streams, which a CPU does not have.
+    """
     import deepspeed
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.get_accelerator().is_fp16_supported = lambda: True
+    if deepspeed.get_accelerator().device_name() == "cpu":
+        torch.Tensor.record_stream = lambda *_: None
     deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
     return deepspeed
 
@@ -100,16 +108,6 @@ def assert_like_fp32(ending, fault, tolerance=0.01):
     assert moved.norm() == pytest.approx(expected.norm().item(), rel=0.05)
 
 
-def deepspeed_plugin(config, monkeypatch):
-    from accelerate import DeepSpeedPlugin, PartialState
-
-    import_deepspeed()
-    monkeypatch.setenv("ACCELERATE_USE_DEEPSPEED", "true")
-    reset_accelerate()
-    PartialState(cpu=True)._cpu = False  # or it would count one process
-    return DeepSpeedPlugin(hf_ds_config=config)
-
-
 def strategy_on_cpu(config):
     """Lightning's own refuses a CPU."""
     import_deepspeed()
@@ -121,3 +119,26 @@ def strategy_on_cpu(config):
             self.set_world_ranks()
 
     return OnCpu(config=config, logging_batch_size_per_gpu=1)
+
+
+@contextmanager
+def leaving_no_state():
+    """The frameworks keep theirs in the process, which the next test will use."""
+    from transformers.integrations import unset_hf_deepspeed_config
+
+    import_deepspeed()
+    try:
+        with mock.patch.dict(os.environ):
+            yield
+    finally:
+        reset_accelerate()
+        unset_hf_deepspeed_config()
+
+
+def use_deepspeed(config):
+    from accelerate import DeepSpeedPlugin, PartialState
+
+    os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
+    reset_accelerate()
+    PartialState(cpu=True)._cpu = False  # or it would count one process
+    return DeepSpeedPlugin(hf_ds_config=config)

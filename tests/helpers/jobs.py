@@ -73,12 +73,12 @@ def data_of(rank, fault=None, **everywhere):
     return data
 
 
-def poisoning(optimizer, fault, after):
-    """Have one update leave a NaN on rank 1."""
+def poisoning(optimizer, fault, after, rank=1):
+    """Have one update leave a NaN on one rank."""
     steps = iter(range(1, 1000))
 
     def spoil(*_):
-        if next(steps) == after and fault == "rollback" and dist.get_rank() == 1:
+        if next(steps) == after and fault == "rollback" and dist.get_rank() == rank:
             _poison(optimizer.param_groups[0]["params"][0])
 
     optimizer.register_step_post_hook(spoil)
