@@ -59,6 +59,8 @@ class Ranks:
         """How many collectives there have been."""
         self.heard_news = False
         """Whether any rank had, at the latest sum."""
+        self.are_out_of_step = False
+        """Whether an error has left a collective unpaired. A read of the device may never end."""
         self._in_step_at: dict[str, int] = {}
         """How many collectives the model's groups had had, at the latest sum with no error."""
 
@@ -161,7 +163,7 @@ class Ranks:
             try:
                 self._channel.sum(has_failed, ERROR_TIMEOUT)
             except RuntimeError:
-                _rule_out_replay(
+                self._rule_out_replay(
                     error,
                     f"Rank {self.rank} raised this, and the others did not come to replay it. They "
                     "are probably waiting for it in a collective inside the model.",
@@ -191,12 +193,16 @@ class Ranks:
             error.add_note(f"It was raised on rank {rank}.")
         error._on_rank, error._site = self.rank if error is own else rank, site
         if _counts_differ(begun):
-            _rule_out_replay(
+            self._rule_out_replay(
                 error,
                 f"Rank {rank} raised this, and the ranks have begun different numbers of the "
                 "model's collectives. None can replay it or go on, so all of them raise.",
             )
         raise error
+
+    def _rule_out_replay(self, error: Any, why: str) -> None:
+        error.add_note(why)
+        error._ranks_disagree = self.are_out_of_step = True
 
     def _begun_since_in_step(self) -> dict[str, int]:
         """Not since the start, as gloo also counts a `send`, which only two ranks take part in."""
@@ -209,11 +215,6 @@ def _counts_differ(by_rank: Sequence[dict[str, int]]) -> bool:
     """Each rank knows only of the groups that it is in."""
     counts = {pair for groups in by_rank for pair in groups.items()}
     return len(counts) > len({name for name, _ in counts})
-
-
-def _rule_out_replay(error: Any, why: str) -> None:
-    error.add_note(why)
-    error._ranks_disagree = True
 
 
 def site_of(error: Exception) -> ErrorSite:

@@ -327,7 +327,8 @@ class RollbackManager:
     def find_damage_at_the_end(self) -> DroppedStep | None:
         """No next step would notice it. The ranks meet only if there is some: one may end alone."""
         has_files = any(each.may_be_loaded for each in self.files.saved)
-        if self._rescued or (self.snapshots.good is None and not has_files):
+        is_out_of_reach = self._rescued or self._state.ranks.are_out_of_step
+        if is_out_of_reach or (self.snapshots.good is None and not has_files):
             return None
         damage = self._failsafe.attempt(Means.STATE_CHECK, self.find_nonfinite, ALONE)
         if damage is None or self.restorer.has_failed:
@@ -343,7 +344,7 @@ class RollbackManager:
         allocate, began = self.snapshots.allocate, self.snapshots.last_step
         self.forget_snapshots(guard.step)
         due = began != guard.step and self._checkpointer.is_asked_for(guard.step)
-        if due and self._is_sound(guard.step):
+        if due and not self._state.ranks.are_out_of_step and self._is_sound(guard.step):
             write = partial(self._checkpointer.write_last, guard, allocate)
             self._failsafe.attempt(Means.SNAPSHOT, write, ALONE)
         if self.store is not None:
