@@ -27,7 +27,11 @@ _GATHERS = ("all_gather_single", "_allgather_base")
 _COLLECTIVES = (
     *("allreduce", "allreduce_coalesced", "allgather", "broadcast", "barrier", "gather", "reduce"),
     *("scatter", "reduce_scatter", "reduce_scatter_single", "_reduce_scatter_base", *_GATHERS),
+    *("all_gather_single_coalesced", "allgather_into_tensor_coalesced", "allgather_coalesced"),
+    *("reduce_scatter_single_coalesced", "reduce_scatter_tensor_coalesced"),
+    *("all_to_all_single", "alltoall_base", "alltoall"),
 )
+"""One that is left out goes to gloo with the GIL held, which can deadlock gloo's threads."""
 _LAG = 0.001
 
 
