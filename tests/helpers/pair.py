@@ -29,7 +29,7 @@ def environment(rank=None):
     return common if rank is None else common | ranked | {"LOCAL_WORLD_SIZE": "2"}
 
 
-def _serve(pipe, variables, is_queued):
+def _serve(pipe, variables, is_queued=False):
     os.environ.update(variables)
     torch.set_num_threads(1)
     if is_queued:
