@@ -10,6 +10,8 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from precision_plugin.base.torch_internals import never_compile_from
+
 _HOOK_ID = -1
 """A registered hook gets a new number each time, and a compiled step would be compiled again."""
 _NUMBER = float, Tensor, Real
@@ -74,6 +76,14 @@ class _Rates:
         self._groups, self.true = [], {}
 
 
+# After the graph break in a compiled step, each would be compiled by itself, and for each group.
+never_compile_from(_Rates.lower)
+never_compile_from(_Rates.restore)
+
+
 def _set_rate(group: dict[str, Any], rate: Any) -> None:
     """A tensor is written in place, for a compiled or captured step."""
-    group["lr"] = group["lr"].copy_(rate) if isinstance(rate, Tensor) else rate
+    if isinstance(rate, Tensor):
+        group["lr"].copy_(rate)  # a compiled assignment would also write back `capturable`
+    else:
+        group["lr"] = rate

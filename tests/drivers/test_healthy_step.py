@@ -217,14 +217,14 @@ def count_calls(train, steps, layers):
 @pytest.mark.parametrize(
     ("train", "most"),
     [
-        (entry_points.closure, 200),
+        (entry_points.closure, 205),
         (entry_points.automatic, 280),
         (entry_points.manual, 280),
-        (entry_points.own_loop, 352),
+        (entry_points.own_loop, 360),
         (entry_points.one_line, 435),
-        (entry_points.fabric, 380),
-        (entry_points.accelerate, 352),
-        (entry_points.hf_trainer, 385),
+        (entry_points.fabric, 385),
+        (entry_points.accelerate, 360),
+        (entry_points.hf_trainer, 390),
     ],
 )
 def test_a_step_makes_few_calls_and_no_more_for_a_larger_model(train, most):

@@ -89,7 +89,8 @@ class Forwards:
         """
         if (window := self._open_step()) is not None and not self._begins_with_whole_model:
             window.save_statistics()
-        if torch.is_grad_enabled():
+        # A compiled function that hides the calls would only be compiled again.
+        if torch.is_grad_enabled() and self._idleness.has_seen_a_call:
             self.loss_code.begin_if_wanted()
 
     def end_forward(self) -> None:

@@ -285,5 +285,5 @@ def test_protect_at_the_wrong_time_says_what_to_do():
     protect(accelerator := make_accelerator())
     with pytest.raises(SettingsError, match=r"already been called.*Keep the guard"):
         protect(accelerator)
-    with pytest.raises(SettingsError, match=r"not SGD.*use Guard"):
+    with pytest.raises(SettingsError, match=r"not SGD.*protect\(model, optimizer\)"):
         protect(sgd(build()))
