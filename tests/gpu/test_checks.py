@@ -13,7 +13,8 @@ def test_the_list_fits_in_ten_minutes_and_leaves_out_no_test():
     files = {ROOT / each for check in CHECKS for each in check.arguments if each.endswith(".py")}
     assert all(file.exists() for file in files)
     left_out = {file.stem for file in set(ROOT.glob("tests/gpu/test_*.py")) - files}
-    assert left_out == {"test_checks", "test_memory"}  # that one needs the simulated device
+    needing_the_simulated_device = {"test_memory", "test_going_back"}
+    assert left_out == {"test_checks", *needing_the_simulated_device}
 
 
 def test_the_commands_take_their_arguments(simulated, tmp_path):

@@ -9,12 +9,13 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from precision_plugin import Guard, SettingsError
+from precision_plugin import Guard, SettingsError, protect
 from precision_plugin.hardware.probe import examine_machine
 from tests.helpers.kit import (
     LOUD,
     Apply,
     Net,
+    Predictor,
     adam,
     batches,
     build,
@@ -23,6 +24,7 @@ from tests.helpers.kit import (
     run_python,
     sgd,
 )
+from tests.helpers.torch_loops import recipe
 
 
 def test_a_repair_keeps_the_dropout_mask_of_the_attempt():
@@ -169,3 +171,11 @@ def test_the_facts_are_those_that_torch_reports():
     assert facts.cudnn == torch.backends.cudnn.version()
     assert facts.cublas.partition(".")[0] == torch.version.cuda.partition(".")[0]
     assert [trial.outcome for trial in facts.self_test] == ["passed", "passed"]
+
+
+def test_a_model_may_go_to_the_gpu_after_the_one_line():
+    model = build(Predictor, LOUD).cpu()
+    guard = protect(model, optimizer := sgd(model))
+    seen = recipe(model.cuda(), optimizer, batches(4))
+    assert (guard.promoted, guard.dtype) == (["hot"], torch.float16)
+    assert torch.tensor(seen)[:, 0].isfinite().all()

@@ -41,7 +41,7 @@ def train_in(bytes_each, simulated, train, make_optimizer=torch.optim.AdamW, dty
     """Give the framework a model that is still on the CPU, and a GPU of that size."""
     model, data = Tower().to(dtype), list(torch.randn(2, 2, 128, device="cuda"))
     simulated.limit = simulated.live + int(bytes_each * sum(p.numel() for p in model.parameters()))
-    if train in (entry_points.closure, entry_points.own_loop):
+    if train in (entry_points.closure, entry_points.own_loop, entry_points.one_line):
         model.cuda()
     optimizer = make_optimizer(list(model.parameters()))
     assert "skip" not in actions(train(model, optimizer, data, dtype="bf16"))

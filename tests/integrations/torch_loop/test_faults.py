@@ -9,7 +9,17 @@ from torch import nn
 
 from precision_plugin import protect
 from tests.helpers.compensated import Unhooked
-from tests.helpers.kit import LOUD, Predictor, actions, adam, assert_same, batches, build, sgd
+from tests.helpers.kit import (
+    DEVICE,
+    LOUD,
+    Predictor,
+    actions,
+    adam,
+    assert_same,
+    batches,
+    build,
+    sgd,
+)
 from tests.helpers.torch_loops import BF16, FP16, Gan, autocast, make_scaler, recipe
 
 
@@ -49,6 +59,7 @@ def test_fp32_skips_too(bad):
     assert_same(model, reference)
 
 
+@pytest.mark.skipif(DEVICE != "cpu", reason="CUDA's autocast computes this function in fp32")
 def test_a_scale_that_fell_for_nothing_is_given_back_to_the_scaler():
     class Root(nn.Module):
         def forward(self, x):

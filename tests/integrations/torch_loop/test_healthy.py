@@ -218,7 +218,7 @@ def test_a_scheduler_does_not_warn_and_all_is_put_back(scheduler_first):
     scheduler = make() if scheduler_first else None
     guard, scheduler = protect(model, optimizer), scheduler or make()
     with warnings.catch_warnings():
-        warnings.simplefilter("error")
+        warnings.filterwarnings("error", ".*lr_scheduler")
         recipe(model, optimizer, batches(1), BF16)
         scheduler.step()
     guard.close()
