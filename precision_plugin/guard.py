@@ -74,7 +74,7 @@ class Guard:
         self._loop = UserLoop(run := Run(model, parsed), idle_messages.GUARD)
         try:
             run.bind(Host(schedulers=self._schedulers))
-            optimizers = _listed(optimizer) or [optimizer]
+            optimizers = listed_optimizers(optimizer)
             for each in optimizers:
                 validation.check_optimizer(each)
                 validation.check_needs_no_closure(each)
@@ -256,6 +256,11 @@ def _split(returned: Any) -> tuple[Tensor, Any]:
             f"loss_fn must return a scalar loss, or (loss, anything). Got {found}."
         )
     return loss, extra
+
+
+def listed_optimizers(given: Any) -> list[Any]:
+    """None or an empty list is returned as the one item, so that it is refused by name."""
+    return _listed(given) or [given]
 
 
 def _listed(value: Any) -> list[Any]:

@@ -111,9 +111,8 @@ class Forwards:
     def end_dropped_step(self) -> None:
         """Call when the loop shows that a step is over, which it may have passed by."""
         if (window := self.window) is not None and window.backwards and window.drop is not None:
-            self.window = None
             self.second_passes.before_step(window)
-            self.watcher.unwatched(self._run.ledger.end, window)
+            self._end(window)
 
     def _open_step(self, module: nn.Module | None = None) -> Window | None:
         """A forward is about to begin. Return its step, if that begins with it."""
@@ -143,8 +142,7 @@ class Forwards:
         elif not (window.is_given_up or self.second_passes.is_given_up(window, run.drops)):
             return
         if window.is_lost:
-            self.window = None
-            self.watcher.unwatched(run.ledger.end, window)
+            self._end(window)
 
     def _end_between_forward_and_backward(self, window: Window) -> None:
         """The next step's forward has been made, and must keep its graph and its effects."""
@@ -154,6 +152,10 @@ class Forwards:
             window.is_given_up = True  # that forward had the same weights, so it is lost too
             return
         window.undo_effects = window.undo_rng = nothing
+        self._end(window)
+
+    def _end(self, window: Window) -> None:
+        """End a step that has had no update."""
         self.window = None
         self.watcher.unwatched(self._run.ledger.end, window)
 

@@ -5,9 +5,9 @@
     a backward     is checked, and leaves unscaled gradients                `window.py`
     the step       is applied if they were sound
 
-So whatever the user does with the gradients, such as clipping, sees true values. The code between
-the calls is theirs, and is never run again. When it must be diagnosed, a tape of it is:
-`loss_code.py`.
+So whatever the user does with the gradients, such as clipping, sees no scale but their own. The
+code between the calls is theirs, and is never run again. When it must be diagnosed, a tape of it
+is: `loss_code.py`.
 """
 
 import math
@@ -106,10 +106,8 @@ class UserLoop:
 
     def before_scale_changes(self, users_scale: float) -> None:
         """One check cannot serve backwards with two scales."""
-        if (
-            self.forwards.window is not None
-            and self.forwards.window.gradients.users_scale != users_scale
-        ):
+        window = self.forwards.window
+        if window is not None and window.gradients.users_scale != users_scale:
             self.check()
 
     def adopt_gradients(self, users_scale: float) -> None:

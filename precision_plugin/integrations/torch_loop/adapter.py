@@ -28,7 +28,7 @@ from precision_plugin.base.torch_internals import in_backward
 from precision_plugin.drivers.user_loop.backwards import Scaled
 from precision_plugin.drivers.user_loop.loop import NothingToStep, UserLoop
 from precision_plugin.errors import PrecisionError
-from precision_plugin.guard import Guard, guard_for
+from precision_plugin.guard import Guard, guard_for, listed_optimizers
 from precision_plugin.integrations import entry
 from precision_plugin.integrations.torch_loop import interception
 from precision_plugin.integrations.torch_loop.model_calls import ModelCalls
@@ -41,8 +41,8 @@ from precision_plugin.training.run import Run
 
 def attach_loop(models: Models, optimizers: Any, keywords: Mapping[str, Any]) -> "TorchLoop":
     settings = replace(config.resolve(keywords), preferred=torch.float32, follows_autocast=True)
-    listed = list(optimizers) if isinstance(optimizers, list | tuple) else [optimizers]
-    for each in listed or [optimizers]:
+    listed = listed_optimizers(optimizers)
+    for each in listed:
         validation.check_optimizer(each)
     loop = TorchLoop(Run(models, settings))
     try:
