@@ -51,8 +51,11 @@ def resolve(
     given = {**(defaults or {}), **(block.values if block else {}), **keywords}
     is_auto = str(given.get("dtype")).strip().lower() in ("auto", "none")
     sources = ([block.source] if block else []) + (["keywords"] if keywords else [])
+    settings = Settings.parse(given)
+    if settings.observe and is_auto and preferred in (torch.float16, torch.bfloat16):
+        settings = replace(settings, dtype=preferred)  # even where it is known to break
     return replace(
-        Settings.parse(given),
+        settings,
         preferred=preferred if is_auto else None,
         source=" and ".join(sources),
     )

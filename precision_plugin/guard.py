@@ -20,13 +20,15 @@ from precision_plugin.base import nested
 from precision_plugin.base.model import Models
 from precision_plugin.base.patches import NO_CONTEXT
 from precision_plugin.drivers.closure import Check, ClosureStep
+from precision_plugin.drivers.observer.loop import loop_for
+from precision_plugin.drivers.observer.recipe import StockRecipe
 from precision_plugin.drivers.user_loop.loop import UserLoop
 from precision_plugin.errors import PrecisionError, SettingsError
 from precision_plugin.numerics.regions import promoted_in
 from precision_plugin.policy import validation
 from precision_plugin.replay.undo import Undo
 from precision_plugin.reporting import idle_messages
-from precision_plugin.reporting.incidents import Incident
+from precision_plugin.reporting.incidents import Incident, Listener
 from precision_plugin.rollback.guard_state import GuardState
 from precision_plugin.rollback.training_state import Stateful
 from precision_plugin.training.host import Host
@@ -59,6 +61,8 @@ class Guard:
 
     _schedulers: Sequence[Any] = ()
     _max_grad_norm: float | None = None
+    _recipe: StockRecipe | None = None
+    """What trains in the guard's place, with `observe=True`."""
 
     def __init__(
         self,
@@ -71,7 +75,9 @@ class Guard:
         parsed = config.resolve(settings)
         self._schedulers = _check_schedulers(scheduler, saved=parsed.checkpoint_dir is not None)
         self._max_grad_norm = _check_max_norm(max_grad_norm)
-        self._loop = UserLoop(run := Run(model, parsed), idle_messages.GUARD)
+        self._loop = loop_for(run := Run(model, parsed), idle_messages.GUARD)
+        if parsed.observe:
+            self._recipe = StockRecipe(self._loop, self._schedulers, self._max_grad_norm)
         try:
             run.bind(Host(schedulers=self._schedulers))
             optimizers = listed_optimizers(optimizer)
@@ -97,7 +103,7 @@ class Guard:
         `backward`.
         """
         if loss_fn is None:
-            result = self._loop.step(self._apply, self._max_grad_norm)
+            result = self._step_with_gradients()
         elif self._loop.in_progress:
             raise PrecisionError("After guard.backward(loss), call guard.step() with no arguments.")
         elif not callable(loss_fn):
@@ -105,12 +111,15 @@ class Guard:
                 f"guard.step() takes a function that computes the loss, not a "
                 f"{type(loss_fn).__name__}. To use a loss you have, call guard.backward(loss)."
             )
+        elif self._recipe is not None:
+            result = self._recipe.step_with(lambda *batch: _split(loss_fn(*batch)), micro_batches)
         else:
             result = self._step_with(loss_fn, micro_batches)
-        if not (result.applied or self._run.counters.last_was_undone):
+        if not (result.applied or self._run.counters.last_was_undone or self._recipe):
             self._schedule_after_overflow()
         self._loop.reset()
         self._run.state.discard_gradients()
+        self._run.tell_listeners()
         return result
 
     def autocast(self) -> AbstractContextManager[None]:
@@ -122,7 +131,7 @@ class Guard:
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         """Like `loss.backward()`. It leaves unscaled gradients, not finite if the step is lost."""
-        self._loop.backward(loss, *args, **kwargs)
+        (self._recipe or self._loop).backward(loss, *args, **kwargs)
 
     def register(self, **objects: Stateful) -> None:
         """Roll these back with the model. Anything with a `state_dict` will do, such as an EMA."""
@@ -130,6 +139,14 @@ class Guard:
             if not isinstance(each, Stateful):
                 raise SettingsError(f"{name} needs state_dict() and load_state_dict() methods.")
         self._run.register(objects)
+
+    def on_incident(self, function: Listener) -> Listener:
+        """Have `function` called with each `Incident`, once its step is over. Returns `function`.
+
+        What it raises ends the run, on every rank. It may be given on some ranks only.
+        """
+        self._run.log.listen(function)
+        return function
 
     def accept(self) -> None:
         """Say that the present weights and loss are deliberate: no rollback goes back past here.
@@ -145,7 +162,9 @@ class Guard:
         go back to, it raises `RecoveryError`.
         """
         self._loop.reset()
-        return self._run.roll_back()
+        step = self._run.roll_back()
+        self._run.log.listeners.tell(self._run.ranks)
+        return step
 
     @property
     def promoted(self) -> list[str]:
@@ -176,7 +195,8 @@ class Guard:
     def save_plan(self, path: str | os.PathLike[str]) -> Path:
         """Write the promotions as JSON, for the `plan` setting, and return the file's path.
 
-        Given a folder, it writes `precision_plan.json` there.
+        Given a folder, it writes `precision_plan.json` there. An observed run writes those that it
+        would have had.
         """
         return self._run.precision.save_plan(path)
 
@@ -192,6 +212,11 @@ class Guard:
     def close(self) -> None:
         """Finish any write, and leave the model and the framework with nothing of ours attached."""
         self._run.close()
+
+    def _step_with_gradients(self) -> StepResult:
+        if self._recipe is not None:
+            return self._recipe.step()
+        return self._loop.step(self._apply, self._max_grad_norm)
 
     def _step_with(self, loss_fn: Callable[..., Any], batches: Sequence[Any]) -> StepResult:
         run, calls = self._run, [(batch,) for batch in batches] or [()]

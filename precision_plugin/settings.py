@@ -40,6 +40,8 @@ class Settings:
     """Whether half trainable weights are upcast to fp32, or keep extra bits beside them."""
     exclude: tuple[Rule, ...] = ()
     """Modules kept in fp32 with their subtrees: globs, classes or class names."""
+    observe: bool = False
+    """Whether to change nothing, and only record what would have been done."""
     heal: bool = True
     """Whether a module found at fault is promoted, or only named."""
     audit: bool = True
@@ -83,6 +85,8 @@ class Settings:
     """Not a setting: the growth and back-off that the framework's scaler was given."""
     follows_autocast: bool = False
     """Not a setting: the loop has an autocast of its own, or none, which `dtype` never changes."""
+    has_stock_scaler: bool = False
+    """Not a setting: any loss scale is that of the user's or the framework's own scaler."""
     source: str = ""
     """Not a setting: where the settings came from."""
 
@@ -90,6 +94,10 @@ class Settings:
     def as_found(self) -> bool:
         """Whether the framework has no mixed precision, and the user has asked for none."""
         return self.preferred in (torch.float32, torch.float64)
+
+    @property
+    def sets_the_scale(self) -> bool:
+        return not (self.follows_autocast or self.has_stock_scaler)
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
@@ -236,6 +244,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "dtype": _dtype,
     "master_weights": _master_weights,
     "exclude": _rules,
+    "observe": _flag,
     "heal": _flag,
     "audit": _flag,
     "check": _one_of("call", "step"),

@@ -7,7 +7,7 @@ that would raise if it went away is used where it is needed.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from types import FrameType
@@ -214,3 +214,9 @@ def is_compiled_function(function: Any) -> bool:
 def has_step_pre_hooks(optimizer: Optimizer) -> bool:
     """Whether a hook, its own or a global one, sees the gradients before its `step` does."""
     return bool(optimizer._optimizer_step_pre_hooks or _global_optimizer_pre_hooks)
+
+
+def version_counters_kept(tensors: Iterable[torch.Tensor]) -> AbstractContextManager[None]:
+    """Hide from autograd the edits of a block that leaves these with the values that they had."""
+    counted = tuple(each for each in tensors if not each.is_inference())
+    return torch.autograd.grad_mode._unsafe_preserve_version_counter(counted)

@@ -13,6 +13,8 @@ from precision_plugin.base.ranks import ALONE, Ranks
 from precision_plugin.calls.output_check import OutputCheck, tensors_of
 from precision_plugin.healing.audit_schedule import AuditSchedule
 from precision_plugin.healing.auditor import AuditedPass
+from precision_plugin.healing.recurrence import Recurrence
+from precision_plugin.numerics.finite import is_finite
 from precision_plugin.replay.inputs import EditHistory, Inputs
 from precision_plugin.replay.outcome import Outcome
 from precision_plugin.replay.replay import MicroBatch, Replay
@@ -35,6 +37,7 @@ class CallKind:
 
     schedule: AuditSchedule = field(default_factory=AuditSchedule)
     history: EditHistory = field(default_factory=EditHistory)
+    recurrence: Recurrence = field(default_factory=Recurrence)
     calls: int = 0
     writes_state: bool = False
     """Whether they are known to change the model. Serving saves no state for those that do not."""
@@ -78,6 +81,9 @@ class Call:
     healed: bool = False
     has_lost_graph: bool = False
     """Whether the output that failed stands in for one whose graph could not be made again."""
+
+    def inputs_are_finite(self) -> bool:
+        return all(is_finite(tensor) for _, tensor in self.inputs.fields)
 
     def replay(self, isolation: Isolation, ranks: Ranks | None = None) -> Replay:
         """Return one for an audit, which is given the whole output."""

@@ -52,6 +52,9 @@ class CallChecker:
         self._precision = precision
         self._kinds: dict[Hashable, CallKind] = {}
         self._masks: dict[nn.Module, Masks] = {}
+        self._is_observing = precision.is_observing
+        self.has_let_one_through = False
+        """Whether an observed call has failed, and its output has gone on with no `fault`."""
 
     def kind_of(self, module: nn.Module, detail: Hashable = None) -> CallKind:
         key = module, module.training, torch.is_grad_enabled(), detail
@@ -60,6 +63,10 @@ class CallChecker:
     def forget(self) -> None:
         """The model has other parts than it had."""
         self._kinds, self._masks = {}, {}
+
+    def forget_let_through(self) -> None:
+        """A new step begins, so the next NaN in an input is not from that call."""
+        self.has_let_one_through = False
 
     def check_of(self, call: Call) -> OutputCheck:
         return MASKED if self._masks and self._masks.get(call.module) is Masks.MAKES else STRICT
@@ -103,6 +110,8 @@ class CallChecker:
                 self._conclude_audit(call, audit, checked)
         if not checked.outcome.ok:
             self.heal(call, checked, heal)
+        elif self._is_observing and call.is_checked:
+            call.kind.recurrence.note_success()
         elif not call.is_checked:
             call.restore = point.restore_attributes  # the step will see to the statistics
         return checked
@@ -119,7 +128,8 @@ class CallChecker:
             return
         as_drawn = self._keep_draws(checked)
         with _replaying_unseen():
-            if self._failed(call, checked).heal(self.check_of(call), heal):
+            act = self._observe if self._is_observing else self._heal
+            if act(call, checked, heal):
                 self._masks[call.module] = (
                     Masks.HANDS_ON if self._may_hand_on(call) else Masks.MAKES
                 )
@@ -142,6 +152,20 @@ class CallChecker:
                 self._redo_if_need_be(call, checked, conclusion)
             if not checked.outcome.ok:
                 self.heal(call, checked, heal)
+
+    def _heal(self, call: Call, checked: Checked[F], heal: Heal[F]) -> bool:
+        return self._failed(call, checked).heal(self.check_of(call), heal)
+
+    def _observe(self, call: Call, checked: Checked[F], heal: Heal[F]) -> bool:
+        """The output stays the one that failed. It has a `fault` only if a diagnosis found one."""
+        recurrence, known, masks = call.kind.recurrence, self._precision.withheld, False
+        was_handed_it = self.has_let_one_through and not call.inputs_are_finite()
+        if call.ranks.all(not was_handed_it) and recurrence.note_failure():
+            with self._precision.trial():
+                masks = self._failed(call, checked).observe(self.check_of(call), heal)
+            recurrence.note_look(not call.ranks.all(self._precision.withheld == known))
+        self.has_let_one_through |= checked.fault is None and not checked.outcome.ok
+        return masks
 
     def _failed(self, call: Call, checked: Checked[F]) -> FailedCall[F]:
         return FailedCall(call, checked, self._isolation, self._precision.regions, self._failsafe)

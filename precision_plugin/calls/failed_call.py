@@ -43,6 +43,7 @@ class FailedCall(Generic[F]):
         """None once that, and its output, have been let go of to make room for a redo."""
         self._stand_in: Callable[[], Any] | None = None
         """Makes an output with the values of the one that was let go of."""
+        self._may_let_go = torch.is_grad_enabled()
 
     def heal(self, check: OutputCheck, heal: Heal[F]) -> bool:
         """Returns whether the module has turned out to return -inf on purpose."""
@@ -58,6 +59,28 @@ class FailedCall(Generic[F]):
             checked.outcome, checked.fault = (SOUND, None) if masks else (self._failed, fault)
             return masks
         self._call.healed, checked.first_dtypes = True, checked.first_dtypes or dtypes
+        return masks
+
+    def observe(self, check: OutputCheck, heal: Heal[F]) -> bool:
+        """As `heal`, but the first run stands in any case, with its output or its exception."""
+        checked, first_run, error = self._checked, self._first_run, self._failed.error
+        assert first_run is not None
+        output, frames = checked.output, error.__traceback__ if error else None
+        self._may_let_go = False
+        fault, masks = None, False
+        with first_run.standing():
+            try:
+                fault, masks = self.diagnose(check, heal, has_output=error is None)
+            except Exception as raised:
+                if not error_kinds.is_survivable(raised):
+                    raise
+                if error is None:  # or this is the user's own exception, which is to come
+                    self._failsafe.note_failure(Means.REPLAY, raised, self._call.ranks)
+        if error is not None:
+            error.__traceback__ = frames
+        is_only_a_mask = masks and fault is not None
+        checked.output = output
+        checked.outcome, checked.fault = (SOUND, None) if is_only_a_mask else (self._failed, fault)
         return masks
 
     def diagnose(
@@ -76,7 +99,7 @@ class FailedCall(Generic[F]):
 
     def _redo(self, check: OutputCheck, heal: Heal[F]) -> F | None:
         replay, outputs = self._call.checked_replay(self._isolation, check)
-        if torch.is_grad_enabled():
+        if self._may_let_go:
             replay.make_room = [self._let_go_of_first_run]
         result = heal(replay, self._failed)
         if not isinstance(result, Outcome):

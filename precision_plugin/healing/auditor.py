@@ -37,7 +37,8 @@ from precision_plugin.replay.first_run import FirstRun
 from precision_plugin.replay.origin import Origin
 from precision_plugin.replay.outcome import Outcome
 from precision_plugin.replay.replay import Replay
-from precision_plugin.reporting import audit_messages
+from precision_plugin.reporting import audit_messages, observed_messages
+from precision_plugin.reporting.incidents import Action
 
 
 class Announcer(Protocol):
@@ -50,6 +51,8 @@ class Announcer(Protocol):
         """Make the plan the same on every rank, before they replay together."""
 
     def announce(self, promotions: Iterable[Promotion], ranks: Ranks) -> None: ...
+
+    def record(self, action: Action, text: str, origin: Origin | None) -> None: ...
 
     def raise_scale(self, value: float, text: str, origin: Origin) -> None: ...
 
@@ -158,12 +161,18 @@ class Auditor:
         if not ranks.all(all(batch.inputs.can_be_restored for batch in replay.batches)):
             schedule.retry()  # inputs are copied from now on
             return Conclusion.NO_SUSPECT
+        if not ranks.all(not self._precision.withheld):
+            seen = None  # the pass did not have them, and its suspects may be known already
         search = partial(self._search, schedule, seen, replay, backward)
-        if (verdict := self._failsafe.attempt(Means.AUDIT, search, ranks)) is None:
+        with self._precision.trial():
+            verdict = self._failsafe.attempt(Means.AUDIT, search, ranks)
+        if verdict is None:
             return Conclusion.REPLAYED
         if verdict.unsettled is not None:
             self.note_failure(verdict.unsettled, ranks)
         is_changed = verdict.findings and self._healer.may_promote
+        if is_changed and self._precision.is_observing:
+            return Conclusion.REPLAYED
         return Conclusion.HEALED if is_changed else Conclusion.REPLAYED
 
     def postpone(self, audit: AuditedPass) -> None:
@@ -224,7 +233,8 @@ class Auditor:
         if seen is None:
             self._report_gaps(schedule, measurement, replay.ranks)
         if self._healer.may_promote and verdict.findings:
-            self._put_in_force(schedule, verdict, replay.ranks)
+            act = self._withhold if self._precision.is_observing else self._put_in_force
+            act(schedule, verdict, replay.ranks)
             return verdict
         for finding in verdict.findings:
             text = audit_messages.not_healed(finding, self._precision.tree)
@@ -246,6 +256,22 @@ class Auditor:
             if finding.harm is Harm.BUFFER and finding.victim is not None:
                 text = audit_messages.buffer_widened(finding)
                 announcer.widen_buffer(finding.victim, Promotion(text, finding.origin))
+
+    def _withhold(self, schedule: AuditSchedule, verdict: AuditVerdict, ranks: Ranks) -> None:
+        regions, announcer = self._precision.regions, self._announcer
+        if verdict.plan != regions.plan:
+            schedule.retry()  # one fault can hide another
+        regions.apply(verdict.plan)
+        for finding in verdict.findings:
+            for name in finding.modules:
+                text = audit_messages.would_promote(name, finding, regions.tree)
+                announcer.announce([Promotion(text, replace(finding.origin, module=name))], ranks)
+            if finding.scale is not None:
+                what = observed_messages.would_raise_scale(finding.scale)
+                announcer.record("rescale", audit_messages.would_do(what, finding), finding.origin)
+            if finding.harm is Harm.BUFFER:
+                text = audit_messages.would_do(observed_messages.WIDEN_BUFFER, finding)
+                announcer.record("upcast", text, finding.origin)
 
     def _report_gaps(self, schedule: AuditSchedule, measurement: Measurement, ranks: Ranks) -> None:
         """Say what could not be seen, and come back if a later pass may show more."""

@@ -26,11 +26,11 @@ from precision_plugin.auditing.trials import Trials
 from precision_plugin.base import error_kinds
 from precision_plugin.diagnosis.search import NoRepair, Repair, Why, find_repair, is_the_users_own
 from precision_plugin.healing.failsafe import GuardFailure
-from precision_plugin.numerics.regions import Regions
+from precision_plugin.numerics.regions import Regions, Scope
 from precision_plugin.replay.origin import Origin
 from precision_plugin.replay.outcome import Outcome
 from precision_plugin.replay.replay import Replay
-from precision_plugin.reporting import messages
+from precision_plugin.reporting import messages, observed_messages
 
 
 class Promotion(NamedTuple):
@@ -95,9 +95,14 @@ class Backward:
 class Healer:
     """It raises if a replay cannot be made. All of a replay's ranks call it together."""
 
-    def __init__(self, regions: Callable[[], Regions], may_promote: bool = True) -> None:
-        """`regions` returns those of the moment: they are made anew when a model has moved."""
-        self._regions, self.may_promote = regions, may_promote
+    def __init__(
+        self, regions: Callable[[], Regions], may_promote: bool = True, is_observing: bool = False
+    ) -> None:
+        """`regions` returns those of the moment: they are made anew when a model has moved.
+
+        If the client `is_observing`, the runs that it brings were made with no plan in force.
+        """
+        self._regions, self.may_promote, self._is_observing = regions, may_promote, is_observing
 
     def heal(
         self, replay: Replay, failed: Outcome, backward: Backward | None = None
@@ -116,13 +121,18 @@ class Healer:
 
     def describe(self, healed: Healed, replay: Replay, ending: str) -> list[Promotion]:
         """`ending` follows "It now runs in fp32"."""
-        scopes, missed = self._regions().plan, replay.isolation.missed
+        scopes, missed, tree = self._regions().plan, replay.isolation.missed, replay.tree
         note = messages.not_put_back(missed) if missed else ""
+
+        def text(name: str, origin: Origin) -> str:
+            if not self._is_observing:
+                return messages.promoted(name, origin, ending, tree, scopes[name])
+            rules = [] if scopes[name] is Scope.FORCED else [name]
+            cause = messages.describe_for(name, origin)
+            return observed_messages.would_promote(name, cause, "a replay is finite", rules, tree)
+
         return [
-            Promotion(
-                messages.promoted(name, origin, ending, replay.tree, scopes[name]) + note,
-                replace(origin, module=name),
-            )
+            Promotion(text(name, origin) + note, replace(origin, module=name))
             for name, origin in healed.blamed.items()
         ]
 
@@ -153,6 +163,8 @@ class Healer:
     ) -> Healed | Unhealed:
         regions, outcome = self._regions(), failed
         blamed: dict[str, Origin] = {}
+        if self._is_observing and regions.plan:  # what is known already may be enough
+            outcome = replay.attempt(backward.scale if backward else None, same_draws=True)
         while not outcome.ok:
             if backward is not None and outcome.forward_ok:
                 again = partial(redo, replay, blamed=blamed)

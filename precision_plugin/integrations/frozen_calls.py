@@ -16,8 +16,8 @@ from precision_plugin.base.torch_internals import (
     in_backward,
 )
 from precision_plugin.calls.gate import CallGate, Proceed, is_free
+from precision_plugin.drivers.user_loop.function_call import FunctionCall
 from precision_plugin.drivers.user_loop.loop import UserLoop
-from precision_plugin.integrations.function_call import FunctionCall
 from precision_plugin.numerics.wrappers import ALL_HALF, autocast, in_mixed_precision
 from precision_plugin.replay.replaying import is_replaying
 from precision_plugin.serving.served_precision import needs_autocast

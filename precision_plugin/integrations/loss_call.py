@@ -13,10 +13,10 @@ from typing import Any
 
 from torch import nn
 
+from precision_plugin.drivers.user_loop.function_call import FunctionCall
 from precision_plugin.drivers.user_loop.loop import UserLoop
 from precision_plugin.errors import PrecisionError
 from precision_plugin.integrations import entry
-from precision_plugin.integrations.function_call import FunctionCall
 from precision_plugin.numerics import masters
 from precision_plugin.replay.replaying import is_replaying
 from precision_plugin.replay.undo import Undo, chain_undo

@@ -7,7 +7,7 @@ from torch.optim import Optimizer
 from precision_plugin.base.model import ROOT, ModelTree, unwrap
 from precision_plugin.base.patches import Patches
 from precision_plugin.base.ranks import process_rank
-from precision_plugin.drivers.user_loop.loop import UserLoop
+from precision_plugin.drivers.observer.loop import loop_for
 from precision_plugin.guard import guard_for
 from precision_plugin.numerics import masters
 from precision_plugin.numerics.device_memory import Placement
@@ -28,7 +28,7 @@ class ModelRegistry:
         """Those of the framework, which last until the guard is closed."""
         self.model_patches = self.patches.child()
         """Those of the present models."""
-        self.loop = UserLoop(self._new_run())
+        self.loop = loop_for(self._new_run())
         self.guard = guard_for(self.loop)
 
     @property

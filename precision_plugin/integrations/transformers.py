@@ -94,18 +94,21 @@ class _TrainerAdapter(TrainerCallback):
         patches.wrap(trainer, "_inner_training_loop", self._train)
         patches.wrap(trainer, "compute_loss", self._compute_loss)
         patches.wrap(trainer, "log", self._log)
-        patches.wrap(trainer, "_save_checkpoint", self._save_checkpoint)
-        patches.wrap(trainer, "_save_scaler", self._save_scaler)
-        patches.wrap(trainer, "_load_scaler", self._load_scaler)
-        patches.wrap(trainer, "save_model", self._save_model)
+        if not registry.run.settings.observe:
+            patches.wrap(trainer, "_save_checkpoint", self._save_checkpoint)
+            patches.wrap(trainer, "_save_scaler", self._save_scaler)
+            patches.wrap(trainer, "_load_scaler", self._load_scaler)
+            patches.wrap(trainer, "save_model", self._save_model)
         trainer.add_callback(self)
         patches.on_close(trainer.pop_callback, self)
 
     @property
     def _reader(self) -> Reader | None:
         """Under DeepSpeed it is the engine that saves and loads."""
-        uses_engine = self._trainer.is_deepspeed_enabled
-        return self._loop.run.host.reader if uses_engine else TrainerReader(self._trainer)
+        run = self._loop.run
+        if self._trainer.is_deepspeed_enabled or run.settings.observe:
+            return run.host.reader
+        return TrainerReader(self._trainer)
 
     @override
     def on_train_begin(self, args: Any, *_: Any, **__: Any) -> None:
@@ -118,6 +121,8 @@ class _TrainerAdapter(TrainerCallback):
             validation.check_needs_no_closure(optimizer)
         take_in_auxiliary_models(self._trainer, self._loop, self._registry.model_patches)
         self._tally = _LossTally()
+        if run.settings.observe and (step := self._trainer.state.global_step):  # it has resumed
+            run.after_load(step)
 
     @override
     def on_train_end(self, *_: Any, **__: Any) -> None:
@@ -137,6 +142,7 @@ class _TrainerAdapter(TrainerCallback):
         if (result := self._loop.last_result) is not None:
             self._tally.add(result, self._loop)
             self._since_log.add(result, self._loop)
+        self._loop.run.tell_listeners()
 
     def _train(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         output = original(*args, **kwargs)

@@ -59,11 +59,12 @@ def _uses_data_parallel(trainer: Any) -> bool:
 def leave_unprotected(trainer: Any, keywords: Mapping[str, Any], found: Obstacle) -> Guard:
     """Return a guard that holds no model, so that the rest of the script runs as it is."""
     accelerator = trainer.accelerator
-    config.resolve(keywords, launch_block)  # a misspelt setting is still an error
-    missing = _ONLY_SKIPS if found.can_skip else NOT_PROTECTED
+    settings = config.resolve(keywords, launch_block)  # a misspelt setting is still an error
+    skips = found.can_skip and not settings.observe
+    missing = _ONLY_SKIPS if skips else NOT_PROTECTED
     registry = idle_run(found.reason, compat.given_dtype(accelerator), missing=missing)
     scaler_skips = accelerator.scaler is not None and accelerator.scaler.is_enabled()
-    if found.can_skip and not scaler_skips:
+    if skips and not scaler_skips:
         trainer.add_callback(skipper := _Skipper(registry.run.log))
         registry.patches.on_close(trainer.pop_callback, skipper)
     accelerator.guard = registry.guard
@@ -82,3 +83,7 @@ class _Skipper(TrainerCallback):
         if non_finite({name: p.grad for name, p in model.named_parameters() if p.grad is not None}):
             model.zero_grad(set_to_none=True)
             self._log.record(state.global_step, "skip", "skipped. Its gradients were not finite.")
+
+    @override
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self._log.listeners.tell()

@@ -16,6 +16,9 @@ FACTOR = 2.0
 LARGE_FALL = 16.0
 """A healthy run's gradients seldom grow this much between two doublings of the scale."""
 
+SMALLEST = torch.finfo(torch.float32).tiny
+"""The least scale that can be divided by."""
+
 _HOPELESS_FALL = LARGE_FALL**2
 _LOWEST = 2.0**-24
 """The least number that fp16 can hold."""
@@ -80,6 +83,10 @@ class LossScale:
     def after_overflow(self, factor: float = 1 / FACTOR, value: float | None = None) -> Self:
         value = _in_fp32(self.value * factor) if value is None else value
         return replace(self, value=max(value, self.lowest), good_steps=0)
+
+    def as_seen(self, value: float) -> Self:
+        """Take the value of a scaler that is only observed. It has no floor, and may reach 0."""
+        return self.moved_by_scaler(self.value, max(value, SMALLEST))
 
     def at(self, value: float, good_steps: int = 0) -> Self:
         """Move a dynamic scale to a value that is known to be right, and forget its history."""

@@ -24,6 +24,7 @@ from precision_plugin.numerics.compensation.compensator import (
 )
 from precision_plugin.numerics.compensation.traits import Split, Traits, traits_of
 from precision_plugin.numerics.device_memory import STAYS, DeviceMemory, Placement, moments_of
+from precision_plugin.reporting import observed_messages
 from precision_plugin.reporting.incidents import IncidentLog, logger, speak_for
 from precision_plugin.settings import Settings
 
@@ -48,6 +49,11 @@ def prepare(
     weights = masters.half_trainable(
         dict.fromkeys([*tree.parameters.values(), *masters.weights_of(optimizers)])
     )
+    if settings.observe:
+        if weights and settings.master_weights:
+            count = sum(p.numel() for p in weights)
+            log.record(step, "upcast", observed_messages.would_upcast(count))
+        return None
     if not settings.master_weights:
         _refuse_fp16(weights, "master_weights=False")
         return _warn_of_plain_bf16("master_weights=False") if weights else None
@@ -95,7 +101,7 @@ def prepare(
 
 def check_wrapped(tree: ModelTree, settings: Settings) -> None:
     """Refuse fp16 weights inside DDP or FSDP. bf16 ones wait for `prepare`, which may keep them."""
-    if settings.master_weights is True:
+    if settings.master_weights is True and not settings.observe:
         half = masters.half_trainable(tree.parameters.values())
         masters.refuse_wrapped(tree, [p for p in half if p.dtype == torch.float16])
 
@@ -141,6 +147,8 @@ class Compensation:
         _masterless.difference_update(self._tree.names)
 
     def _is_wanted(self, optimizer: Optimizer) -> bool:
+        if self._settings.observe:
+            return False
         if self._settings.master_weights is not True:
             return bool(self._settings.master_weights and bf16_weights(optimizer))
         if not _masterless.isdisjoint(self._tree.names):

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Collection, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,19 +11,20 @@ import torch
 from torch import nn
 
 from precision_plugin.base import torch_internals
-from precision_plugin.base.model import ModelTree
+from precision_plugin.base.model import ROOT, ModelTree
 from precision_plugin.base.patches import NO_CONTEXT
 from precision_plugin.base.ranks import Ranks
 from precision_plugin.errors import SettingsError
 from precision_plugin.numerics.exclusions import excluded_names
 from precision_plugin.numerics.masters import has_masters
-from precision_plugin.numerics.regions import Plan, Regions, merged
+from precision_plugin.numerics.regions import Plan, Regions, merged, promoted_in
 from precision_plugin.plans.matching import OtherModel, match
 from precision_plugin.plans.reading import read_plan
-from precision_plugin.plans.saved_plan import SavedPlan
+from precision_plugin.plans.saved_plan import FILE_NAME, SavedPlan
 from precision_plugin.policy import validation
 from precision_plugin.policy.dtype_selection import DtypeSelection, half_dtype_of
-from precision_plugin.reporting.incidents import logger
+from precision_plugin.reporting import observed_messages
+from precision_plugin.reporting.incidents import IncidentLog, logger
 from precision_plugin.settings import Settings
 
 
@@ -46,6 +47,10 @@ class Precision:
         """How many of our autocast contexts are open."""
         self.cache_enabled: bool | None = None
         """Autocast's weight cache, where the framework's own autocast switches it on or off."""
+        self.is_observing = settings.observe
+        self.withheld: Plan = {}
+        """The promotions that an observed run would have, which are in force only in a `trial`."""
+        self._is_on_trial = False
         self.closed = False
         self.has_seen_autocast = False
         """Whether the dtype is that of the user's own autocast."""
@@ -63,6 +68,27 @@ class Precision:
     @property
     def dtype(self) -> torch.dtype:
         return self.selection.dtype
+
+    @property
+    def plan(self) -> Plan:
+        """The promotions that the run has or, if it is only observed, would have."""
+        return self.withheld if self.is_observing and not self._is_on_trial else self.regions.plan
+
+    @contextmanager
+    def trial(self) -> Iterator[None]:
+        """Surround whatever may promote. In an observed run, that ends with the block."""
+        if not self.is_observing or self._is_on_trial:
+            yield
+            return
+        self._is_on_trial = True
+        if self.withheld:
+            self.regions.apply({k: s for k, s in self.withheld.items() if self._has_module(k)})
+        try:
+            yield
+        finally:
+            self._is_on_trial, self.withheld = False, self.regions.plan
+            if self.withheld:
+                self.regions.apply({})
 
     @property
     def has_moved(self) -> bool:
@@ -85,8 +111,18 @@ class Precision:
 
     def save_plan(self, path: str | os.PathLike[str]) -> Path:
         """What `exclude` keeps in fp32 is saved too, since the model needs it just as much."""
-        plan = self.regions.spelt_out(self.regions.plan, self._excluded)
+        plan = self.regions.spelt_out(self.plan, self._excluded)
         return SavedPlan.of(self.tree, plan).write(path)
+
+    def close_log(self, log: IncidentLog, step: int) -> None:
+        """If `exclude` cannot say what an observed run needs, the plan goes beside its record."""
+        if self.is_observing and observed_messages.needs_a_plan(self.withheld):
+            folder, path = self._settings.log_dir, None
+            if folder is not None and self._ranks.rank == 0:
+                with suppress(OSError):  # the record has failed too, and said so
+                    path = self.save_plan(folder / FILE_NAME)
+            log.add_to_summary(observed_messages.plan_advice(path))
+        log.close(step, promoted_in(self.plan))
 
     def check_plan(self) -> None:
         """Refuse now a saved plan that fits nothing here. Call it once no model is to come."""
@@ -122,6 +158,9 @@ class Precision:
             self.regions.close()
         self.closed = True
 
+    def _has_module(self, name: str) -> bool:
+        return name == ROOT or name in self.tree.modules
+
     def _read_model(self, complete: bool) -> list[str]:
         """Check the model, and return the names of the modules that `exclude` matches."""
         self.tree.refresh()
@@ -142,7 +181,7 @@ class Precision:
                 f"The plan {self._settings.plan} is for another model: {difference}"
             ) from None
         self._saved = None if complete else self._saved
-        return plan
+        return {} if self.is_observing else plan
 
     def _devices(self) -> list[torch.device]:
         return [each for each in self.tree.devices if each.type != "cpu"] or [self.tree.device]
@@ -167,7 +206,8 @@ class Precision:
         """Masters stand for weights that computed in half, which they do only under autocast."""
         as_found = self._settings.as_found and not any(map(has_masters, self.tree.tops.values()))
         needs_autocast = self._needs_autocast and not as_found
-        return Regions(self.tree, self.dtype, self._excluded, needs_autocast, as_found)
+        excluded = [] if self.is_observing else self._excluded
+        return Regions(self.tree, self.dtype, excluded, needs_autocast, as_found)
 
 
 class _Autocast:

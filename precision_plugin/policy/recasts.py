@@ -49,7 +49,7 @@ class Recasts:
     def watch(self, optimizers: Sequence[Optimizer]) -> None:
         self.close()
         self._optimizers = list(optimizers)
-        if self._settings.master_weights:
+        if self._settings.master_weights and not self._settings.observe:
             weights, buffers = masters.weights_of(optimizers), self._tree.buffers().items()
             self._masters = {each: None for each in weights if each.dtype == torch.float32}
             self._buffer_names = {name for name, each in buffers if each.dtype == torch.float32}

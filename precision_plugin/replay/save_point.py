@@ -328,5 +328,8 @@ class SavePoint:
         self._attributes.save_hooks()
         self._restore_rng = self._isolation.capture_rng()
 
+    def tensors(self) -> list[Tensor]:
+        return [each.tensor for each in self._tensors()]
+
     def _tensors(self) -> list[SavedTensor]:
         return [each for value in self._values.values() for each in value.tensors]

@@ -7,6 +7,7 @@ from precision_plugin.auditing.findings import Finding
 from precision_plugin.auditing.suspects import Harm
 from precision_plugin.base.model import ROOT, ModelTree
 from precision_plugin.replay.origin import Origin
+from precision_plugin.reporting import observed_messages
 from precision_plugin.reporting.exclude_rules import exclude_setting
 from precision_plugin.reporting.messages import describe_for
 from precision_plugin.settings import DTYPE_NAMES
@@ -32,6 +33,15 @@ def scale_raised(finding: Finding) -> str:
 
 def buffer_widened(finding: Finding) -> str:
     return f"{_fault(finding)}\n  It is now kept in fp32, and {_after(finding)}."
+
+
+def would_promote(name: str, finding: Finding, tree: ModelTree) -> str:
+    cause, proof = _fault(finding, name), _after(finding)
+    return observed_messages.would_promote(name, cause, proof, finding.modules, tree)
+
+
+def would_do(what: str, finding: Finding) -> str:
+    return f"{_fault(finding)}\n  {what}, and {_after(finding)}."
 
 
 def not_healed(finding: Finding, tree: ModelTree | None = None) -> str:

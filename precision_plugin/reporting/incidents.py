@@ -4,17 +4,19 @@ import logging
 import os
 import weakref
 from collections import Counter, deque
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from precision_plugin.base.model import ModelTree
 from precision_plugin.base.ranks import process_rank
 from precision_plugin.replay.origin import Origin
+from precision_plugin.reporting import observed_messages
 from precision_plugin.reporting import rollback_messages as messages
 from precision_plugin.reporting.batches import MicroBatches
 from precision_plugin.reporting.exclude_rules import anchored_rules
-from precision_plugin.reporting.folding import Repeats
+from precision_plugin.reporting.folding import Repeats, cause_of
+from precision_plugin.reporting.listeners import Listeners
 from precision_plugin.reporting.run_folder import RunFolder
 from precision_plugin.settings import Settings
 
@@ -50,12 +52,21 @@ class Incident:
     location: str | None
     """The user's source line, as "file.py:123"."""
     message: str
+    observed: bool = False
+    """Whether the run has `observe=True`, so that this only would have been done."""
+
+
+Listener = Callable[[Incident], object]
 
 
 class IncidentLog:
     """Incidents may come at any time: an upcast precedes `open`, and evaluation follows `close`."""
 
     def __init__(self) -> None:
+        self.is_observing = False
+        self.listeners: Listeners[Incident] = Listeners()
+        self._has_begun = False
+        self._observed_causes: set[Hashable] = set()
         self.incidents: deque[Incident] = deque(maxlen=_KEPT)
         self.counts: Counter[str] = Counter()
         self.is_open = False
@@ -72,17 +83,32 @@ class IncidentLog:
         has_logger: bool = True,
     ) -> None:
         """Begin a stretch of training. `default_dir` is the framework's own run folder."""
-        self.is_open = True
+        if settings.observe and not self._has_begun:
+            logger.warning("%s", observed_messages.begins(settings))
+        self.is_open = self._has_begun = True
         rules = anchored_rules(tree) if tree else {}
         self._folder.start(settings, default_dir, choice, rank, rules, has_logger)
         # Plain loops seldom close. This runs when the log is collected, or else at exit.
         weakref.finalize(self, self._folder.abandon, os.getpid())
 
+    def listen(self, function: Listener) -> None:
+        """Before training begins, it is also told of what was done in making the guard."""
+        self.listeners.add(function, missed=[] if self._has_begun else list(self.incidents))
+
     def note_step(self, step: int, loss: float, scale: float, grad_norm: float) -> None:
         self._folder.add_step(step, loss, scale, grad_norm)
 
     def keep_batch(self, step: int, micro_batches: MicroBatches) -> None:
-        self._folder.add_batch(step, micro_batches)
+        if not self.is_observing:
+            self._folder.add_batch(step, micro_batches)
+
+    def note_failed_step(self) -> None:
+        """An observed step has met NaN or infinity, other than in an overflow of the scale."""
+        self._folder.failed_steps += 1
+
+    def add_to_summary(self, text: str) -> None:
+        if text not in self._folder.closing_notes:
+            self._folder.closing_notes.append(text)
 
     def note_promoted(self, step: int, promoted: list[str]) -> None:
         """After a load or a rollback, so that a run which is never closed still ends right."""
@@ -114,10 +140,18 @@ class IncidentLog:
         if action == "upcast":  # which can come before there is a guard to say who speaks
             speak_for(process_rank() or 0)
         where = (origin.module, origin.op, origin.location) if origin else (None, None, None)
-        incident = Incident(step, action, *where, message=f"step {step}: {text}")
+        mark = " (observed)" if self.is_observing else ""
+        incident = Incident(step, action, *where, f"step {step}{mark}: {text}", self.is_observing)
+        row = {"type": "incident", **asdict(incident), "field": origin and origin.field}
+        if not self.is_observing:
+            del row["observed"]
+        elif cause_of(row) in self._observed_causes:  # nothing mends it, so it would never end
+            return
+        else:
+            self._observed_causes.add(cause_of(row))
         self.incidents.append(incident)
         self.counts[action] += 1
-        row = {"type": "incident", **asdict(incident), "field": origin and origin.field}
+        self.listeners.note(incident)
         if (message := self._repeats.fold(row)) is not None:
             # A healthy fp16 run overflows its scale now and then.
             level = logging.INFO if action == "rescale" else logging.WARNING

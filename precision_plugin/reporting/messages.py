@@ -139,7 +139,7 @@ def no_repair(finding: NoRepair, missed: Sequence[str] = ()) -> str:
     return f"{cause}\n  {reason[finding.why]}"
 
 
-def headline(error: Exception | None) -> str:
+def headline(error: BaseException | None) -> str:
     return f"{type(error).__name__}: {error}".partition("\n")[0]
 
 

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from precision_plugin.reporting import observed_messages
 from precision_plugin.reporting.batches import BatchStore, MicroBatches
 from precision_plugin.reporting.downsampling import Downsampler
 from precision_plugin.reporting.jsonl_writer import JsonlWriter, keywords
@@ -37,6 +38,9 @@ class RunFolder:
         self._promoted: dict[str, None] = {}
         self.closing_notes: list[str] = []
         """Lines for the summary."""
+        self.failed_steps = 0
+        """Those of an observed run that were not finite, other than by an overflow of the scale."""
+        self._is_observing = False
         self._steps = 0
         self._has_news = False
         self._write_failed = False
@@ -53,6 +57,8 @@ class RunFolder:
         """A framework's own folder gets a file at once only if its logger is writing ours too."""
         self._sum_up_steps()
         self._rules, header = rules, choice | ({"rules": rules} if rules else {})
+        self._is_observing = settings.observe
+        header = header | {"observed": True} if settings.observe else header
         folder = settings.log_dir or _local(default_dir)
         lazy = settings.log_dir is None and not (has_logger and settings.log_metrics)
         self._writer.start(folder if rank == 0 else None, settings, header, lazy)
@@ -100,14 +106,18 @@ class RunFolder:
         if promoted is not None:
             self._promoted = dict.fromkeys(promoted)
         self._write(self._spans.cut(), {"type": "end", "step": steps, "promoted": promoted})
-        text = summary(steps, self._counts, self._exclude, list(self._promoted), self._rules)
+        sum_up = observed_messages.summary if self._is_observing else summary
+        text = sum_up(steps, self._counts, self._exclude, list(self._promoted), self._rules)
+        if self.failed_steps:
+            text += f"\n  {observed_messages.failed_steps(self.failed_steps)}"
         text += "".join(f"\n  {note}" for note in self.closing_notes)
         if self._batches is not None and self._batches.used:
             text += f"\n  The first failing batches are in {self._batches.folder}"
         written = not (self._write_failed or self._writer.is_lazy)
         if (path := self._writer.path) is not None and written:
             text += f"\n  To see the run: precision-plugin report {shlex.quote(str(path.parent))}"
-        level = logging.WARNING if needed_repair(self._counts) else logging.INFO
+        is_awaited = self._is_observing or needed_repair(self._counts)
+        level = logging.WARNING if is_awaited else logging.INFO
         if self._any_dropped and not self._any_applied:
             level, text = logging.ERROR, f"{text}\n  {NOTHING_APPLIED}"
         self._any_dropped = False

@@ -30,6 +30,12 @@ def needed_repair(counts: Mapping[str, int]) -> bool:
     return any(counts.get(action) for action in REPAIRS)
 
 
+def tally(counts: Mapping[str, int]) -> str:
+    return ", ".join(
+        counted(counts[each], noun) for each, noun in NOUNS.items() if counts.get(each)
+    )
+
+
 def summary(
     steps: int,
     counts: Mapping[str, int],
@@ -37,8 +43,7 @@ def summary(
     promoted: list[str],
     anchored: Mapping[str, str],
 ) -> str:
-    tally = [counted(counts[action], noun) for action, noun in NOUNS.items() if counts.get(action)]
-    lines = [f"After {counted(steps, 'step')}: {', '.join(tally) or 'no incidents'}."]
+    lines = [f"After {counted(steps, 'step')}: {tally(counts) or 'no incidents'}."]
     if (rules := exclude_rules(given, promoted, anchored)) != exclude_rules(given, (), {}):
         pasted = json.dumps(rules, ensure_ascii=False)
         lines.append(f"To start with the promoted modules in fp32: exclude={pasted}")

@@ -35,7 +35,8 @@ class Checkpointer:
         self._state, self._every = state, settings.checkpoint_every
         self._files, self._hold = files, hold
         self.store: Store | None = None
-        if settings.checkpoint_dir is not None:
+        self._folder = settings.checkpoint_dir
+        if settings.checkpoint_dir is not None and not settings.observe:
             self.store = Store(settings.checkpoint_dir, state.ranks, settings.keep_checkpoints)
             self.store.check_access()
         self._resumed: tuple[States, States] | None = None
@@ -130,13 +131,14 @@ class Checkpointer:
 
     def resume(self) -> tuple[Path, GuardState] | None:
         """Load the newest whole checkpoint, and warn of any sign that it is another run's."""
-        if self.store is None:
+        if self._folder is None:
             raise SettingsError("resume() needs the checkpoint_dir setting.")
-        if (parts := self.store.newest_whole()) is None:
+        store = self.store or Store(self._folder, self._state.ranks)  # an observed run only reads
+        if (parts := store.newest_whole()) is None:
             return None
         resumed = checkpoints.resume(parts, self._state)
         signs = [resumed.other_options] if resumed.other_options else []
-        if (runs := self.store.count_runs()) > 1:
+        if (runs := store.count_runs()) > 1:
             signs.append(f"the folder holds checkpoints of {runs} runs")
         if signs:
             logger.warning("%s", messages.maybe_another_run(parts[0].parent, signs))

@@ -37,7 +37,7 @@ NO_ROOM = Room(0, can_set_aside=False, lack=TURNED_OFF)
 
 def find_room(state: TrainingState, live: dict[str, Any], settings: Settings, used: int) -> Room:
     """`live` is what a snapshot holds. `used` is how many bytes this rank's have already."""
-    ranks, folder = state.ranks, settings.checkpoint_dir
+    ranks, folder = state.ranks, None if settings.observe else settings.checkpoint_dir
     if state.tree.device.type == "cuda":
         memory.release_pinned()
     sizes, to_come = _sizes_held(live, state), state.moments_to_come()

@@ -38,10 +38,13 @@ def watch_for_frozen_models(settings: Settings) -> None:
 
 
 def serve_unasked(model: nn.Module, settings: Settings) -> Callable[[], None]:
-    """Return what ends the protection. Only `heal` and `audit` of the run's settings apply."""
+    """Return what ends the protection. Of the run's settings, only three apply."""
     from precision_plugin.serving.server import Server
 
-    name, own = type(model).__name__, Settings(heal=settings.heal, audit=settings.audit)
+    name, own = (
+        type(model).__name__,
+        Settings(observe=settings.observe, heal=settings.heal, audit=settings.audit),
+    )
     try:
         return Server({name: model}, own, unasked=True).close
     except SettingsError as error:  # which must not stop a run that stock would make

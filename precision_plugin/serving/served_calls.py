@@ -66,7 +66,7 @@ class ServedLog:
         self._buffers_to_widen = []
 
     def note_plan(self) -> None:
-        self._log.note_promoted(self.calls - 1, promoted_in(self._precision.regions.plan))
+        self._log.note_promoted(self.calls - 1, promoted_in(self._precision.plan))
 
     def warn(self, text: str, ranks: Ranks) -> None:
         logger.warning("%s", text, extra={"own": True})
@@ -87,7 +87,7 @@ class ServedCalls:
         self._precision, self._log, self._failsafe = precision, log, failsafe
         self._isolation = isolation = Isolation(precision.tree)
         isolation.may_rewind = self._may_rewind
-        self._healer = Healer(lambda: precision.regions, may_promote=settings.heal)
+        self._healer = Healer(lambda: precision.regions, settings.heal, settings.observe)
         self._auditor = Auditor(precision, self._healer, failsafe, log, enabled=settings.audit)
         self.checker = CallChecker(precision, isolation, self._auditor, failsafe)
         self._kind_in_hand = CallKind()

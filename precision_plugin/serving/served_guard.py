@@ -13,10 +13,10 @@ from precision_plugin.base.model import Models
 from precision_plugin.errors import PrecisionError
 from precision_plugin.guard import Guard
 from precision_plugin.reporting import serving_messages
-from precision_plugin.reporting.incidents import Incident, logger
+from precision_plugin.reporting.incidents import Incident, Listener, logger
 from precision_plugin.serving.server import Server
 
-_IN_USE = ("dtype", "exclude", "heal", "audit", "plan", "log_dir")
+_IN_USE = ("dtype", "exclude", "observe", "heal", "audit", "plan", "log_dir")
 
 
 def serve(models: Models, keywords: Mapping[str, Any]) -> Guard:
@@ -55,6 +55,11 @@ class ServedGuard(Guard):
     @override
     def loss_scale(self) -> float:
         return 1.0
+
+    @override
+    def on_incident(self, function: Listener) -> Listener:
+        self._server.log.listen(function)
+        return function
 
     @override
     def save_plan(self, path: str | os.PathLike[str]) -> Path:

@@ -52,6 +52,7 @@ class Server:
         ownership.take_over(tree.names, to_training=False)
         self.precision = ServedPrecision(tree, settings)
         self.log = IncidentLog()
+        self.log.is_observing = settings.observe
         self._said = said = ServedLog(self.log, self.precision, names_rules=not unasked)
         failsafe = Failsafe(self.log, ALONE, lambda: said.calls - 1)
         self._calls = ServedCalls(self.precision, settings, said, failsafe)
@@ -63,7 +64,7 @@ class Server:
         ownership.add(self)
         self._attach()
         self._update_fallbacks()
-        if settings.log_dir is not None:
+        if settings.log_dir is not None or (settings.observe and not unasked):
             self.log.open(settings, None, self.precision.selection.report(), process_rank() or 0)
         if names := non_finite_weights(tree):
             logger.warning("%s", serving_messages.non_finite_weights(names), extra={"own": True})
@@ -86,7 +87,7 @@ class Server:
                     self._entries.popitem()[1].gate.close()
                 self._backward_warning.close()
                 self._patches.close()
-                self.log.close(self._said.calls, promoted_in(self.precision.regions.plan))
+                self.precision.close_log(self.log, self._said.calls)
 
     def holds(self, module: nn.Module) -> bool:
         return any(module in entry.gate.modules for entry in self._entries.values())
@@ -133,6 +134,8 @@ class Server:
             return self._check(Call(module, forward, inputs, kind), mode, proceed)
         finally:
             self._nesting.inside = False
+            if self.log.listeners.waiting and not (is_replaying() or in_backward()):
+                self.log.listeners.tell()
 
     def _check(self, call: Call, mode: Mode, proceed: Proceed) -> Any:
         kind, schedule, calls = call.kind, call.kind.schedule, self._calls
@@ -154,6 +157,7 @@ class Server:
                 return calls.run(call)
             plan, checked = self.precision.regions.plan, calls.run_beside_others(call)
         if checked.outcome.ok:
+            kind.recurrence.note_success()
             return checked.output
         with self._locked(Access.ALONE, call.module, mode) as is_held:
             if is_held:

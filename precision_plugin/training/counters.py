@@ -72,6 +72,9 @@ class Counters:
     def set_scale(self, value: float, good_steps: int = 0) -> None:
         self.scale = self.scale.at(value, good_steps)
 
+    def see_scale(self, value: float) -> None:
+        self.scale = self.scale.as_seen(value)
+
     def replace_scale(self, scale: LossScale) -> None:
         """Take a state that was derived from this run's own."""
         self.scale = scale
@@ -94,6 +97,8 @@ class Counters:
             growth, backoff = self._settings.scale_factors
             if overflowed:
                 self.scale = scale.after_overflow(backoff, value)
+                if self._settings.observe:
+                    self.see_scale(scale.value * backoff if value is None else value)
             else:
                 self.scale = scale.after_good_step(growth, value)
 

@@ -100,8 +100,12 @@ class DropHandler:
 
     @contextmanager
     def _uninterrupted(self) -> Iterator[None]:
-        with interrupt_deferred(), signals_deferred(self.state.ranks):
-            yield
+        try:
+            with interrupt_deferred(), signals_deferred(self.state.ranks):
+                yield
+        except RecoveryError:  # every rank is about to stop, and no step will end
+            self.log.listeners.tell()
+            raise
 
     def _roll_back(self, drop: DroppedStep) -> None:
         counters, settings = self.counters, self.settings
@@ -147,10 +151,11 @@ class DropHandler:
             if not normal or self.find_nonfinite_state(self.state.ranks):
                 with self._uninterrupted():
                     self._restore(drop, again=False)
-            self._stop(
-                f"{spent} of the last {SKIP_WINDOW:,} steps were skipped (max_skips={limit}). "
-                f"The latest cause: {drop.cause}\n  Fix that, or raise max_skips."
-            )
+            with self._uninterrupted():
+                self._stop(
+                    f"{spent} of the last {SKIP_WINDOW:,} steps were skipped (max_skips={limit}). "
+                    f"The latest cause: {drop.cause}\n  Fix that, or raise max_skips."
+                )
 
     def _restore(self, drop: DroppedStep, again: bool) -> RestorePoint:
         point = self.rollback.restore(self.counters.step, drop, again)

@@ -9,7 +9,7 @@ from precision_plugin.numerics.loss_scale import LossScale
 from precision_plugin.numerics.regions import merged, promoted_in
 from precision_plugin.policy.precision import Precision
 from precision_plugin.replay.origin import Origin
-from precision_plugin.reporting.incidents import IncidentLog, logger
+from precision_plugin.reporting.incidents import Action, IncidentLog, logger
 from precision_plugin.training.counters import Counters
 
 
@@ -45,12 +45,15 @@ class PromotionLog:
             if ranks.size < self._ranks.size:
                 self._unshared.append(promotion)
 
+    def record(self, action: Action, text: str, origin: Origin | None) -> None:
+        self._log.record(self._counters.step, action, text, origin)
+
     def raise_scale(self, value: float, text: str, origin: Origin) -> None:
         self._counters.set_scale(value)
         self._log.record(self._counters.step, "rescale", text, origin)
 
     def note_plan(self) -> None:
-        self._log.note_promoted(self._counters.step, promoted_in(self._precision.regions.plan))
+        self._log.note_promoted(self._counters.step, promoted_in(self._precision.plan))
 
     def warn(self, text: str, ranks: Ranks) -> None:
         own = {"own": True} if ranks.size < self._ranks.size else {}
@@ -75,8 +78,7 @@ class PromotionLog:
         self.confirm()
         if self._ranks.all(not (self._unshared or self._unshared_buffers)):
             return
-        regions = self._precision.regions
-        own = regions.plan
+        own = self._precision.plan
         unshared = own, self._unshared, self._unshared_buffers
         plans, news, buffers = zip(*self._ranks.gather(unshared), strict=True)
         self._unshared, self._unshared_buffers = [], {}
@@ -84,6 +86,7 @@ class PromotionLog:
             if name not in self.wide_buffers:
                 self.wide_buffers.append(name)
                 self._log.record(self._counters.step, "upcast", *promotion)
-        regions.apply(merged(plans))
+        with self._precision.trial():
+            self._precision.regions.apply(merged(plans))
         firsts = {each.origin.module: each for told in news[::-1] for each in told}
         self.announce([each for name, each in firsts.items() if name not in own], self._ranks)

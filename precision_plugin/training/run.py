@@ -7,6 +7,7 @@ given what it uses.
 import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
 
 import torch
 from torch import nn
@@ -40,6 +41,7 @@ from precision_plugin.training.audits import AuditTimes
 from precision_plugin.training.counters import Counters
 from precision_plugin.training.drops import DropHandler
 from precision_plugin.training.host import Host
+from precision_plugin.training.observed_drops import ObservedDrops
 from precision_plugin.training.overflows import HarmlessLosses, Overflows
 from precision_plugin.training.promotions import PromotionLog
 from precision_plugin.training.step import Ledger
@@ -64,6 +66,7 @@ class Run:
         """With `more_to_come`, models and optimizers may be added until the next step begins."""
         self.settings = settings
         self.log = log or IncidentLog()
+        self.log.is_observing = settings.observe
         self.patches = patches or Patches()
         self.host = Host()
         self.tree = ModelTree(models)
@@ -83,6 +86,9 @@ class Run:
             complete=not more_to_come,
         )
         self._make_parts()
+        self._told_at = self.counters.step
+        self._begun_at: int | None = None
+        self.ranks.news["incident"] = lambda: bool(self.log.listeners.waiting)
         self._after_rescan(dtype_before=None)
         ownership.add(self.precision)
 
@@ -97,12 +103,12 @@ class Run:
         self.rollback = rollback = RollbackManager(
             state, settings, isolation.capture_effects, self.guard_state, failsafe, log
         )
-        self.drops = drops = DropHandler(
+        self.drops = drops = (ObservedDrops if settings.observe else DropHandler)(
             settings, counters, precision, state, rollback, log, failsafe, self.guard_state
         )
 
         # Healing.
-        healer = Healer(lambda: precision.regions, may_promote=settings.heal)
+        healer = Healer(lambda: precision.regions, settings.heal, settings.observe)
         self.promotions = promotions = PromotionLog(precision, counters, ranks, log)
         self.auditor = Auditor(precision, healer, failsafe, promotions, enabled=settings.audit)
         self.audit_times = AuditTimes(self.auditor, precision, counters, rollback)
@@ -135,6 +141,10 @@ class Run:
     @property
     def regions(self) -> Regions:
         return self.precision.regions
+
+    @property
+    def is_in_step(self) -> bool:
+        return self._begun_at == self.counters.step
 
     # What adapters call.
 
@@ -231,13 +241,15 @@ class Run:
             plan=self.regions.plan,
             lr_factor=self.counters.lr_factor,
             budgets=self.counters.budgets,
-            counts=dict(self.log.counts),
+            counts={} if self.settings.observe else dict(self.log.counts),
             hold=self.rollback.keeper.to_store(),
         )
 
     def load_guard_state(self, saved: GuardState) -> None:
         self.refresh_if_moved()
         saved.check_against(self.tree)
+        if self.settings.observe:  # it may be from a protected run, whose repairs are not made here
+            saved = replace(saved, plan={}, lr_factor=1.0, counts=dict(self.log.counts))
         if not self.settings.follows_autocast:  # or the dtype is yet to be seen, and is the user's
             self.precision.selection.announce_change(saved.dtype, saved.hardware)
         self.counters.load(saved.step, saved.lr_factor, saved.budgets)
@@ -258,7 +270,8 @@ class Run:
         """Go back to the last good state between two steps, and return its step."""
         self.refresh_if_moved()
         self._take_new_optimizers()
-        self.state.discard_gradients()
+        if not self.settings.observe:
+            self.state.discard_gradients()
         self.overflows.forget()
         self.promotions.provisional.clear()
         self.promotions.share()
@@ -268,8 +281,25 @@ class Run:
     def metrics(self) -> dict[str, float]:
         return metrics(self.log, self.counters.scale.value, self.counters.lr_factor)
 
+    def tell_listeners(self) -> None:
+        """Call on every rank, once all is done that belongs to a step. See [Note: listeners]."""
+        if self._told_at == (step := self.counters.step):
+            return
+        self._told_at, ranks, listeners = step, self.ranks, self.log.listeners
+        # A step is dropped after the ranks' last sum, which otherwise tells of all that waits.
+        if (
+            listeners.waiting
+            if ranks.size == 1
+            else ranks.heard_news or self.counters.dropped_in_a_row
+        ):
+            listeners.tell(ranks)
+
     def finish(self) -> None:
         """Training has ended, though it may begin again."""
+        self._finish()
+        self.log.listeners.tell()
+
+    def _finish(self) -> None:
         self.promotions.confirm()
         self.overflows.forget()
         if (damage := self.rollback.find_damage_at_the_end()) is not None:
@@ -278,12 +308,12 @@ class Run:
         self.rollback.finish(self.guard_state())
         self.ledger.latest = None
         self.isolation.release()
-        self.log.close(self.counters.step, promoted_in(self.regions.plan))
+        self.precision.close_log(self.log, self.counters.step)
 
     def release_models(self) -> None:
         """End this run, but leave the framework patched for another."""
         if not self.precision.closed:
-            self.finish()
+            self._finish()
             self.precision.close()
             self._compensation.close()
             self._recasts.close()
@@ -291,6 +321,7 @@ class Run:
     def close(self) -> None:
         self.release_models()
         self.patches.close()
+        self.log.listeners.tell()
 
     # What drivers call.
 
@@ -322,6 +353,7 @@ class Run:
                 self.settings, host.log_dir, selection, self.ranks.rank, self.tree, host.has_logger
             )
         rollback, step, self.ledger.latest = self.rollback, self.counters.step, None
+        self._begun_at = step
         self.overflows.discard_leftovers()
         rollback.note_step_begins(step)
         is_due = rollback.snapshot_is_due(step)
@@ -372,5 +404,5 @@ class Run:
     def _after_rescan(self, dtype_before: torch.dtype | None) -> None:
         self.isolation.rescan()
         self.state.rescan()
-        if dtype_before != self.precision.dtype and not self.settings.follows_autocast:
+        if dtype_before != self.precision.dtype and self.settings.sets_the_scale:
             self.counters.reset_scale(dynamic=self.precision.dtype == torch.float16)

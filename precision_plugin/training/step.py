@@ -164,6 +164,8 @@ class Ledger:
 
         If it means that the device has died, what can still be saved is saved instead.
         """
+        if self.log.is_observing:  # all stays as it does in stock
+            return
         if error_kinds.is_fatal(error):
             self.rollback.save_after_device_error(self.counters.step, self.rescue_dir)
         elif not isinstance(error, RecoveryError):

@@ -183,6 +183,9 @@ class StepHealer:
         promotions, counters = self.healer.describe(healed, replay, ending), self.counters
         if promotions:
             self._keep_batch(replay)
+        if self.precision.is_observing:  # a script that ends at a NaN must have been told by then
+            self.promotions.announce(promotions, replay.ranks)
+            return
         if provisional:
             self.promotions.provisional += promotions
         else:

@@ -3,6 +3,8 @@
 To search further than the seeded examples: `pytest --hypothesis-profile search`.
 """
 
+from dataclasses import replace
+
 import pytest
 from hypothesis import assume, given, settings
 
@@ -30,6 +32,15 @@ def test_a_drawn_loop_is_stocks(train, loop):
     stock, ours = train(Program(loop), False), train(Program(loop), True)
     assume(not ours.was_inexact)
     assert_same_ending(loop, ours, stock)
+
+
+@settings(max_examples=settings().max_examples // 5)
+@given(loop=loops)
+def test_a_drawn_loop_that_is_observed_is_stocks(train, loop):
+    assume(beside_stock.stock_can_run(train, loop))
+    loop = replace(loop, observe=True)
+    stock, ours = train(Program(loop), False), train(Program(loop), True)
+    assert differences(ours.compared, stock.compared) == []
 
 
 def test_a_run_that_overflows_its_scale_is_stocks_and_runs_each_batch_once(train):

@@ -31,7 +31,11 @@ def scaling(loop):
 
 def settings(loop):
     """All but the dtype, which a framework that has been told one hands on."""
-    return scaling(loop) | {"check": loop.check, "snapshot_every": loop.snapshot_every}
+    return scaling(loop) | options_of(loop)
+
+
+def options_of(loop):
+    return {"check": loop.check, "snapshot_every": loop.snapshot_every, "observe": loop.observe}
 
 
 def make_scaler(loop):
@@ -39,7 +43,7 @@ def make_scaler(loop):
 
 
 def scale_of(guard, scaler):
-    if guard is not None:
+    if guard is not None and not isinstance(scaler, torch.amp.GradScaler):
         return guard.loss_scale
     return 1 if scaler is None else scaler.get_scale()
 
@@ -75,8 +79,7 @@ def amp_recipe(program, guard=None, with_scaler=False):
 def one_line(program, protected):
     loop, guard = program.loop, None
     if protected:
-        options = {"check": loop.check, "snapshot_every": loop.snapshot_every}
-        guard = protect(program.model, program.optimizer, **options)
+        guard = protect(program.model, program.optimizer, **options_of(loop))
     return amp_recipe(program, guard, with_scaler=True)
 
 
@@ -205,7 +208,7 @@ def manual(program, protected):
 def fabric(program, protected):
     loop = program.loop
     plugin = make_plugin(L.fabric.plugins, loop, protected)
-    if not protected:  # docs/lightning.md says why we leave out its cast of the inputs to half
+    if not (protected or loop.observe):  # docs/lightning.md says why we leave out its cast of the inputs to half
         plugin.convert_input = lambda data: data
     fabric = L.Fabric(accelerator=DEVICE, devices=1, plugins=[plugin])
     model, optimizer = fabric.setup(program.model, program.optimizer)
@@ -219,7 +222,7 @@ def fabric(program, protected):
         optimizer.zero_grad()
         if program.scheduler:
             program.scheduler.step()
-        program.after_step(scale_of_plugin(plugin))
+        program.after_step(scale_of_plugin(fabric.strategy.precision))
         program.validate_if_due(model)
     return program.finish(plugin.guard if protected else None)
 
@@ -330,9 +333,7 @@ def deepspeed(loop, protected, stage, hysteresis):
         lr_scheduler=program.scheduler,
         config=engines.config_of(stage, sections, loop.accumulate),
     )
-    guard = (
-        protect(engine, check=loop.check, snapshot_every=loop.snapshot_every) if protected else None
-    )
+    guard = protect(engine, **options_of(loop)) if protected else None
     for window in program.windows():
         for batch in window:
             engine.backward(compute_loss(engine, program.model, batch))

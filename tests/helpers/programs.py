@@ -50,6 +50,7 @@ class Loop:
     check: str = "call"
     snapshot_every: int = 100
     traits: tuple[str, ...] = ()
+    observe: bool = False
 
 
 TRAITS = {trait.__name__: trait for trait in traits.ALL}

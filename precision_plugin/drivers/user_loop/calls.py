@@ -76,6 +76,8 @@ class LoopCalls:
     promotions: PromotionLog
     ledger: Ledger
     loss_code: LossCode
+    is_failing: bool = False
+    """Whether an observed run's latest backward was not finite, so that audits must wait."""
     _trust: dict[nn.Module, _Trust] = field(default_factory=dict)
     _warned: set[tuple[nn.Module, str]] = field(default_factory=set)
     _dtypes_elsewhere: dict[nn.Module, list[torch.dtype]] = field(default_factory=dict)
@@ -96,7 +98,7 @@ class LoopCalls:
             first_node=next_node_number(),
             ddp=parallel.ddp_around(module),
         )
-        is_audited = self.audit_times.is_due(call.kind.schedule)
+        is_audited = not self.is_failing and self.audit_times.is_due(call.kind.schedule)
         call.is_checked = self._needs_a_check(call, is_audited)
         if trains:
             self.loss_code.begin_if_wanted(is_audited)
@@ -160,6 +162,8 @@ class LoopCalls:
             )
             if checked.fault is not None:
                 self._note_unhealed(call, checked.fault, checked.outcome)
+            if checked.outcome.error is not None:
+                raise checked.outcome.error  # there is no output to return
         except BaseException as error:
             self.ledger.clean_up_after(error, call.restore_statistics)
             raise
@@ -182,7 +186,7 @@ class LoopCalls:
             self._trust[call.module] = _Trust.CHECKED
             return True
         if trust is _Trust.EXCUSED:  # in an evaluation, only if the input has gaps to hand on
-            return not trains and _inputs_are_finite(call)
+            return not trains and call.inputs_are_finite()
         return self.counters.checks_each_call or is_audited or not trains
 
     def _heal(
@@ -198,16 +202,15 @@ class LoopCalls:
     def _note_unhealed(self, call: LoopCall, drop: DroppedStep, failed: Outcome) -> None:
         # If the step turns out sound, what the call wrote must stand. If not, the step undoes it.
         # In an evaluation it stands if nothing was wrong with the input or with half precision.
-        is_own_doing = drop.in_fp32_too and _inputs_are_finite(call)
+        is_own_doing = drop.in_fp32_too and call.inputs_are_finite()
         stands = failed.error is None and (torch.is_grad_enabled() or is_own_doing)
-        if not stands or not all(map(is_finite, call.module.buffers())):
+        must_go = not stands or not all(map(is_finite, call.module.buffers()))
+        if must_go and not self.precision.is_observing:
             call.restore()
         call.drop = drop
         call.undo_rng = unless_drawn_from(call.restore_rng, self.precision.tree.devices)
         if failed.error is not None or not torch.is_grad_enabled():
             self._warn(call.module, drop)
-        if failed.error is not None:
-            raise failed.error  # there is no output to return
 
     def _repeat(self, call: LoopCall) -> DroppedStep | None:
         def again() -> Verdict:
@@ -247,7 +250,3 @@ class LoopCalls:
         if (module, drop.cause) not in self._warned:
             self._warned.add((module, drop.cause))
             logger.warning("A model call could not be healed: %s", drop.cause, extra={"own": True})
-
-
-def _inputs_are_finite(call: Call) -> bool:
-    return all(is_finite(tensor) for _, tensor in call.inputs.fields)

@@ -22,6 +22,7 @@ from precision_plugin.drivers.user_loop.loss_graph import LossGraph, tagged
 from precision_plugin.drivers.user_loop.second_passes import SecondPasses
 from precision_plugin.drivers.user_loop.watcher import CallWatcher
 from precision_plugin.drivers.user_loop.window import Window
+from precision_plugin.replay.replaying import is_replaying
 from precision_plugin.replay.undo import nothing
 from precision_plugin.training.run import Run
 
@@ -29,11 +30,14 @@ _MOST_FAILED_CALLS = 32
 """After this many that ask for a rollback and get no backward, the loop is passing them by."""
 
 
+MakeWindow = Callable[[LoopCalls, BackwardFaults], Window]
+
+
 class Forwards:
     """Has the present step's window, and makes the model calls that lead up to its backwards."""
 
-    def __init__(self, run: Run, idleness: Idleness) -> None:
-        self._run, self._idleness = run, idleness
+    def __init__(self, run: Run, idleness: Idleness, make_window: MakeWindow) -> None:
+        self._run, self._idleness, self._make_window = run, idleness, make_window
         checker = CallChecker(
             run.precision, run.isolation, run.auditor, run.failsafe, run.ranks, trains=True
         )
@@ -127,11 +131,19 @@ class Forwards:
         if self.window is not None and (is_in_use or follows_frozen_parts):
             return None
         self.loss_code.end()
-        self._awaits_first_call = True
+        self._awaits_first_call, self.window = True, None
+        if not self._run.precision.depth:  # the loop may have passed the last step by
+            self._tell_listeners()
         return self._new_window()
 
+    def _tell_listeners(self) -> None:
+        """With several ranks that waits for the end of a step, since they may not be together."""
+        listeners = self._run.log.listeners
+        if listeners.waiting and self._run.ranks.size == 1 and not is_replaying():
+            listeners.tell()
+
     def _new_window(self) -> Window:
-        self.window, self._graphless = Window(self._run, self._calls, self._backward_faults), set()
+        self.window, self._graphless = self._make_window(self._calls, self._backward_faults), set()
         return self.window
 
     def _end_if_given_up(self, window: Window) -> None:
@@ -175,8 +187,12 @@ class Forwards:
         except BaseException:
             self.loss_code.end()
             raise
-        if torch.is_grad_enabled():
-            self._failed_calls += call.drop is not None and call.drop.action == "rollback"
+        if not torch.is_grad_enabled():
+            if not self._run.is_in_step:
+                self._tell_listeners()
+        else:
+            if call.drop is not None and not self._run.settings.observe:
+                self._failed_calls += call.drop.action == "rollback"
             output, is_tagged = tagged(call, output, self.key)
             if is_tagged:
                 self._pending.add(call)

@@ -14,6 +14,7 @@ import math
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -21,7 +22,7 @@ from torch import Tensor, nn
 
 from precision_plugin.base.patches import NO_CONTEXT
 from precision_plugin.drivers.user_loop.backwards import Options, Scaled
-from precision_plugin.drivers.user_loop.forwards import Forwards, Watching
+from precision_plugin.drivers.user_loop.forwards import Forwards, MakeWindow, Watching
 from precision_plugin.drivers.user_loop.idleness import Idleness
 from precision_plugin.drivers.user_loop.loss_graph import LossGraph
 from precision_plugin.drivers.user_loop.window import Position, Window
@@ -42,11 +43,14 @@ class UserLoop:
 
     def __init__(self, run: Run, advice: idle_messages.Advice = idle_messages.FRAMEWORK) -> None:
         self.idleness = Idleness(advice)
+        self.run = run
         self.switch_to(run)
 
     def switch_to(self, run: Run) -> None:
         """Drive another run from now on. The user's `Guard` holds this loop, and follows."""
-        self.run, self.forwards = run, Forwards(run, self.idleness)
+        for function in self.run.log.listeners.functions:
+            run.log.listen(function)
+        self.run, self.forwards = run, Forwards(run, self.idleness, self._windows_of(run))
         self.watcher = self.forwards.watcher
         run.patches.on_close(self.idleness.stop_watching)
         self.last_result: StepResult | None = None
@@ -210,6 +214,9 @@ class UserLoop:
         """Forget the last step, and any forward that has had no backward."""
         self.forwards.window = self.last_result = None
         self.forwards.loss_code.end()
+
+    def _windows_of(self, run: Run) -> MakeWindow:
+        return partial(Window, run)
 
     def _step_another(
         self, apply: Callable[[], object], optimizer: Hashable, first: StepResult

@@ -311,6 +311,14 @@ class Window(Step):
         earlier, self._total = self._total, self._total + outcome.loss
         if self._news.any_healed_a_call and not self.is_lost:
             self.drop = confirm_promotions(self._redo, run.triage.step_healer) or self.drop
+        self._act_on(unchecked, outcome, weights, earlier)
+        return True
+
+    def _act_on(
+        self, unchecked: Unchecked, outcome: Outcome, weights: list[Tensor], earlier: float
+    ) -> None:
+        """`earlier` is the sum of the losses that were checked before these."""
+        run = self._run
         if outcome.ok and self.drop is None:
             self._calls.excuse(unchecked.calls)  # the loss has masked whatever NaN they returned
         else:
@@ -318,14 +326,13 @@ class Window(Step):
             if self.drop is None and self.healed_late and not outcome.ok:
                 self._total = self.loss if self._redo.is_whole_step else earlier + self.loss
             if self.is_lost:
-                return True
+                return
         self.gradients.unscale(weights)
         self.gradients.take_note(weights, are_finite=self.drop is None)
         if self.drop is None:
             run.overflows.forget()
         else:
             run.overflows.note()
-        return True
 
     def _read(self, with_gradients: bool = True) -> Outcome:
         """One wait for the device, and one collective."""

@@ -1,22 +1,21 @@
 """The methods of an `Accelerator` that protection changes."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-from accelerate.utils import AutocastKwargs
 from torch import Tensor, nn
+from typing_extensions import override
 
 from precision_plugin import config
-from precision_plugin.base.model import unwrap
+from precision_plugin.base.patches import Patches
 from precision_plugin.base.ranks import process_rank
 from precision_plugin.drivers.user_loop.window import Position
 from precision_plugin.errors import SettingsError
-from precision_plugin.integrations import entry, frozen_calls
 from precision_plugin.integrations.accelerate import compat
 from precision_plugin.integrations.accelerate.checkpoints import (
     StateReader,
@@ -24,13 +23,14 @@ from precision_plugin.integrations.accelerate.checkpoints import (
     rotation_of,
 )
 from precision_plugin.integrations.accelerate.launcher import launch_block
+from precision_plugin.integrations.accelerate.observed import Observed
 from precision_plugin.integrations.accelerate.scaler import Scaler
+from precision_plugin.integrations.accelerate.watched import Watched
 from precision_plugin.integrations.model_registry import ModelRegistry
-from precision_plugin.numerics import export, masters, weight_cache
+from precision_plugin.numerics import export
 from precision_plugin.reporting.incidents import logger
 from precision_plugin.training.run import Run
 
-_Accelerator = Any if TYPE_CHECKING else object
 _SCALER_OPTIONS = ("init_scale", "growth_interval")
 
 
@@ -56,13 +56,17 @@ def protect_accelerator(
         handler = accelerator.scaler_handler
         defaults = {name: getattr(handler, name) for name in _SCALER_OPTIONS} if handler else {}
         settings = config.resolve(keywords, launch_block, compat.given_dtype(accelerator), defaults)
+        if settings.observe:
+            settings = replace(settings, has_stock_scaler=True)
+            if settings.preferred is not None and not accelerator.native_amp:  # fp16 on a CPU
+                settings = replace(settings, dtype=None, preferred=torch.float32)
         if handler:
             factors = handler.growth_factor, handler.backoff_factor
             settings = replace(settings, scale_factors=factors)
         alone = accelerator.num_processes == 1 and process_rank() is not None
         registry = ModelRegistry(replace(settings, alone=alone), accelerator.device)
         with registry.patches.undone_on_error():
-            Protected.take_over(accelerator, registry, owner)
+            (Observed if settings.observe else Protected).take_over(accelerator, registry, owner)
     registry.patches.set(accelerator, _PROTECTED, True)
     return registry
 
@@ -81,33 +85,19 @@ def _refuse_if_prepared(accelerator: Any, owner: Any) -> None:
         raise SettingsError(f"It is too late for protect(). Call it straight after {where}.")
 
 
-class Protected(_Accelerator):  # type: ignore[misc, valid-type]
-    """Mixed into the class of one `Accelerator`."""
+class Protected(Watched):
+    """Its backward, its scaler and its checkpoints are the guard's."""
 
-    _registry: ModelRegistry
-    _owner: Any
     scaler: Scaler | None
 
-    @staticmethod
-    def take_over(accelerator: Any, registry: ModelRegistry, owner: Any) -> None:
-        patches = registry.patches
-        # First, so that it runs last: it needs Accelerate's own settings to be back.
-        patches.on_close(_hand_back, accelerator)
-        registry.model_patches = patches.child()
-        compat.mix_in(patches, accelerator, Protected)
-        patches.set(accelerator, "_registry", registry)
-        patches.set(accelerator, "_owner", owner)
-        patches.set(accelerator, "native_amp", False)  # so it neither wraps a forward nor unscales
-        patches.set(accelerator, "scaler", Scaler(registry.loop, accelerator))
-        for model in compat.prepared_models(accelerator) if owner is None else ():
-            accelerator.take_in(model)
-        for optimizer in compat.prepared_optimizers(accelerator):
-            accelerator.prepare_optimizer(optimizer)
+    def choose_scaler(self, patches: Patches) -> None:
+        patches.set(self, "native_amp", False)  # so it neither wraps a forward nor unscales
+        patches.set(self, "scaler", Scaler(self._registry.loop, self, self._owner is None))
 
-    @property
-    def mixed_precision(self) -> str:
-        as_found = self._registry.run.settings.as_found
-        return "no" if as_found else compat.PRECISIONS[self._registry.guard.dtype]
+    @override
+    def _add_optimizer(self, optimizer: Any) -> None:
+        super()._add_optimizer(optimizer)
+        self._bind()
 
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
         """FSDP2 does not go through `prepare_model`."""
@@ -132,39 +122,6 @@ class Protected(_Accelerator):  # type: ignore[misc, valid-type]
             self._registry.upcast(model)
         return self.take_in(super().prepare_model(model, *args, **kwargs))
 
-    def take_in(self, wrapped: nn.Module) -> nn.Module:
-        as_found = self._registry.run.settings.as_found
-        if as_found and masters.has_masters(wrapped):  # they decide the dtype that is entered
-            self._add(wrapped)
-        compat.remove_stock_autocast(unwrap(wrapped))
-        handler = self.autocast_handler or AutocastKwargs()
-        self._registry.run.precision.cache_enabled = handler.cache_enabled is not False
-        if handler.enabled or masters.has_masters(wrapped):
-            patches, loop = self._registry.model_patches, self._registry.loop
-            entry.attach(patches, entry.entrance_of(wrapped), loop, widen=not as_found)
-        self._add(wrapped)
-        if not any(weight.requires_grad for weight in wrapped.parameters()):
-            frozen_calls.attach(self._registry.model_patches, wrapped, self._registry.loop)
-        return wrapped
-
-    def _add(self, wrapped: nn.Module) -> None:
-        if unwrap(wrapped) not in self._registry.run.tree.auxiliaries.values():
-            self._registry.add_model(wrapped)
-        else:
-            self._registry.run.rescan_model()
-
-    def prepare_optimizer(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        prepared = super().prepare_optimizer(optimizer, *args, **kwargs)
-        self._registry.add_optimizer(_set_scalers(prepared, self.scaler))
-        self._bind()
-        return prepared
-
-    def prepare_scheduler(self, scheduler: Any) -> Any:
-        prepared = super().prepare_scheduler(scheduler)
-        run = self._registry.run
-        run.bind(replace(run.host, schedulers=compat.prepared_schedulers(self)))
-        return prepared
-
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
         steps, is_trainer = self.gradient_accumulation_steps, self._owner is not None
         if not self.sync_gradients:
@@ -181,25 +138,6 @@ class Protected(_Accelerator):  # type: ignore[misc, valid-type]
 
     def clip_grad_norm_(self, *args: Any, **kwargs: Any) -> Any:
         return self._registry.loop.clip(super().clip_grad_norm_, *args, **kwargs)
-
-    @contextmanager
-    def autocast(self, autocast_handler: Any = None) -> Iterator[None]:
-        handler = autocast_handler or self.autocast_handler or AutocastKwargs()
-        cache_enabled, loop = handler.cache_enabled, self._registry.loop
-        if cache_enabled is None:  # now, since our autocast sets it as the model's forward has it
-            cache_enabled = torch.is_autocast_cache_enabled()
-        with (
-            loop.autocast() if handler.enabled else torch.autocast(self.device.type, enabled=False),
-            weight_cache.switched(cache_enabled),
-        ):
-            yield
-
-    def unwrap_model(
-        self, model: nn.Module, keep_fp32_wrapper: bool = True, *args: Any, **kwargs: Any
-    ) -> Any:
-        if not keep_fp32_wrapper and self._owner is None:
-            entry.detach(entry.entrance_of(model))
-        return super().unwrap_model(model, keep_fp32_wrapper, *args, **kwargs)
 
     def save_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
         with export.as_loaded(model):
@@ -249,33 +187,3 @@ class Protected(_Accelerator):  # type: ignore[misc, valid-type]
             reader = StateReader(self, run.state, super().load_state)
             run.bind(replace(run.host, reader=reader, checkpointed=partial(checkpointed, self)))
         return run
-
-    def free_memory(self, *objects: Any) -> Any:
-        """A Trainer calls this each time that it starts, mostly to go on with the same model."""
-        registry = self._registry
-        if self._owner is not None and unwrap(self._owner.model) in registry.run.tree.names:
-            registry.set_optimizers([])
-        elif registry.models:
-            registry.start_afresh()
-        return super().free_memory(*objects)
-
-    def end_training(self) -> None:
-        self._registry.run.finish()
-        super().end_training()
-
-
-def _hand_back(accelerator: Any) -> None:
-    """Leave what was prepared under protection as stock Accelerate would have prepared it."""
-    for optimizer in compat.prepared_optimizers(accelerator):
-        _set_scalers(optimizer, accelerator.scaler)
-    for model in compat.prepared_models(accelerator) if not accelerator.is_fsdp2 else ():
-        compat.add_stock_autocast(accelerator, unwrap(model))
-
-
-def _set_scalers(prepared: Any, scaler: Any) -> Any:
-    """Give `scaler` to Accelerate's wrappers of an optimizer, and return the optimizer inside."""
-    while hasattr(prepared, "step_was_skipped"):
-        if prepared.scaler is not scaler:
-            compat.set_scaler(prepared, scaler)
-        prepared = prepared.optimizer
-    return prepared

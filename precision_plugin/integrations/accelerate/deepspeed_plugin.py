@@ -53,7 +53,8 @@ def protect_with_deepspeed(accelerator: Any, keywords: Mapping[str, Any]) -> Mod
         return results
 
     registry.patches.wrap(accelerator, "prepare", prepare)
-    registry.patches.wrap(accelerator, "save_state", save_state)
+    if not settings.observe:
+        registry.patches.wrap(accelerator, "save_state", save_state)
     attach_any(compat.prepared_models(accelerator))  # an earlier guard has been closed
     return registry
 

@@ -16,8 +16,9 @@ _KEY = "safe_precision"
 class Scaler:
     """Accelerate sees that `step` left the optimizer alone, and holds the scheduler back."""
 
-    def __init__(self, loop: UserLoop, accelerator: Any) -> None:
-        self._accelerator = accelerator
+    def __init__(self, loop: UserLoop, accelerator: Any, tells_listeners: bool) -> None:
+        """A Trainer tells them itself, once its scheduler has moved too."""
+        self._accelerator, self._tells_listeners = accelerator, tells_listeners
         self._loop, self._guard = loop, guard_for(loop)
 
     def step(self, optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> None:
@@ -32,7 +33,9 @@ class Scaler:
         """`backward` has done it."""
 
     def update(self) -> None:
-        """`step` has done it."""
+        """`step` has moved the scale."""
+        if self._tells_listeners:
+            self._loop.run.tell_listeners()
 
     def get_scale(self) -> float:
         return self._guard.loss_scale

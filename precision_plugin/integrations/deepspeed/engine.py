@@ -17,6 +17,8 @@ from precision_plugin.base.patches import Patches
 from precision_plugin.base.torch_internals import call_impl
 from precision_plugin.calls.gate import CallGate
 from precision_plugin.config import KEY
+from precision_plugin.drivers.observer.loop import loop_for
+from precision_plugin.drivers.user_loop.function_call import FunctionCall
 from precision_plugin.drivers.user_loop.loop import UserLoop
 from precision_plugin.drivers.user_loop.window import Position
 from precision_plugin.errors import SettingsError
@@ -25,9 +27,9 @@ from precision_plugin.integrations import entry
 from precision_plugin.integrations.deepspeed import inference, zero
 from precision_plugin.integrations.deepspeed.checkpoints import EngineReader
 from precision_plugin.integrations.deepspeed.engine_state import EngineState
+from precision_plugin.integrations.deepspeed.observed import ObservedEngine, ObservedEngineState
 from precision_plugin.integrations.deepspeed.sections import NEVER
 from precision_plugin.integrations.deepspeed.zero import Layout, layout_of, replaced
-from precision_plugin.integrations.function_call import FunctionCall
 from precision_plugin.integrations.model_registry import ModelRegistry
 from precision_plugin.numerics.loss_scale import FACTOR
 from precision_plugin.reporting.incidents import IncidentLog
@@ -83,18 +85,20 @@ def attach(
     patches = waiting.patches if waiting else Patches()
     new_run = functools.partial(Run, engine.module, log=log, patches=patches)
     if layout := layout_of(engine) if zero.trains(engine) else None:
-        run = new_run(settings, make_state=functools.partial(EngineState, layout, engine.backward))
+        state = ObservedEngineState if settings.observe else EngineState
+        run = new_run(settings, make_state=functools.partial(state, layout, engine.backward))
     else:
         run = new_run(
             inference.settings_for(engine, settings),
             make_state=functools.partial(inference.NothingTrained, engine),
             more_to_come=waiting is not None,  # `exclude` may be meant for a model that will train
         )
-    loop = waiting.loop if waiting else UserLoop(run)
+    loop = waiting.loop if waiting else loop_for(run)
     loop.switch_to(run)
     with patches.undone_on_error():
         if layout is not None:
-            _EngineAdapter(engine, loop, layout)
+            _route_calls(engine, loop, layout)
+            (ObservedEngine if settings.observe else _EngineAdapter)(engine, loop, layout)
         else:
             of_engine = waiting.model_patches if waiting else patches
             of_engine.set(engine, _PROTECTED_BY, "user")
@@ -103,29 +107,45 @@ def attach(
     return loop
 
 
+def _route_calls(engine: Any, loop: UserLoop, layout: Layout) -> None:
+    run, patches = loop.run, loop.run.patches
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        """Return views, whose gradients can be asked for without waking the engine's hooks."""
+        output = call_impl(engine)(*args, **kwargs)
+        return nested.map_tensors(lambda t: t.view_as(t) if t.requires_grad else t, output)
+
+    def step(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
+        run.tell_listeners()
+
+    patches.set(engine, _PROTECTED_BY, "user")
+    entry.attach(patches, engine.module, loop, widen=False)
+    schedulers = list(filter(None, [engine.lr_scheduler]))
+    run.bind(Host(wrappers=[engine], sharding={engine: layout}, schedulers=schedulers))
+    run.rescan_model()
+    gate = CallGate(FunctionCall(loop, engine, forward), patches)
+    patches.on_close(gate.close)
+    gate.route(engine)
+    patches.wrap(engine, "step", step)
+    patches.share(_checkpoint_under_autocast)
+    zero.let_timers_restart(engine, patches)
+
+
 class _EngineAdapter:
-    """Stands in for the methods of one engine."""
+    """Stands in for the backward, the step and the checkpoints of one engine."""
 
     def __init__(self, engine: Any, loop: UserLoop, layout: Layout) -> None:
         self._engine, self._loop, self._layout = engine, loop, layout
         self._run = run = loop.run
-        patches, schedulers = run.patches, list(filter(None, [engine.lr_scheduler]))
-        patches.set(engine, _PROTECTED_BY, "user")
+        patches = run.patches
         layout.take_over_scaling(patches)
         self._follow_scaler()
-        entry.attach(patches, engine.module, loop, widen=False)
-        host = Host(wrappers=[engine], sharding={engine: layout}, schedulers=schedulers)
-        run.bind(replace(host, reader=EngineReader(layout, engine.load_checkpoint)))
-        run.rescan_model()
-        gate = CallGate(FunctionCall(loop, engine, self._forward), patches)
-        patches.on_close(gate.close)
-        gate.route(engine)
+        run.bind(replace(run.host, reader=EngineReader(layout, engine.load_checkpoint)))
         patches.wrap(engine, "backward", self._backward)
         patches.wrap(engine, "_take_model_step", self._step)
         patches.wrap(engine, "save_checkpoint", self._save)
         patches.wrap(engine, "load_checkpoint", self._load)
-        patches.share(_checkpoint_under_autocast)
-        zero.let_timers_restart(engine, patches)
 
     def _follow_scaler(self) -> None:
         """Have the scale move as DeepSpeed's would, hysteresis and all."""
@@ -148,11 +168,6 @@ class _EngineAdapter:
         counters = self._run.counters
         is_stuck = overflowed and counters.dropped_in_a_row + 1 >= _STUCK
         return counters.scale.value / FACTOR if is_stuck else counters.scale.value
-
-    def _forward(self, *args: Any, **kwargs: Any) -> Any:
-        """Return views, whose gradients can be asked for without waking the engine's hooks."""
-        output = call_impl(self._engine)(*args, **kwargs)
-        return nested.map_tensors(lambda t: t.view_as(t) if t.requires_grad else t, output)
 
     def _backward(
         self, _: Any, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True

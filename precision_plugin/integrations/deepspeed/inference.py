@@ -11,11 +11,11 @@ from precision_plugin.base.ranks import Ranks
 from precision_plugin.base.torch_internals import call_impl
 from precision_plugin.calls.gate import CallGate
 from precision_plugin.config import KEY
+from precision_plugin.drivers.user_loop.function_call import FunctionCall
 from precision_plugin.drivers.user_loop.loop import UserLoop
 from precision_plugin.integrations import entry
 from precision_plugin.integrations.deepspeed import sections
 from precision_plugin.integrations.deepspeed.zero import Gathering, let_timers_restart
-from precision_plugin.integrations.function_call import FunctionCall
 from precision_plugin.rollback.guard_state import GuardState
 from precision_plugin.rollback.training_state import TrainingState
 from precision_plugin.settings import Settings

@@ -99,6 +99,12 @@ class Layout:
     def get_scale(self) -> float:
         return 1.0
 
+    def stock_scale(self) -> float:
+        """Return what the engine's own backward multiplies a loss by."""
+        scaler = getattr(self.optimizer, "torch_autocast_gradscaler", None)
+        scaler = scaler or self.engine.torch_autocast_z0_gradscaler
+        return float(scaler.get_scale()) if scaler else self.get_scale()
+
     def set_scale(self, scale: float) -> None:
         """Set what DeepSpeed multiplies a loss by, and divides the gradients by."""
 

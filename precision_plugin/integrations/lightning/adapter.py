@@ -14,6 +14,7 @@ from precision_plugin.base.model import ModelTree
 from precision_plugin.base.parallel import is_a
 from precision_plugin.base.patches import Patches
 from precision_plugin.base.ranks import Ranks
+from precision_plugin.drivers.observer.loop import loop_for
 from precision_plugin.drivers.user_loop.loop import UserLoop
 from precision_plugin.errors import PrecisionError
 from precision_plugin.guard import Guard, guard_for
@@ -28,7 +29,8 @@ from precision_plugin.integrations.lightning.stock import (
 )
 from precision_plugin.integrations.model_registry import idle_run
 from precision_plugin.policy import master_weights
-from precision_plugin.reporting.incidents import IncidentLog
+from precision_plugin.reporting.incidents import IncidentLog, Listener
+from precision_plugin.reporting.listeners import check_listener
 from precision_plugin.rollback.guard_state import GuardState
 from precision_plugin.settings import Settings
 from precision_plugin.training.host import Host
@@ -41,6 +43,8 @@ class LightningAdapter:
     def __init__(self, settings: Settings, keywords: Mapping[str, Any]) -> None:
         self.settings, self.keywords = settings, keywords
         self.log = IncidentLog()
+        self.listeners: list[Listener] = []
+        """They hear of every run that the plugin has."""
         self.loop: UserLoop | None = None
         self._guard: Guard | None = None
         self.inherited: GuardState | None = None
@@ -62,6 +66,15 @@ class LightningAdapter:
     def follow(self, loop: UserLoop | None) -> None:
         """Make this the run that `plugin.guard` gives."""
         self.loop, self._guard = loop, None if loop is None else guard_for(loop)
+        for function in self.listeners:
+            self.listen(function)
+
+    def listen(self, function: Listener) -> None:
+        check_listener(function)
+        if function not in self.listeners:
+            self.listeners.append(function)
+        if self.loop is not None:
+            self.run.log.listen(function)
 
     def stand_aside(self, obstacle: str, rank: int) -> None:
         self._idle = idle_run(obstacle, self.settings.dtype, rank).guard
@@ -91,14 +104,15 @@ class LightningAdapter:
         """Begin a new run. After `ddp_spawn`, the main process's module knows no Trainer."""
         if self.loop is not None and self.run.precision.closed:
             self.log = IncidentLog()
-        self.follow(UserLoop(Run(module, settings, log=self.log)))
+        self.follow(loop_for(Run(module, settings, log=self.log)))
         self.run.precision.cache_enabled = cache_of_stock(trainer)
         return self.run
 
     def upcast(self, module: nn.Module) -> None:
         strategy = getattr(compat.trainer_of(module), "strategy", None)
         settings, placement = self.settings_under(strategy), placement_under(strategy)
-        if settings.preferred != torch.float64:  # or all is about to be made double
+        is_made_double = settings.preferred == torch.float64
+        if not (is_made_double or settings.observe):
             master_weights.prepare(ModelTree(module), settings, self.log, placement=placement)
 
     def prepare_for_fit(self, module: Any) -> None:
@@ -115,7 +129,7 @@ class LightningAdapter:
 
     def bind(self, trainer: Any, host: Host, schedulers: Sequence[Any] = ()) -> None:
         """Add to `host` what every strategy supplies. In `fit`, also guard the checkpoints."""
-        fitting = trainer.state.fn == "fit"
+        fitting, observes = trainer.state.fn == "fit", self.run.settings.observe
         self.run.bind(
             replace(
                 host,
@@ -123,7 +137,8 @@ class LightningAdapter:
                 schedulers=schedulers or host.schedulers,
                 averages=compat.averaged_models(trainer) if fitting else {},
                 checkpointed=partial(checkpointed, trainer) if fitting else dict,
-                reader=host.reader or TrainerReader(trainer, self.run.state),
+                reader=host.reader
+                or (None if observes else TrainerReader(trainer, self.run.state)),
                 log_dir=trainer.log_dir if fitting else None,
                 has_logger=bool(trainer.loggers),
                 rescue_dir=trainer.default_root_dir,
@@ -131,8 +146,9 @@ class LightningAdapter:
         )
         self.run.patches.on_close(self.patches.close)
         if fitting:
-            CheckpointGate(self.run, trainer.strategy, self.patches)
             suspend_during_lr_find(self.run, trainer, self.patches)
+        if fitting and not observes:
+            CheckpointGate(self.run, trainer.strategy, self.patches)
             keep_drawn_batches(self.run, trainer, self.patches)
 
     def watch_calls(self) -> AbstractContextManager[None]:

@@ -30,7 +30,10 @@ class SafePrecisionCallback(*compat.in_every_namespace("Callback")):  # type: ig
     @override
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if (run := _run(trainer)) is not None and trainer.ckpt_path is not None:
-            note_resumed(run, trainer.ckpt_path)
+            if run.settings.observe:
+                run.after_load(trainer.global_step)
+            else:
+                note_resumed(run, trainer.ckpt_path)
 
     @override
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
@@ -40,6 +43,7 @@ class SafePrecisionCallback(*compat.in_every_namespace("Callback")):  # type: ig
             compat.hold_averages(trainer)
         if run.settings.log_metrics and not trainer.barebones and compat.is_logging_step(trainer):
             pl_module.log_dict(run.metrics(), on_step=True, on_epoch=False, batch_size=1)
+        run.tell_listeners()
 
     @override
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:

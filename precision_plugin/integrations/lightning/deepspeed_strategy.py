@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from precision_plugin.base.patches import Patches
 from precision_plugin.base.torch_internals import without_autocast
 from precision_plugin.calls.output_check import tensors_of
+from precision_plugin.drivers.user_loop.function_call import FunctionCall
 from precision_plugin.drivers.user_loop.loop import UserLoop
 from precision_plugin.drivers.user_loop.watcher import CallWatcher
 from precision_plugin.guard import Guard
 from precision_plugin.integrations.deepspeed import engine, sections
-from precision_plugin.integrations.function_call import FunctionCall
 from precision_plugin.integrations.lightning import compat
 from precision_plugin.integrations.lightning.adapter import LightningAdapter
 from precision_plugin.numerics.finite import can_overflow, extremes

@@ -21,6 +21,7 @@ from precision_plugin.numerics.masters import HALF
 from precision_plugin.numerics.wrappers import autocast, cast
 from precision_plugin.policy.dtype_selection import DtypeSelection
 from precision_plugin.training.host import Host
+from precision_plugin.training.run import Run
 from precision_plugin.training.step import StepResult
 
 _LOG_EVERY = 50
@@ -35,13 +36,27 @@ def attach_to_fabric(namespace: compat.Namespace, fabric: Any, adapter: Lightnin
     type("SafeMixedPrecision", bases, {})(fabric, adapter, stock)
 
 
+class FabricFigures:
+    """Sends the `precision/` figures to a Fabric's loggers: now and then, and at each incident."""
+
+    def __init__(self, fabric: Any) -> None:
+        self._fabric, self._incidents_logged = fabric, 0
+
+    def log_if_due(self, run: Run) -> None:
+        incidents = run.log.counts.total()
+        due = incidents != self._incidents_logged or run.counters.step % _LOG_EVERY == 1
+        if due and run.settings.log_metrics:
+            self._incidents_logged = incidents
+            self._fabric.log_dict(run.metrics(), step=run.counters.step - 1)
+
+
 class FabricPrecision:
     """Mixed into Fabric's `Precision`. It acts for the `SafeMixedPrecision` that the user made."""
 
     def __init__(self, fabric: Any, adapter: LightningAdapter, stock: Any) -> None:
         self._fabric, self._adapter, self._stock = fabric, adapter, stock
         self._started: ModelRegistry | None = None
-        self._incidents_logged = 0
+        self._figures = FabricFigures(fabric)
         adapter.waits_for = "fabric.setup()"
         self._patches = patches = Patches()
         compat.set_fabric_plugin(patches, fabric, self)
@@ -120,11 +135,8 @@ class FabricPrecision:
             result = loop.step(lambda: optimizer.step(**kwargs), optimizer=optimizer)
         else:
             result = loop.step_with_closure(partial(optimizer.step, **kwargs), closure, optimizer)
-        incidents = run.log.counts.total()
-        due = incidents != self._incidents_logged or run.counters.step % _LOG_EVERY == 1
-        if due and run.settings.log_metrics:
-            self._incidents_logged = incidents
-            self._fabric.log_dict(run.metrics(), step=run.counters.step - 1)
+        self._figures.log_if_due(run)
+        run.tell_listeners()
         return result
 
     def state_dict(self) -> dict[str, Any]:

@@ -6,6 +6,7 @@ A call that has no plugin of ours in it goes through untouched.
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from precision_plugin.base.patches import PERMANENT
 from precision_plugin.errors import SettingsError
 from precision_plugin.hardware.probe import examine, examine_machine
 from precision_plugin.hardware.rules import decide
-from precision_plugin.integrations.lightning import compat, hyperparameters
+from precision_plugin.integrations.lightning import compat, hyperparameters, observed
 from precision_plugin.integrations.lightning.adapter import LightningAdapter, adapter_of
 from precision_plugin.integrations.lightning.callback import SafePrecisionCallback
 from precision_plugin.integrations.lightning.fabric import attach_to_fabric
@@ -35,8 +36,11 @@ def accept_objects(ours: type) -> None:
             PERMANENT.wrap(cls, "__init__", functools.partial(_init, ours))
 
 
-def attach(owner: Any, plugin: Any, ours: type) -> bool:
-    """Give the plugin to a Trainer or Fabric that is built. If it cannot work there, say why."""
+def attach(owner: Any, plugin: Any, ours: type, stock: Any = None) -> bool:
+    """Give the plugin to a Trainer or Fabric that is built. If it cannot work there, say why.
+
+    `stock` is the plugin that the script has asked for, which an observed run keeps.
+    """
     adapter = adapter_of(plugin)
     assert adapter is not None
     if compat.is_trainer(owner):
@@ -47,11 +51,31 @@ def attach(owner: Any, plugin: Any, ours: type) -> bool:
             from precision_plugin.integrations.lightning.deepspeed_strategy import leave_engines
 
             leave_engines(owner.strategy)
+    elif adapter.settings.observe and not is_a(owner.strategy, "DeepSpeedStrategy"):
+        _observe(owner, adapter, stock)
     elif compat.is_trainer(owner):
         _attach_to_trainer(owner, plugin, adapter)
     else:
         attach_to_fabric(compat.fabric_namespace_of(owner), owner, adapter)
     return obstacle is None
+
+
+def _observe(owner: Any, adapter: LightningAdapter, stock: Any) -> None:
+    settings, is_trainer = (
+        replace(adapter.settings, has_stock_scaler=True),
+        compat.is_trainer(owner),
+    )
+    namespace = compat.namespace_of(owner) if is_trainer else compat.fabric_namespace_of(owner)
+    if stock is None:
+        settings = replace(settings, dtype=settings.dtype or _probe(owner.accelerator))
+        plugins = namespace.from_trainer if is_trainer else namespace.from_fabric
+        device = "cpu" if is_a(owner.accelerator, "CPUAccelerator") else owner.accelerator.name()
+        stock = observed.stock_plugin(plugins, settings, device)
+    adapter.settings = settings
+    if is_trainer:
+        _attach_to_trainer(owner, observed.observing(stock, adapter), adapter)
+    else:
+        observed.ObservedFabric(owner, adapter, stock)
 
 
 def _init(

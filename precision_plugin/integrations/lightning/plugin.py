@@ -13,6 +13,7 @@ from typing_extensions import override
 
 from precision_plugin import config
 from precision_plugin.base.model import unwrap
+from precision_plugin.base.parallel import is_a
 from precision_plugin.errors import PrecisionError
 from precision_plugin.guard import Guard
 from precision_plugin.integrations import scaler_state
@@ -21,6 +22,7 @@ from precision_plugin.integrations.lightning.adapter import LightningAdapter, ad
 from precision_plugin.integrations.lightning.automatic_optimization import AutomaticOptimization
 from precision_plugin.integrations.lightning.manual_optimization import ManualOptimization
 from precision_plugin.integrations.model_registry import idle_run
+from precision_plugin.reporting.incidents import Listener
 from precision_plugin.settings import Settings
 from precision_plugin.training.host import Host
 
@@ -59,6 +61,7 @@ class SafeMixedPrecision(*compat.in_every_namespace("plugins.Precision")):  # ty
         *,
         master_weights: bool | str = Settings.master_weights,
         exclude: Any = Settings.exclude,
+        observe: bool = Settings.observe,
         heal: bool = Settings.heal,
         audit: bool = Settings.audit,
         check: str = Settings.check,
@@ -91,6 +94,11 @@ class SafeMixedPrecision(*compat.in_every_namespace("plugins.Precision")):  # ty
     def guard(self) -> Guard:
         """The promotions, incidents and loss scale of the run."""
         return self._adapter.guard
+
+    def on_incident(self, function: Listener) -> Listener:
+        """As `Guard.on_incident`, and it may be called before there is a guard."""
+        self._adapter.listen(function)
+        return function
 
     @property
     def precision(self) -> str:
@@ -238,7 +246,19 @@ def protect_as_built(owner: Any, asked: Any) -> None:
     settings = config.resolve({}, preferred=preferred, defaults=defaults)
     if preferred == torch.float64:  # autocast does nothing to it
         settings = replace(settings, dtype=None, preferred=preferred)
-    install.attach(owner, _with_settings(SafeMixedPrecision, settings), SafeMixedPrecision)
+    is_kept = settings.observe and settings.preferred is not None  # no other dtype was asked for
+    if is_kept and not is_a(owner.strategy, "DeepSpeedStrategy"):
+        settings = _as_stock_has_it(settings, str(stock.precision))
+    plugin = _with_settings(SafeMixedPrecision, settings)
+    install.attach(owner, plugin, SafeMixedPrecision, stock if is_kept else None)
+
+
+def _as_stock_has_it(settings: Settings, precision: str) -> Settings:
+    """Under "16-true" there is no autocast, and it is the weights that give the dtype."""
+    name, _, kind = precision.partition("-")
+    if kind == "mixed":
+        return replace(settings, dtype=_DTYPES[name], preferred=_DTYPES[name])
+    return replace(settings, dtype=None, preferred=torch.float64 if name == "64" else torch.float32)
 
 
 def _with_settings(cls: type[SafeMixedPrecision], settings: Settings) -> SafeMixedPrecision:

@@ -6,7 +6,7 @@ from typing import Any
 
 from precision_plugin.base.patches import Patches
 from precision_plugin.integrations.lightning.adapter import LightningAdapter, adapter_of
-from precision_plugin.reporting.incidents import IncidentLog
+from precision_plugin.reporting.incidents import IncidentLog, Listener
 from precision_plugin.rollback.guard_state import GuardState
 
 _KEY = "precision_plugin"
@@ -22,6 +22,7 @@ class SpawnStateTransfer:
         self._launcher, self._plugin = launcher, plugin
         self._saved: GuardState | None = None
         self._log = IncidentLog()
+        self._listeners: list[Listener] = []
         patches = Patches()  # never closed: they last as long as the Trainer has our plugin
         patches.set(launcher, "launch", self.launch)
         patches.set(launcher, "get_extra_results", self.pack)
@@ -41,12 +42,13 @@ class SpawnStateTransfer:
             adapter.follow(None)
         if trainer.state.fn == "fit":  # or the results would come back rounded
             adapter.upcast(module)
-        self._log = adapter.log
+        self._log, self._listeners = adapter.log, adapter.listeners
         original = type(self._launcher).launch
         return original(self._launcher, self._work, function, *args, trainer=trainer, **kwargs)
 
     def _work(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._adapter.inherited, self._adapter.log = self._saved, self._log
+        self._adapter.listeners = self._listeners
         return function(*args, **kwargs)
 
     def pack(self, trainer: Any) -> dict[str, Any]:

@@ -43,6 +43,9 @@ class Claimant(Protocol):
     def scale_to_set(self, scaler: GradScaler) -> float | None:
         """Return the scaler's next value, if that is not for the scaler to choose."""
 
+    def after_step(self) -> None:
+        """A scaler has been updated, which is the end of any step that it took."""
+
 
 class _Thread(threading.local):
     is_unclaimed = False
@@ -160,7 +163,11 @@ def _step(
 
 
 def _update(original: Any, scaler: GradScaler, /, new_scale: Any = None) -> Any:
-    ours = [value for loop in _idle_loops() if (value := loop.scale_to_set(scaler)) is not None]
+    loops = _idle_loops()
+    ours = [value for loop in loops if (value := loop.scale_to_set(scaler)) is not None]
     if new_scale is None and ours:
         new_scale = min(ours)
-    return original(scaler) if new_scale is None else original(scaler, new_scale)
+    result = original(scaler) if new_scale is None else original(scaler, new_scale)
+    for loop in loops:
+        loop.after_step()
+    return result

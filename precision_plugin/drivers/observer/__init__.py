@@ -1,0 +1,1 @@
+"""A run with `observe=True`: see [Note: observing], in `loop.py`."""
