@@ -21,6 +21,7 @@ from torch.optim import Optimizer
 from precision_plugin.base.model import ModelTree, parent_of
 from precision_plugin.base.patches import Patches
 from precision_plugin.numerics import masters
+from precision_plugin.reporting import observed_messages
 from precision_plugin.reporting.incidents import IncidentLog, logger
 from precision_plugin.settings import DTYPE_NAMES, Settings
 
@@ -49,7 +50,7 @@ class Recasts:
     def watch(self, optimizers: Sequence[Optimizer]) -> None:
         self.close()
         self._optimizers = list(optimizers)
-        if self._settings.master_weights and not self._settings.observe:
+        if self._settings.master_weights:
             weights, buffers = masters.weights_of(optimizers), self._tree.buffers().items()
             self._masters = {each: None for each in weights if each.dtype == torch.float32}
             self._buffer_names = {name for name, each in buffers if each.dtype == torch.float32}
@@ -58,7 +59,11 @@ class Recasts:
         """Call once the gradients are there, which for a closure is inside the optimizer's step."""
         if set(map(_dtype_of, self._masters)).isdisjoint(masters.HALF):
             return
-        if not self._has_seen_one and (cast := masters.half_trainable(self._masters)):
+        if self._settings.observe:
+            count = sum(map(Tensor.numel, masters.half_trainable(self._masters)))
+            self._log.record(self._step(), "upcast", observed_messages.would_upcast(count))
+            self.close()
+        elif not self._has_seen_one and (cast := masters.half_trainable(self._masters)):
             self._begin(cast)
             # A step that is under way has missed our hook, so only its gradients tell which it is.
             for optimizer in self._optimizers:

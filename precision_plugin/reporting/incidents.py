@@ -102,9 +102,9 @@ class IncidentLog:
         if not self.is_observing:
             self._folder.add_batch(step, micro_batches)
 
-    def note_failed_step(self) -> None:
+    def note_failed_step(self, step: int) -> None:
         """An observed step has met NaN or infinity, other than in an overflow of the scale."""
-        self._folder.failed_steps += 1
+        self._folder.add_failed_step(step)
 
     def add_to_summary(self, text: str) -> None:
         if text not in self._folder.closing_notes:

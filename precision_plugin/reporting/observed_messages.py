@@ -75,7 +75,7 @@ def summary(
 ) -> str:
     seen = f"Observed {counted(steps, 'step')}, and changed nothing."
     if not (found := tally(counts)):
-        return f"{seen} A protected run would have been the same."
+        return f"{seen} No fault was found."
     lines = [f"{seen} Counting each cause once, a protected run would have had {found}."]
     if any(name != ROOT for name in promoted):
         rules = json.dumps(exclude_rules(given, promoted, anchored), ensure_ascii=False)

@@ -38,7 +38,7 @@ class RunFolder:
         self._promoted: dict[str, None] = {}
         self.closing_notes: list[str] = []
         """Lines for the summary."""
-        self.failed_steps = 0
+        self._failed_steps = 0
         """Those of an observed run that were not finite, other than by an overflow of the scale."""
         self._is_observing = False
         self._steps = 0
@@ -74,6 +74,9 @@ class RunFolder:
         if is_read or len(self._unsummed) >= _MOST_UNSUMMED:
             self._sum_up_steps()
 
+    def add_failed_step(self, step: int) -> None:
+        self._steps, self._failed_steps = step + 1, self._failed_steps + 1
+
     def add_incident(self, row: dict[str, Any]) -> None:
         self._sum_up_steps()
         self._steps, self._has_news = row["step"] + 1, True
@@ -108,8 +111,8 @@ class RunFolder:
         self._write(self._spans.cut(), {"type": "end", "step": steps, "promoted": promoted})
         sum_up = observed_messages.summary if self._is_observing else summary
         text = sum_up(steps, self._counts, self._exclude, list(self._promoted), self._rules)
-        if self.failed_steps:
-            text += f"\n  {observed_messages.failed_steps(self.failed_steps)}"
+        if self._failed_steps:
+            text += f"\n  {observed_messages.failed_steps(self._failed_steps)}"
         text += "".join(f"\n  {note}" for note in self.closing_notes)
         if self._batches is not None and self._batches.used:
             text += f"\n  The first failing batches are in {self._batches.folder}"

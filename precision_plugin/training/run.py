@@ -130,7 +130,7 @@ class Run:
 
         # Ending a step.
         self._compensation = master_weights.Compensation(self.tree, settings, ranks)
-        self._recasts = recasts = Recasts(self.tree, settings, log, lambda: counters.step)
+        self.recasts = recasts = Recasts(self.tree, settings, log, lambda: counters.step)
         self.updater = updater = Updater(state, counters, rollback, self._compensation, recasts)
         self.ledger = Ledger(
             counters, state, isolation, updater, rollback, drops, overflows, promotions, log
@@ -316,7 +316,7 @@ class Run:
             self._finish()
             self.precision.close()
             self._compensation.close()
-            self._recasts.close()
+            self.recasts.close()
 
     def close(self) -> None:
         self.release_models()
@@ -331,8 +331,8 @@ class Run:
         precision = self.precision
         if precision.closed:
             raise PrecisionError("This guard has been closed. Make a new one.")
-        if precision.has_moved or self._recasts.needs_rescan:
-            self._recasts.needs_rescan = False
+        if precision.has_moved or self.recasts.needs_rescan:
+            self.recasts.needs_rescan = False
             self.rescan_model()
 
     def autocast(self) -> AbstractContextManager[None]:
@@ -341,7 +341,7 @@ class Run:
 
     def begin_step(self) -> None:
         """Catch up with what the user has changed, and take a snapshot if one is due."""
-        self._recasts.before_step()
+        self.recasts.before_step()
         self.refresh_if_moved()
         validation.check_step(self.tree, self.settings, self.ranks)
         self._take_new_optimizers()
@@ -397,7 +397,7 @@ class Run:
         validation.check_optimizers(optimizers, self.tree, self.settings)
         master_weights.prepare(self.tree, self.settings, self.log, self.counters.step, optimizers)
         self._compensation.set_optimizers(optimizers)
-        self._recasts.watch(optimizers)
+        self.recasts.watch(optimizers)
         self.state.optimizers = list(optimizers)
         self.rescan_model()
 

@@ -1,4 +1,7 @@
-"""Each known failure ends as well as a healthy fp32 run, with the right module blamed."""
+"""Each known failure ends as well as a healthy fp32 run, with the right module blamed.
+
+With `observe=True` it ends as it does in stock, and the same module is named.
+"""
 
 import functools
 import gc
@@ -10,9 +13,11 @@ from importlib import import_module
 import pytest
 import torch
 
+from precision_plugin.reporting.incidents import IncidentLog
 from tests import cases
-from tests.helpers import entry_points
+from tests.helpers import entry_points, stock_runs
 from tests.helpers.kit import DEVICE, to_device, train_stock
+from tests.helpers.programs import differences
 
 CASES = [import_module(f"tests.cases.{each.name}") for each in pkgutil.iter_modules(cases.__path__)]
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
@@ -27,6 +32,14 @@ STOCK_ERRORS = (
     "unsupported ScalarType BFloat16",
     "corners out of order",
 )
+ANOTHER_FAULT_IN_STOCK = {
+    # Stock Fabric rounds the inputs to half, before any module has them.
+    ("fabric", "forecast_level_rounding"),
+    ("fabric", "sequence_ratio_rounding"),
+    ("fabric", "timestep_rounding"),
+    # Stock has the backward of manual optimisation under autocast, where the dtypes do match.
+    ("manual", "custom_backward_mixed"),
+}
 
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda c: c.__name__.rpartition(".")[2])
 
@@ -115,3 +128,52 @@ def test_nothing_keeps_the_model_alive(case, train):
     del model, optimizer
     gc.collect()
     assert not any(each() is not None for each in held)
+
+
+def ending(case, train, **settings):
+    model, optimizer = set_up(case)
+    raised = None
+    torch.manual_seed(0)
+    try:
+        train(model, optimizer, to_device(case.batches()), dtype=case.DTYPE, **settings)
+    except Exception as error:
+        raised = repr(error)
+    states = [optimizer.state.get(weight, {}) for weight in model.parameters()]
+    return raised, {"model": model.state_dict(), "optimizer": states, "rng": torch.get_rng_state()}
+
+
+@pytest.fixture
+def logs(monkeypatch):
+    """Every log that is made. A run that raises returns no guard."""
+    made, init = [], IncidentLog.__init__
+    monkeypatch.setattr(IncidentLog, "__init__", lambda log: (made.append(log), init(log))[1])
+    return made
+
+
+def take_incidents(logs):
+    found = [each for log in logs for each in log.incidents if each.action != "rescale"]
+    logs.clear()
+    return found
+
+
+@pytest.mark.slow
+@each_case
+@pytest.mark.parametrize("train", entry_points.ALL)
+def test_observed_it_ends_as_stock_and_names_what_would_be_promoted(case, train, logs):
+    stock_raised, stock = ending(case, stock_runs.OF[train])
+    raised, ours = ending(case, train, observe=True)
+    observed = take_incidents(logs)
+    assert raised == stock_raised
+    assert differences(ours, stock) == []
+    assert all(each.observed for each in observed)
+    assert "failure" not in [each.action for each in observed]
+    if (train.__name__, case.__name__.rpartition(".")[2]) in ANOTHER_FAULT_IN_STOCK:
+        return
+
+    ending(case, train)
+    first, *_ = protected = take_incidents(logs)
+    assert observed
+    assert observed[0].action == first.action
+    if first.action == "promote":
+        at_once = {x.module for x in protected if (x.step, x.action) == (first.step, "promote")}
+        assert at_once <= {each.module for each in observed}

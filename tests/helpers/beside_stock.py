@@ -208,7 +208,9 @@ def manual(program, protected):
 def fabric(program, protected):
     loop = program.loop
     plugin = make_plugin(L.fabric.plugins, loop, protected)
-    if not (protected or loop.observe):  # docs/lightning.md says why we leave out its cast of the inputs to half
+    if not (
+        protected or loop.observe
+    ):  # docs/lightning.md says why we leave out its cast of the inputs to half
         plugin.convert_input = lambda data: data
     fabric = L.Fabric(accelerator=DEVICE, devices=1, plugins=[plugin])
     model, optimizer = fabric.setup(program.model, program.optimizer)

@@ -80,7 +80,7 @@ class ObservedWindow(Window):
         if drop is not None:
             self._drops.note(drop)
         if self._has_failed:
-            run.log.note_failed_step()
+            run.log.note_failed_step(run.counters.step)
 
     @override
     def _act_on(
@@ -88,6 +88,7 @@ class ObservedWindow(Window):
     ) -> None:
         if self.is_lost:
             return super()._act_on(unchecked, outcome, weights, earlier)
+        self._run.recasts.before_update()  # stock may refuse such weights before it gets to one
         self._calls.is_failing = not outcome.gradients_ok
         if outcome.ok:
             self._calls.excuse(unchecked.calls)

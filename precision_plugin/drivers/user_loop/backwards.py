@@ -1,13 +1,16 @@
 """What a window remembers of its backwards: those that await a check, and how to redo them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from precision_plugin.base.patches import NO_CONTEXT
 from precision_plugin.drivers.user_loop.calls import LoopCall
 from precision_plugin.drivers.user_loop.surrogate import SurrogateLoss
 from precision_plugin.numerics import gradients
+from precision_plugin.policy.precision import Precision
 from precision_plugin.replay.replay import MicroBatch, Replay
 from precision_plugin.replay.save_point import Isolation
 from precision_plugin.replay.tape import Tape
@@ -49,8 +52,11 @@ class Unchecked:
 class Redo:
     """What would make the present gradients again."""
 
-    def __init__(self, state: TrainingState, updater: Updater, isolation: Isolation) -> None:
+    def __init__(
+        self, state: TrainingState, updater: Updater, isolation: Isolation, precision: Precision
+    ) -> None:
         self.state, self._updater, self.isolation = state, updater, isolation
+        self._precision = precision
         self.undo_effects: Undo = nothing
         self.batches: list[MicroBatch] | None = []
         """None if nothing can."""
@@ -62,6 +68,12 @@ class Redo:
     def rewind(self) -> None:
         self.state.discard_gradients()
         self.undo_effects()
+
+    def backward(self, backpropagate: Callable[..., object], loss: Tensor) -> None:
+        """As the loop's would be: any autocast around it stays on, until there is a promotion."""
+        precision = self._precision
+        with precision.outside_autocast() if precision.regions.in_force else NO_CONTEXT:
+            backpropagate(loss)
 
     def measured(self) -> Sequence[gradients.HasGradient]:
         measured, outside = self.state.measured(), self._updater.outside_optimizers()
@@ -83,7 +95,7 @@ class Redo:
         calls = self.state.ranks.gather(None if tape is None else tape.calls)
         if tape is None or len(set(calls)) > 1:
             return None
-        return self.of([tape.micro_batch(self.state.backpropagator(True))])
+        return self.of([tape.micro_batch(partial(self.backward, self.state.backpropagator(True)))])
 
     def can_take_gradients_from(self, tape: Tape | None, is_only_backward: bool) -> bool:
         """A tape has its calls inside DDP, and so its gradients stay on their rank."""

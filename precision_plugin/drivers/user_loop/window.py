@@ -13,6 +13,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from enum import Enum, auto
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -68,7 +69,7 @@ class Window(Step):
         super().__init__(run.counters.scale.value)
         self._run, self._calls, self._faults = run, calls, faults
         self.has_statistics = False
-        self._redo = Redo(run.state, run.updater, run.isolation)
+        self._redo = Redo(run.state, run.updater, run.isolation, run.precision)
         self._plan = run.precision.regions.plan
         self.backwards = 0
         self.healed_late = False
@@ -257,7 +258,8 @@ class Window(Step):
         self._unchecked.tape = tape if tape and tape.is_playable and not self.awaits_check else None
         surrogate, noting, watching = None, NO_CONTEXT, NO_CONTEXT
         if is_plain and graph.outputs and is_worth_noting:
-            surrogate = SurrogateLoss(graph, run.autocast, run.state.backpropagator(True))
+            replayed = partial(self._redo.backward, run.state.backpropagator(True))
+            surrogate = SurrogateLoss(graph, run.autocast, replayed)
             noting = surrogate.noting(loss, scale.value, scale.lowest < 1 and scale.is_suspect)
         if is_audited:
             self._audit = self._audit or self._new_audit()

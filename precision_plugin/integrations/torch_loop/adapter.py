@@ -73,9 +73,6 @@ class TorchLoop(LoopSteps):
         self.take(*optimizers)
         run.precision.step_aside = self.close
 
-    def close(self) -> None:
-        self._run.close()
-
     def offer(self, optimizer: Optimizer) -> None:
         """Take a newer optimizer for these models at the next backward, once it is fully built."""
         self._newcomers.append(weakref.ref(optimizer))

@@ -52,6 +52,9 @@ class LoopSteps:
             if optimizer not in self._owners:
                 self._take(optimizer)
 
+    def close(self) -> None:
+        self._run.close()
+
     def trains_any_of(self, weights: Sequence[Tensor]) -> bool:
         own = self._run.state.trained.values() if not self._run.precision.closed else ()
         return not set(map(id, own)).isdisjoint(map(id, weights))
