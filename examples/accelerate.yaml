@@ -1,9 +1,5 @@
-compute_environment: LOCAL_MACHINE
 distributed_type: "NO"
-num_processes: 1
 mixed_precision: fp16
-# The launcher rejects unknown keys at the top, and passes over those in a section.
-mpirun_config:
+mpirun_config:  # the launcher allows unknown keys only inside a section
   safe_precision:
-    init_scale: 1024
     exclude: [LayerNorm]

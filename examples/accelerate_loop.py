@@ -1,8 +1,9 @@
 """An ordinary Accelerate loop on a model whose attention overflows fp16. It needs no download.
 
-    accelerate launch --config_file examples/accelerate.yaml examples/accelerate_loop.py
+Nothing in it is ours. The settings are in `accelerate.yaml`, and the launcher protects it:
 
-Without the `protect` line, add `-m precision_plugin` before the script's name.
+    accelerate launch --config_file examples/accelerate.yaml \\
+        -m precision_plugin examples/accelerate_loop.py
 """
 
 import torch
@@ -10,8 +11,6 @@ import torch.nn.functional as F
 from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
-
-from precision_plugin import protect
 
 
 class Attention(nn.Module):
@@ -27,7 +26,6 @@ class Attention(nn.Module):
 
 def main() -> None:
     accelerator = Accelerator(gradient_accumulation_steps=2)
-    guard = protect(accelerator)
 
     torch.manual_seed(0)
     inputs = torch.randn(1024, 8, 16)
@@ -46,8 +44,7 @@ def main() -> None:
             optimizer.step()
             optimizer.zero_grad()
         losses.append(loss.item())
-    accelerator.print(f"{guard.dtype}: loss {losses[0]:.3f} -> {losses[-1]:.3f}")
-    accelerator.print(f"promoted: {guard.promoted}")
+    accelerator.print(f"{accelerator.mixed_precision}: loss {losses[0]:.3f} -> {losses[-1]:.3f}")
     accelerator.end_training()
 
 

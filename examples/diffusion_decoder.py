@@ -3,11 +3,12 @@
 Its likelihood clamps at 1e-12, which is zero in fp16, and DeepSpeed computes everything in fp16. So
 the stock engine halves its loss scale until it gives up. It needs no download.
 
-    python examples/diffusion_decoder.py stock
+Nothing in it is ours. The settings are in `deepspeed.json`, and the second command protects it:
+
     python examples/diffusion_decoder.py
+    deepspeed --module precision_plugin examples/diffusion_decoder.py
 """
 
-import argparse
 import os
 import socket
 from pathlib import Path
@@ -15,8 +16,6 @@ from pathlib import Path
 import deepspeed
 import torch
 from torch import Tensor, nn
-
-import precision_plugin.deepspeed
 
 CONFIG = str(Path(__file__).with_name("deepspeed.json"))
 
@@ -55,16 +54,12 @@ def start_one_process() -> None:
 
 
 def main() -> None:
-    ways = {"protected": precision_plugin.deepspeed.initialize, "stock": deepspeed.initialize}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("way", choices=ways, nargs="?", default="protected")
-    initialize = ways[parser.parse_known_args()[0].way]
     start_one_process()
 
     torch.manual_seed(0)
     model = Decoder()
     optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
-    engine, *_ = initialize(model=model, optimizer=optimizer, config=CONFIG)
+    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=CONFIG)
     losses = []
     for _ in range(150):
         clean = torch.rand(32, 16, device=engine.device) * 2 - 1
