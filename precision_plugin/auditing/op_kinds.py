@@ -2,6 +2,10 @@
 
 Only aten ops that are known to be pure are listed. Any other op might draw random numbers, talk to
 other ranks or read a workspace that was laid out for half, so it runs once.
+
+So a fault inside one is missed, as is a lost update that a `_foreach` op makes to a buffer. Ops on
+tensor subclasses and complex numbers run once too. Shadows use TF32 where the user's fp32 ops
+would.
 """
 
 import functools

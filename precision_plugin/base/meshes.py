@@ -13,6 +13,10 @@ gradient of a sequence-parallel norm, and so SGD's momentum for it. Its norm and
 that sum, which is taken into a copy: the original stays as stock has it.
 
 A plan is the same on all the ranks before a split module runs, so its collectives have one dtype.
+
+If each rank's part of a layer's output is finite and their sum overflows, that layer is promoted.
+An audit's shadows start afresh after each collective. torch's checkpoints describe a packed piece
+as one block, and would load it wrongly, so `checkpoint_dir` refuses such weights.
 """
 
 import math

@@ -5,6 +5,15 @@ gloo's all-reduce and all-gather go round a ring, one rank after another, howeve
 So the ranks are laid out as a grid, with at most eight along an axis where their number allows.
 Along each axis in turn, a rank sends what it has to all the others at once. That is one hop for
 each axis. The first is of neighbouring ranks, which launchers put on one node.
+
+These counts are on paper. At most six processes on one machine have been run, and none was timed.
+
+    ranks   grid            hops in a row   messages from each rank   hops of gloo's all-reduce
+    8       8               1               7                         14
+    64      8 x 8           2               14                        126
+    1,024   8 x 8 x 8 x 2   4               22                        2,046
+
+One group spans all the ranks, for broadcasts, and gloo connects every pair of them at the start.
 """
 
 import atexit

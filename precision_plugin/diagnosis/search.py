@@ -3,6 +3,9 @@
 The trace proposes and the replay decides. Starting from the module in which the fault was born,
 the region widens until the replay is finite: the module's own ops, its subtree, then each
 ancestor's subtree. Then whatever was not needed is dropped again.
+
+The only repair that is tried is a promotion. Where cuDNN's attention gives NaN, another back end of
+`scaled_dot_product_attention` might be a cheaper one.
 """
 
 import math

@@ -3,6 +3,8 @@
 The first non-finite op is often innocent: T5 takes a harmless log(0) in its position buckets, and
 masks hold -inf on purpose. So each non-finite tensor carries its origins along, and only those that
 reach the loss or a gradient are reported.
+
+Under FSDP2 and ZeRO 3 a trace waits for the device after each op, so a repair is slower there.
 """
 
 from collections.abc import Iterable, Iterator

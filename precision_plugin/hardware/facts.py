@@ -41,7 +41,7 @@ class Trial(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Facts:
-    """None means unknown. The fields are described in docs/hardware.md."""
+    """None means unknown. The fields are described in docs/formats.md."""
 
     backend: str
     device_name: str = ""

@@ -17,7 +17,7 @@ def probe(devices: Sequence[Mapping[str, Any]] | None = None) -> Decision:
     """Choose the dtype to train in. The result has `dtype`, `reasons` and `warnings`.
 
     With no argument, this reads and tests every visible accelerator, without initialising CUDA in
-    this process. Given the facts of some `devices` (see docs/hardware.md), it decides for those.
+    this process. Given the facts of some `devices` (see docs/formats.md), it decides for those.
 
     In a process group every rank must call it, and all get the best dtype that all can run.
     """

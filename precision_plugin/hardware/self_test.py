@@ -1,4 +1,12 @@
-"""Try each half dtype on a device, in a process that is allowed to die."""
+"""Try each half dtype on a device, in a process that is allowed to die.
+
+It runs matmul, convolution and attention, forward and backward, against fp32. On CUDA that includes
+the shapes that are known to crash. A dtype that the user has named is not tested.
+
+    passed                              changes nothing, and does not clear a known-bad version
+    crashed, wrong answer               rules the dtype out, with a warning
+    timed out, out of memory, not run   warns. The table decides, and it is tried again later
+"""
 
 import logging
 import signal

@@ -292,7 +292,7 @@ _OTHERS = (
         dtypes=("bf16",),
         reason="without amx_bf16 or avx512_bf16, bf16 is slower than fp32.",
         remedy=_USE_AUTO,
-        source="measured; see docs/hardware.md",
+        source="measured; see docs/benchmarks.md",
     ),
     Row(
         backend="cpu",
@@ -301,7 +301,7 @@ _OTHERS = (
         dtypes=("fp16",),
         reason="fp16 training is slow on a CPU.",
         remedy=_USE_AUTO,
-        source="measured; see docs/hardware.md",
+        source="measured; see docs/benchmarks.md",
     ),
     Row(
         backend="other",
@@ -310,7 +310,7 @@ _OTHERS = (
         dtypes=HALF,
         reason="nothing is known about half precision on this back end.",
         remedy='If you know that it works, set dtype="bf16" or dtype="fp16".',
-        source="docs/hardware.md",
+        source="docs/dtypes.md",
     ),
 )
 

@@ -3,6 +3,8 @@
 Stock leaves the loss code outside autocast, and so do we. But fp32 masters may then meet a half
 tensor that matched the weights as they were loaded, which torch refuses. Such code runs under
 autocast. Other code does not, since that would round a loss which stock computes in fp32.
+
+Until torch has refused it once, a part of the model that the loss code calls by itself is in fp32.
 """
 
 import copy

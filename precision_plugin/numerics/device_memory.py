@@ -5,6 +5,9 @@ of the room that stock training would have left for them::
 
     spare = free - (weights still to be moved + gradients + optimizer state)
     fits  = 2 * extra <= spare
+
+If one rank has no room for masters, all compensate. That fall-back never refuses a run: where
+compensation cannot fit or work either, the weights stay in plain bf16, with a warning.
 """
 
 from collections import Counter

@@ -1,4 +1,9 @@
-"""Which modules run in fp32: a plan, and the wrappers that carry it out."""
+"""Which modules run in fp32: a plan, and the wrappers that carry it out.
+
+In a promoted model with half weights, a stack of eight or more layers is widened one layer at a
+time, to save memory. A parent that reads such a layer's weight without calling the layer therefore
+gets it in half.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager

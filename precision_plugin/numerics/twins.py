@@ -2,6 +2,9 @@
 
 A promotion changes what a model computes. A policy that is promoted while its reference is not has
 another objective, so twins share their promotions. Repeated layers and experts are never twins.
+
+fp32 embeddings and norms make a transformer's residual stream fp32, even under autocast. So the
+twin of a model with masters has the same tensors widened, or it would compute another function.
 """
 
 import itertools

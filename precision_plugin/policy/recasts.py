@@ -9,6 +9,9 @@ state only ever meet fp32.
 A weight's dtype must not change while a graph that uses it awaits its backward, as a GAN's
 generator does during the discriminator's update. So of several optimizers, each has its weights
 widened only when it steps.
+
+The gradients of a step that casts are half. In a loop that the user owns, fp16 ones are unscaled in
+fp16, where small ones vanish. A cast that is undone before the next update is left as in stock.
 """
 
 from collections.abc import Callable, Sequence

@@ -1,4 +1,8 @@
-"""The base of our dispatch modes, and how to run the user's own op from inside one."""
+"""The base of our dispatch modes, and how to run the user's own op from inside one.
+
+A higher-order op is blamed as a whole. The branches of a `torch.cond` that needs gradients must
+return tuples, or torch cannot replay it.
+"""
 
 import functools
 from collections.abc import Iterator

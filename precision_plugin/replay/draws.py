@@ -2,6 +2,8 @@
 
 Restoring the generator is not enough. CUDA's dropout kernel draws one mask for a half tensor and
 another for an fp32 one, so a promotion could seem to work only because the large value was dropped.
+
+So the masks are recorded and used again. That cannot be done inside a fused attention kernel.
 """
 
 from collections import defaultdict, deque

@@ -1,4 +1,4 @@
-"""Write `incidents.jsonl`. docs/record.md defines its rows."""
+"""Write `incidents.jsonl`. docs/formats.md defines its rows."""
 
 import json
 import os

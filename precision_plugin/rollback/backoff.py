@@ -1,4 +1,7 @@
-"""Lower the learning rate during an update only, so that no scheduler sees it or undoes it."""
+"""Lower the learning rate during an update only, so that no scheduler sees it or undoes it.
+
+It has no effect on an optimizer that ignores its `lr`.
+"""
 
 import math
 from collections.abc import Iterable, Iterator

@@ -1,4 +1,9 @@
-"""Which snapshots go to the disk, and how a run goes on from one."""
+"""Which snapshots go to the disk, and how a run goes on from one.
+
+A run that draws its data from the global generators resumes bit for bit. Checkpoints of a run that
+was not resumed are never deleted. A `state_dict` that `weights_only=True` would refuse gets an
+error in the log, and no checkpoint.
+"""
 
 import tempfile
 from functools import partial

@@ -1,4 +1,15 @@
-"""Follow a framework's saves and resumes, and say which of them are not known to be good."""
+"""Follow a framework's saves and resumes, and say which of them are not known to be good.
+
+One is in doubt if it is saved:
+
+- when the loss is raised and the gradient blames the updates, or the weights have grown fourfold
+- after a *jolt*: one of the last three updates was ten times the usual size, and they moved the
+  weights by a fifth
+- from a signal handler, where nothing can be checked
+
+It becomes good if the next five losses are mostly normal. So a healthy run whose very last save
+follows a jolt keeps one file more than stock.
+"""
 
 import os
 from collections.abc import Callable, Hashable, Mapping

@@ -1,4 +1,8 @@
-"""Load an earlier state into an optimizer that has gone on since."""
+"""Load an earlier state into an optimizer that has gone on since.
+
+The `load_state_dict` of bitsandbytes' 8-bit optimizers copies the state on the GPU, and leaves
+paged state there. Only that method knows the state's layout, so a rollback must take that memory.
+"""
 
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager

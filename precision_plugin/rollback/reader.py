@@ -1,4 +1,9 @@
-"""How a framework's checkpoint is found and loaded, and how it is known to be the one we saw."""
+"""How a framework's checkpoint is found and loaded, and how it is known to be the one we saw.
+
+The old moments are freed before the new are read, so a rollback takes the device memory of the
+framework's own resume, which `tests/gpu/test_going_back.py` checks. The user's load hooks are
+called. A file that lacks a trained weight, or differs from what was saved, is passed over.
+"""
 
 import hashlib
 import os

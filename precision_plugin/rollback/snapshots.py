@@ -1,4 +1,13 @@
-"""The good states that are kept in memory: when one is taken, and when it is trusted."""
+"""The good states that are kept in memory: when one is taken, and when it is trusted.
+
+Frozen weights are left out, unless they are seen to change, as a teacher's do. On CUDA the copy
+goes to pinned memory during the next forward and backward. Training waits for it if pinned memory
+does not fit, and for weights that a forward has been seen to edit. An edit through `.data` is not
+seen, so a snapshot may hold such a weight from before or after it.
+
+A snapshot keeps the batches that it met first on their device. A replay calls the user's code on
+the user's objects, so they cannot be moved.
+"""
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future

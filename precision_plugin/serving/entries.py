@@ -1,6 +1,8 @@
 """What is attached to a served model, so that its outermost calls come to the server.
 
 `Forward`, `Fallback` and `compile_behind` are in users' pickles, so they keep their names and file.
+
+A pickle or a copy of a served model keeps its promotions, and is not checked.
 """
 
 import functools

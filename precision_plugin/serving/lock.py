@@ -5,6 +5,8 @@ A forward may hand its branches to other threads and wait for them. Their calls 
 of their own, and would wait for a lock that their caller holds. Nothing marks such a thread, so it
 is known by the deadlock that it is in: it cannot have the lock, and a holder is waiting inside a
 module that it is a part of. It then goes on without the lock and unchecked, as a nested call does.
+
+While a holder waits for its workers, another request for such a part is taken for one of them.
 """
 
 import sys

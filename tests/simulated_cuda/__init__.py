@@ -4,5 +4,5 @@
     python -m tests.simulated_cuda tests/drivers -k accumulate    # any arguments of pytest
 
 A script gets the device from `import tests.simulated_cuda.device`, which must come before torch.
-docs/hardware.md says what it can and cannot show.
+docs/architecture.md says what it can and cannot show.
 """

@@ -1,4 +1,7 @@
-"""The audit of one backward, in a loop that the user owns."""
+"""The audit of one backward, in a loop that the user owns.
+
+Compiled code has none: its audit is an eager replay of the forward alone.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager

@@ -1,4 +1,9 @@
-"""A run's use of the `CallChecker`: when a call is checked, and what a fault means for the step."""
+"""A run's use of the `CallChecker`: when a call is checked, and what a fault means for the step.
+
+With `check="step"` these are still checked at once: a call under `no_grad`, a module's first call,
+and those of the eight steps after a skip or a rollback. With several ranks, a call that uses no
+collective is healed by its own rank, and the others take the promotion at the end of the step.
+"""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager

@@ -3,6 +3,8 @@
 Recording has a cost, so a healthy step has no tape. One is made for an audit, and while a fault is
 expected. A fault that comes unforeseen in that code therefore costs its step, and is healed when it
 returns.
+
+Compiled loss code is compiled once more for the steps that are recorded.
 """
 
 import operator

@@ -3,6 +3,8 @@
 It is one of two things. The loop has given up the step, as after `if not norm.isfinite()`. Or it is
 SAM, which has moved the weights along those gradients and means to move them back. Then the weights
 are NaN for a while, which is no damage: the step is dropped for its first cause.
+
+If that happens in the very first step, and SAM goes back by subtracting, it takes a rollback.
 """
 
 from torch import Tensor, no_grad

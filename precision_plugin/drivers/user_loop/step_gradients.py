@@ -3,6 +3,8 @@
 They are scaled for each backward, and unscaled before the user's code can see them, except for any
 scale that is the user's own. That code may edit them, so they are fingerprinted: an edit is checked
 again at the step, and a replay, which could not make it again, starts from a copy.
+
+An edit through `.data` is not seen. If it makes a NaN, the weights are rolled back.
 """
 
 from collections.abc import Sequence

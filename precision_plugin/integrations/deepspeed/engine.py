@@ -1,4 +1,12 @@
-"""Route an engine's forward, backward and step through the user-owned loop."""
+"""Route an engine's forward, backward and step through the user-owned loop.
+
+We scale the loss and check the gradients ourselves in every mode, since in DeepSpeed 0.20:
+
+- `fp16` without ZeRO unscales gradients that were never scaled
+- `torch_autocast` in fp16 with ZeRO never backs off, and clips scaled gradients
+- one bad batch makes the weights NaN with `check_grad_overflow: false`, and without ZeRO in fp32 or
+  under `torch_autocast` in bf16
+"""
 
 import functools
 import inspect

@@ -1,4 +1,9 @@
-"""An engine that has no optimizer, as the frameworks make for validation, test and prediction."""
+"""An engine that has no optimizer, as the frameworks make for validation, test and prediction.
+
+Under Lightning a call that is not finite has its whole step run again. Under Accelerate the guard
+has the first such engine, until one that trains is prepared. Under ZeRO 3 the ranks replay
+together.
+"""
 
 from dataclasses import replace
 from typing import Any

@@ -5,6 +5,9 @@
     optimizer.step()              a stand-in on that optimizer
 
 Each of these runs the user's own call, once, so a healthy step is stock's.
+
+`optimizer.step` runs eagerly, even when a compiled function calls it. A loop with no scaler gets
+none, unless its weights were fp16, which stock cannot train.
 """
 
 import functools

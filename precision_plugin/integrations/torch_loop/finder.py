@@ -3,6 +3,8 @@
 Each new optimizer is traced to the outermost modules that hold its weights. The first call of one
 of those with gradients on begins the training, and all that have been found by then are protected
 together. If the script has given them to a guard or a framework first, they are left to that.
+
+A later optimizer for the same weights takes the place of the earlier one.
 """
 
 import gc
