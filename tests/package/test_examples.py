@@ -4,7 +4,7 @@ import re
 import pytest
 
 from tests.helpers.kit import run_python
-from tests.helpers.pair import environment
+from tests.helpers.pages import blocks, loss_fell, without_figures
 
 pytestmark = pytest.mark.slow
 
@@ -16,6 +16,8 @@ def test_the_plain_loop_heals_skips_and_learns():
     )
     assert float(final[1]) < 0.1
     assert "step 3: batch['signal'] holds NaN" in result.stderr
+    (quoted,) = blocks("healing.md", "text")
+    assert without_figures(quoted) in without_figures(result.stderr)
 
 
 def test_without_the_hub_the_demo_names_another_example(tmp_path):
@@ -24,19 +26,6 @@ def test_without_the_hub_the_demo_names_another_example(tmp_path):
     assert result.returncode == 1
     assert re.search(r"(?s)could not be reached.*examples/plain_loop\.py", result.stderr)
     assert "Traceback" not in result.stderr
-
-
-def loss_fell(output):
-    first, last = map(float, re.search(r"loss ([\d.]+) -> ([\d.]+)", output).groups())
-    return last < 0.9 * first
-
-
-def test_the_accelerate_loop_with_its_launch_config():
-    launch = ["-m", "accelerate.commands.launch", "--config_file", "examples/accelerate.yaml"]
-    result = run_python(*launch, "examples/accelerate_loop.py")
-    assert "promoted: ['0']" in result.stdout, result.stderr
-    assert "torch.float16" in result.stdout
-    assert loss_fell(result.stdout)
 
 
 def test_lora_through_the_trainer():
@@ -52,23 +41,10 @@ def test_the_controlnet(way):
     assert loss_fell(result.stdout)
 
 
-@pytest.mark.parametrize("unmodified", [False, True])
-def test_the_diffusion_decoder_trains_under_deepspeed(unmodified, tmp_path):
+def test_the_diffusion_decoder_does_not_train_unprotected():
+    """`test_readme.py` has its protected run, and that of the Accelerate loop."""
     pytest.importorskip("deepspeed")
-    variables, command = environment(), ["examples/diffusion_decoder.py"]
-    if unmodified:
-        here = ["--hostfile", tmp_path / "none", "--include=localhost:0", "--master_addr=127.0.0.1"]
-        launcher = ["-m", "deepspeed.launcher.runner", f"--master_port={variables['MASTER_PORT']}"]
-        command = [*launcher, *here, "--module", "precision_plugin", *command, "stock"]
-    result = run_python(*command, env=os.environ | variables)
-    assert "with 0 steps skipped" in result.stdout, result.stderr
-    assert 'exclude=["likelihood"]' in result.stderr
-    assert loss_fell(result.stdout)
-
-
-def test_it_does_not_under_the_stock_engine():
-    pytest.importorskip("deepspeed")
-    result = run_python("examples/diffusion_decoder.py", "stock")
+    result = run_python("examples/diffusion_decoder.py")
     assert "loss scale already at minimum" in result.stderr
 
 

@@ -1,66 +1,85 @@
 """Each block in the README does what it shows."""
 
-import os
 import re
 import shlex
 import subprocess
 
 import pytest
+import torch
 
-from tests.helpers.kit import DEVICE, ROOT, run_python
+from tests.helpers.entry_points import Task, loader
+from tests.helpers.kit import (
+    DEVICE,
+    LOUD,
+    ROOT,
+    Net,
+    actions,
+    adam,
+    batches,
+    build,
+    run_python,
+    train_stock,
+)
+from tests.helpers.pages import blocks, loss_fell, shell, text_of
 from tests.helpers.pair import environment
 
-README = (ROOT / "README.md").read_text("utf-8")
-BLOCKS = re.findall(r"(?ms)^```(\w*)\n(.*?)^```", README)
-
-BEFORE = """
-import lightning as L, os, tempfile
-from tests.helpers.engines import import_deepspeed
-from tests.helpers.entry_points import Task, loader, make_accelerator
-from tests.helpers.kit import *
-
-os.chdir(tempfile.mkdtemp())
-accelerator, model = make_accelerator(), build()
-optimizer, config = adam(model), {"train_micro_batch_size_per_gpu": 1}
-import_deepspeed()
-"""
-AFTER = """
-data, other, third = batches(3, bad=[1]), build(), build()
-trainer.fit_loop.max_epochs = 1
-trainer.fit(Task(other, adam(other)), loader(data))
-third, prepared = accelerator.prepare(third, adam(third))
-for batch in data:
-    accelerator.backward(third(batch))
-    prepared.step()
-    prepared.zero_grad()
-    engine.backward(engine({key: x.to(model.head.weight) for key, x in batch.items()}))
-    engine.step()
-print([actions(each) for each in (trainer.precision_plugin.guard, guard, engine.guard)])
-"""
-
-
-def block(language):
-    (found,) = (text for kind, text in BLOCKS if kind == language)
-    return found
+ONE_LINE, LIGHTNING = blocks("README.md", "python")
+SET_UP, ACCELERATE, DEEPSPEED = blocks("README.md", "sh")
+(DEMO_OUTPUT,) = blocks("README.md", "text")
 
 
 def test_no_block_is_left_out():
-    assert sorted(kind for kind, _ in BLOCKS) == ["python", "sh", "text"]
+    languages = re.findall(r"(?m)^```(\w+)", text_of("README.md"))
+    assert set(languages) == {"python", "sh", "text", "yaml", "json"}
 
 
-def test_each_way_in_skips_a_bad_batch():
-    alone = environment(rank=0) | {"WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
-    result = run_python("-c", BEFORE + block("python") + AFTER, env=os.environ | alone)
-    assert result.stdout.endswith("[['skip'], ['skip'], ['skip']]\n"), result.stderr
+def test_the_one_line_heals_a_loop():
+    model = build(Net, LOUD)
+    given = {"model": model, "optimizer": adam(model)}
+    exec(ONE_LINE, given)
+    train_stock(model, given["optimizer"], batches(2), torch.float16)
+    assert given["guard"].promoted == ["hot"]
+
+
+def test_lightning_skips_a_bad_batch():
+    exec(LIGHTNING, made := {})
+    trainer, model = made["trainer"], build()
+    trainer.fit_loop.max_epochs = 1
+    trainer.fit(Task(model, adam(model)), loader(batches(3, bad=[1])))
+    assert actions(trainer.precision_plugin.guard) == ["skip"]
+
+
+@pytest.mark.parametrize("name", ["accelerate.yaml", "deepspeed.json"])
+def test_the_configs_are_those_of_the_examples(name):
+    file = ROOT / "examples" / name
+    assert blocks("README.md", file.suffix[1:]) == [file.read_text("utf-8")]
+
+
+@pytest.mark.slow
+def test_accelerate_launch_applies_the_entry_and_heals():
+    result = shell(ACCELERATE, ROOT)
+    assert 'exclude=["LayerNorm", "0"]' in result.stderr
+    assert result.stdout.startswith("fp16: ")
+    assert loss_fell(result.stdout)
+
+
+@pytest.mark.slow
+def test_the_deepspeed_launcher_heals(tmp_path):
+    pytest.importorskip("deepspeed")
+    # Keep it off any hosts that this machine lists, and off a port that another test may hold.
+    here = f"--hostfile {tmp_path / 'none'} --master_port {environment()['MASTER_PORT']}"
+    program, rest = DEEPSPEED.split(maxsplit=1)
+    result = shell(f"{program} {here} --include localhost:0 {rest}", ROOT)
+    assert "with 0 steps skipped" in result.stdout
+    assert 'exclude=["likelihood"]' in result.stderr
+    assert loss_fell(result.stdout)
 
 
 def test_the_commands_are_targets_of_the_makefile():
-    planned = [
-        subprocess.check_output([*shlex.split(line, comments=True), "--dry-run"], cwd=ROOT)
-        for line in block("sh").splitlines()
-    ]
-    assert b"examples/flan_t5.py" in planned[0]
-    assert b"pytest" in planned[1]
+    _, demo, test = (shlex.split(line, comments=True) for line in SET_UP.splitlines())
+    assert b"examples/flan_t5.py" in subprocess.check_output([*demo, "--dry-run"], cwd=ROOT)
+    assert b"pytest" in subprocess.check_output([*test, "--dry-run"], cwd=ROOT)
+    assert " ".join(test) in (ROOT / ".ci/run").read_text("utf-8").splitlines()
 
 
 @pytest.mark.hub
@@ -69,7 +88,7 @@ def test_the_demo_prints_what_is_shown():
     result = run_python("examples/flan_t5.py", "--steps", "1")
     if "could not be reached" in result.stderr:
         pytest.skip("the model could not be downloaded")
-    shown = block("text")
+    shown = DEMO_OUTPUT
     assert shown.splitlines()[0] in result.stderr.splitlines()
     real, promised = (re.search(r"(?m)^step 0 .*", text)[0] for text in (result.stdout, shown))
     losses = [[float(figure) for figure in row.split()[2:]] for row in (real, promised)]
@@ -77,7 +96,7 @@ def test_the_demo_prints_what_is_shown():
 
 
 def test_every_link_between_the_pages_leads_somewhere():
-    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+    for page in [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]:
         for target, anchor in re.findall(
             r"]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")
         ):
@@ -86,3 +105,10 @@ def test_every_link_between_the_pages_leads_somewhere():
             headings = re.findall(r"(?m)^#+ (.*)", linked.read_text("utf-8")) if anchor else [""]
             slugs = [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
             assert anchor in slugs, (page.name, target, anchor)
+
+
+def test_every_page_is_in_the_table_and_every_one_that_the_code_names_exists():
+    pages = {f"docs/{page.name}" for page in (ROOT / "docs").glob("*.md")}
+    assert set(re.findall(r"(?m)^\| \[.*]\((docs/.*?)\)", text_of("README.md"))) == pages
+    for source in (ROOT / "precision_plugin").rglob("*.py"):
+        assert set(re.findall(r"docs/[\w-]+\.md", source.read_text("utf-8"))) <= pages, source
