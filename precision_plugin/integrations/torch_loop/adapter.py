@@ -1,6 +1,9 @@
 """Hand the calls, backwards and steps of an unchanged loop to a `UserLoop`.
 
 The calls come through `model_calls.py`, and the rest through `steps.py`.
+
+`optimizer.step` runs eagerly, even when a compiled function calls it. A loop with no scaler gets
+none, unless its weights were fp16, which stock cannot train.
 """
 
 import weakref
