@@ -70,9 +70,8 @@ class TwoFaults(Net):
         self.late = nn.Linear(4, 4)
 
     def forward(self, batch):
-        x = batch["x"] + self.late(batch["x"] * batch.get("gain", 1)).sign() * 0
         late = self.late(batch["x"] * batch.get("gain", 1)).float().mean()
-        return super().forward(batch | {"x": x}) + 1e-12 * late
+        return super().forward(batch) + 1e-12 * late
 
 
 @every_entry_point
@@ -282,7 +281,7 @@ def test_a_served_model_returns_what_it_would_have(make, tmp_path):
         for batch in batches(5):
             x = batch["x"].half()
             assert differences({"output": model(x)}, {"output": reference(x)}) == []
-        assert (guard.promoted, actions(guard)) == ([], ["promote"])
+        assert (guard.promoted, actions(guard)) == ([], ["promote", "promote"])  # with `norm`
         plan = guard.save_plan(tmp_path)
         guard.close()
         assert attachments(model) == []

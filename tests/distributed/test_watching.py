@@ -24,8 +24,12 @@ ENGINES = {
 @pytest.mark.parametrize(("loop", "wrap"), LOOPS)
 @pytest.mark.parametrize(
     ("fault", "dtype", "accumulate", "first"),
-    [("promote", "fp16", 1, "promote"), ("promote", "fp16", 2, "promote")]
-    + [("backward", "fp16", 1, "promote"), ("skip", "bf16", 1, "skip")],
+    [
+        ("promote", "fp16", 1, "promote"),
+        ("promote", "fp16", 2, "promote"),
+        ("backward", "fp16", 1, "promote"),
+        ("skip", "bf16", 1, "skip"),
+    ],
 )
 def test_an_observed_run_is_stocks(pair, loop, wrap, fault, dtype, accumulate, first):
     stock = pair(watching_jobs.stock, wrap, fault, dtype, accumulate, {})
@@ -55,7 +59,7 @@ def test_an_observed_engine_is_stocks(pair, name, fault):
         assert differences(weights, theirs) == []
         if fault == "skip":
             assert said[0][0] == "skip"
-        elif "bf16" not in ENGINES[name]:
+        elif "fp16" in ENGINES[name] or (name, fault) == ("autocast", "promote"):
             assert said[0] == ("promote", {"promote": "hot", "backward": "gate"}[fault])
 
 

@@ -39,8 +39,8 @@ def engine(config, fault, observe):
 
 
 def stopped_by(listening_rank, action, job, *args):
-    """Return what was raised, and after how many steps."""
-    logs, init = [], IncidentLog.__init__
+    """Return the arguments and the notes of what was raised."""
+    init = IncidentLog.__init__
 
     def stop(incident):
         if incident.action == action:
@@ -48,7 +48,6 @@ def stopped_by(listening_rank, action, job, *args):
 
     def make_log(log):
         init(log)
-        logs.append(log)
         if dist.get_rank() == listening_rank:
             log.listen(stop)
 
