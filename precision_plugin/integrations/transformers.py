@@ -126,8 +126,10 @@ class _TrainerAdapter(TrainerCallback):
 
     @override
     def on_train_end(self, *_: Any, **__: Any) -> None:
-        self._loop.run.before_save()  # no next step would notice damage
-        self._loop.run.finish()
+        run = self._loop.run
+        run.before_save()  # no next step would notice damage
+        run.log.listeners.tell(run.ranks)
+        run.finish()
         self._losses.clear()
 
     def _compute_loss(

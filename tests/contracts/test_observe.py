@@ -18,6 +18,7 @@ from tests.helpers.kit import (
     DEVICE,
     LOUD,
     Apply,
+    Compiler,
     Net,
     Predictor,
     actions,
@@ -214,6 +215,29 @@ def test_a_replay_that_edits_what_the_first_graph_saved_leaves_its_backward_work
 
     make = lambda: build(Net, LOUD, middle=Gain())  # noqa: E731
     assert named(beside_stock(entry_points.one_line, make, batches(4))) == ["hot"]
+
+
+@pytest.mark.parametrize("make", [lambda: build(Net, LOUD), silent])
+def test_a_compiled_model_stays_compiled(make):
+    models, compilers = [make(), make()], []
+    for model, observe in zip(models, [False, True], strict=True):
+        compilers.append(compiler := Compiler())
+        if observe:
+            guard = entry_points.one_line(
+                compiler(model), sgd(model), batches(6), dtype="fp16", observe=True
+            )
+        else:
+            train_stock(compiler(model), sgd(model), batches(6), torch.float16, 2.0**16)
+    assert differences(*(each.state_dict() for each in models)) == []
+    assert compilers[0].runs == compilers[1].runs == [6]
+    assert named(guard)
+
+
+def test_an_accelerator_that_ignores_fp16_on_a_cpu_goes_on_doing_so():
+    accelerator = entry_points.make_accelerator(mixed_precision="fp16")
+    scaler, guard = accelerator.scaler, protect(accelerator, observe=True)
+    assert (accelerator.mixed_precision, accelerator.scaler) == ("fp16", scaler)
+    assert guard.dtype == (torch.float32 if DEVICE == "cpu" else torch.float16)
 
 
 def test_a_guard_resumes_its_scale_and_shows_unscaled_gradients():

@@ -2,6 +2,7 @@
 
 import math
 import sys
+from functools import partial
 from pathlib import Path
 
 import lightning as L
@@ -76,6 +77,25 @@ def stop_and_resume(folder):
         save(jobs.Ending.of(plugin.guard, task.model), folder / name, "main")
 
 
+class Overflowing(Faulty):
+    def __init__(self, folder):
+        super().__init__(folder)
+        self.model.float()
+
+
+def write_down(folder, incident):
+    with (folder / f"heard-by-{dist.get_rank()}").open("a") as file:
+        print(incident.action, file=file)
+
+
+def observe_in_workers(folder):
+    plugin = SafeMixedPrecision("fp16", init_scale=256, observe=True)
+    plugin.on_incident(partial(write_down, folder))
+    options = {"strategy": "ddp_spawn", "use_distributed_sampler": False, "limit_val_batches": 0}
+    make_trainer(devices=2, precision=plugin, **options).fit(Overflowing(folder))
+    plugin.guard.save_plan(folder)
+
+
 def save(ending, folder, name=None):
     name = name or f"{dist.get_rank()}-of-{dist.get_world_size()}"
     torch.save(vars(ending), folder / f"{name}.pt")
@@ -84,6 +104,9 @@ def save(ending, folder, name=None):
 def main(how, folder):
     if how == "resume":
         stop_and_resume(folder)
+        return
+    if how == "observe":
+        observe_in_workers(folder)
         return
     if how == "torchrun":
         dist.init_process_group("gloo")

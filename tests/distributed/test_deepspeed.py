@@ -355,6 +355,17 @@ def test_the_block_acts_through_each_framework(pair, through, stage):
     assert any(name.endswith("hot") for name in ending.promoted)
 
 
+@pytest.mark.parametrize("through", [_through_lightning, _through_accelerate, _through_trainer])
+def test_the_block_can_ask_each_framework_to_be_only_observed(pair, through):
+    fp16 = {"enabled": True, "initial_scale_power": 7, "hysteresis": 1}
+    config = config_of(2, {"safe_precision": {"observe": True}, "fp16": fp16}, 3)
+    if through is _through_lightning:
+        del config["gradient_accumulation_steps"]
+    ending = agreed(pair(through, config))
+    # DeepSpeed's own scaler has taken each of the two faults for an overflow.
+    assert (ending.actions, ending.promoted, ending.scale) == (["skip", "promote"], [], 32)
+
+
 def _silent_fault(config):
     model = rmsnorm_variance_overflow.build()
     engine = make_engine(config, model)

@@ -64,6 +64,13 @@ def test_every_remedy_and_a_resume_under_ddp_spawn(tmp_path):
     eventful.assert_resumed(**ends)
 
 
+def test_an_observed_run_under_ddp_spawn_tells_its_listener_and_brings_back_its_plan(tmp_path):
+    launch(SCRIPT, "observe", tmp_path, variables=environment())
+    for rank in range(2):
+        assert (tmp_path / f"heard-by-{rank}").read_text().split() == ["promote", "skip"]
+    assert "model.hot" in (tmp_path / "precision_plan.json").read_text()
+
+
 UNMODIFIED = ROOT / "tests/distributed/unmodified.py"
 CONFIG = """
 compute_environment: LOCAL_MACHINE

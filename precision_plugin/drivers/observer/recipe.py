@@ -1,7 +1,6 @@
 """What an observed `Guard` trains with: the loop that torch documents, with a real `GradScaler`."""
 
 import math
-import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -28,9 +27,7 @@ class StockRecipe:
         self._loop, self._run = loop, loop.run
         self._schedulers, self._max_norm = schedulers, max_norm
         self._scaler = GradScaler("cpu", enabled=False)
-        self._loss_function = FunctionCall(
-            loop, nn.ModuleList(loop.run.tree.roots.values()), operator.call
-        )
+        self._loss_function = FunctionCall(loop, nn.ModuleList(loop.run.tree.roots.values()), _call)
         """One for all the loss functions, so that its audits have one schedule."""
         self._as_left: LossScale | None = None
         """The run's copy of the scale. Any other has been loaded, or is for another device."""
@@ -45,7 +42,7 @@ class StockRecipe:
         self, loss_fn: Callable[..., tuple[Tensor, Any]], batches: Sequence[Any]
     ) -> StepResult:
         """`loss_fn` returns the loss, and whatever else is to be handed back."""
-        calls, outputs = [(batch,) for batch in batches] or [()], []
+        calls, outputs = [{"batch": batch} for batch in batches] or [{}], []
         self._run.state.discard_gradients()
 
         def compute(*batch: Any) -> Tensor:
@@ -54,12 +51,11 @@ class StockRecipe:
                 outputs.append(nested.map_tensors(Tensor.detach, extra))
             return loss / len(calls) if len(calls) > 1 else loss
 
-        self._loss_function.function = compute
         try:
             for number, arguments in enumerate(calls, start=1):
                 early = number < len(calls)
                 with self._run.tree.wrappers.accumulating() if early else NO_CONTEXT:
-                    loss = self._loss_function.watched(*arguments)
+                    loss = self._loss_function.watched(compute, **arguments)
                 self.backward(loss, position=Position.HIDDEN if early else Position.LAST)
         except BaseException:
             self._loop.reset()
@@ -99,3 +95,8 @@ class StockRecipe:
         scaler.update()
         for scheduler in self._schedulers:
             scheduler.step()
+
+
+def _call(function: Callable[..., Tensor], **batch: Any) -> Tensor:
+    """The batch comes by keyword so that a message can call it by that name."""
+    return function(*batch.values())

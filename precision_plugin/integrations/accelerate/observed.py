@@ -16,18 +16,25 @@ class Observed(Watched):
 
     _steps: LoopSteps | None
 
+    @property
+    @override
+    def mixed_precision(self) -> str:
+        if self._registry.run.settings.preferred is None:
+            return super().mixed_precision
+        return str(self.state.mixed_precision)
+
     def choose_scaler(self, patches: Patches) -> None:
-        settings, scaler = self._registry.run.settings, self.scaler
-        if self.mixed_precision != "fp16":
-            scaler = None
-        elif scaler is None:
-            interval = settings.growth_interval
-            scaler = torch.amp.GradScaler(
-                self.device.type, settings.init_scale, growth_interval=interval
-            )
-        patches.set(self, "scaler", scaler)
-        patches.set(self, "native_amp", self.mixed_precision != "no")
+        settings, name = self._registry.run.settings, self.mixed_precision
         patches.set(self, "_steps", None)
+        if settings.preferred is not None:
+            return
+        patches.set(self, "native_amp", name != "no")
+        if name != "fp16":
+            patches.set(self, "scaler", None)
+        elif self.scaler is None:
+            device, interval = self.device.type, settings.growth_interval
+            scaler = torch.amp.GradScaler(device, settings.init_scale, growth_interval=interval)
+            patches.set(self, "scaler", scaler)
 
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
         """FSDP2 does not go through `prepare_model`."""

@@ -52,11 +52,14 @@ class SafePrecisionCallback(*compat.in_every_namespace("Callback")):  # type: ig
         run.before_save()  # no next step would notice damage
         for logger in trainer.loggers if run.settings.log_metrics else ():
             logger.log_metrics(run.metrics(), step=compat.logger_step(trainer))
+        run.log.listeners.tell(run.ranks)
 
     @override
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if (run := _run(trainer)) is not None:
             run.promotions.share()
+            if not run.is_in_step:
+                run.log.listeners.tell(run.ranks)
 
     on_test_end = on_predict_end = on_validation_end
 

@@ -54,14 +54,15 @@ class SpawnStateTransfer:
     def pack(self, trainer: Any) -> dict[str, Any]:
         run = self._adapter.run
         results: dict[str, Any] = type(self._launcher).get_extra_results(self._launcher, trainer)
-        return results | {_KEY: (run.guard_state().to_dict(), run.log)}
+        return results | {_KEY: (run.guard_state().to_dict(), run.log, run.precision.withheld)}
 
     def unpack(self, trainer: Any, results: dict[str, Any]) -> None:
         type(self._launcher).update_main_process_results(self._launcher, trainer, results)
         adapter = self._adapter
-        state, adapter.log = results[_KEY]
+        state, adapter.log, withheld = results[_KEY]
         saved = GuardState.from_dict(state)
         settings = replace(adapter.settings, dtype=saved.dtype)
         run = adapter.start(trainer.lightning_module, trainer, settings)
         run.precision.selection.hardware = saved.hardware  # this process only holds results
         run.load_guard_state(saved)
+        run.precision.withheld = withheld
