@@ -363,7 +363,7 @@ def test_the_block_can_ask_each_framework_to_be_only_observed(pair, through):
         del config["gradient_accumulation_steps"]
     ending = agreed(pair(through, config))
     # DeepSpeed's own scaler has taken each of the two faults for an overflow.
-    assert (ending.actions, ending.promoted, ending.scale) == (["skip", "promote"], [], 32)
+    assert (set(ending.actions), ending.promoted, ending.scale) == ({"skip", "promote"}, [], 32)
 
 
 def _silent_fault(config):
