@@ -6,6 +6,8 @@ import os
 import re
 import shlex
 from functools import partial
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from threading import Thread
 from typing import get_args
 
 import diffusers
@@ -78,6 +80,34 @@ def test_the_first_program_is_healed_without_its_line(tmp_path):
     (tmp_path / "train.py").write_text("\n".join(line for line in lines if "protect" not in line))
     alone, _ = blocks("loops.md", "sh")[0].splitlines()
     assert 'exclude=["0"]' in shell(alone).stderr
+
+
+@pytest.mark.slow
+def test_the_first_program_can_be_observed(tmp_path):
+    program = blocks("nan.md", "python")[0].replace("optimizer)  #", "optimizer, observe=True)  #")
+    (tmp_path / "train.py").write_text(program)
+    said = shell("python train.py").stderr
+    assert without_figures(blocks("watch.md", "text")[0]) in without_figures(said)
+
+
+def test_the_webhook(monkeypatch):
+    posted = []
+
+    class Hook(BaseHTTPRequestHandler):
+        def do_POST(self):
+            posted.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_response(204)
+            self.end_headers()
+
+    guard, _ = one_step(build())
+    run("watch.md", 0, guard=guard)
+    with HTTPServer(("127.0.0.1", 0), Hook) as server:
+        monkeypatch.setenv("WEBHOOK_URL", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        Thread(target=server.handle_request, daemon=True).start()
+        guard.rollback()
+    guard.rollback()  # a server that has gone does not end the run
+    assert posted == [{"text": guard.incidents[0].message}]
 
 
 def test_the_messages_in_the_first_table_are_real():
