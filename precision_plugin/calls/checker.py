@@ -160,7 +160,8 @@ class CallChecker:
         """The output stays the one that failed. It has a `fault` only if a diagnosis found one."""
         recurrence, known, masks = call.kind.recurrence, self._precision.withheld, False
         was_handed_it = self.has_let_one_through and not call.inputs_are_finite()
-        if call.ranks.all(not was_handed_it) and recurrence.note_failure():
+        # The ranks' counts may differ: under DDP, only some of a step's calls are made together.
+        if call.ranks.all(not was_handed_it) and not call.ranks.all(not recurrence.note_failure()):
             with self._precision.trial():
                 masks = self._failed(call, checked).observe(self.check_of(call), heal)
             recurrence.note_look(not call.ranks.all(self._precision.withheld == known))

@@ -10,6 +10,7 @@ So they empty their queues together, whenever they know that any may have someth
 """
 
 import atexit
+import inspect
 import pickle
 import threading
 import weakref
@@ -75,6 +76,8 @@ class Listeners(Generic[T]):
 def check_listener(function: object) -> None:
     if not callable(function):
         raise SettingsError(f"on_incident takes a function of one incident, not {function!r}.")
+    if inspect.iscoroutinefunction(function):
+        raise SettingsError("on_incident awaits nothing. Give it a function that is not async.")
 
 
 def _for_other_ranks(error: BaseException, rank: int) -> BaseException:

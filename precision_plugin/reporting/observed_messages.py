@@ -15,6 +15,10 @@ ROLL_BACK_INSTEAD = "A protected run would have rolled back, in place of this st
 RESTORE = "A protected run would have put back those statistics."
 WIDEN_BUFFER = "A protected run would have kept it in fp32"
 CONSEQUENCE = "That follows from an earlier incident, which a protected run would have dealt with."
+AFTER_A_ROLLBACK = (
+    "The run diverged. Any module that was named after that may only have met the damaged weights, "
+    "which no exclusion mends."
+)
 NOTHING_MORE_TO_SEE = "No more can be learned from this run until the weights are finite again."
 
 _NOT_IN_FORCE = {"exclude": (), "plan": None, "checkpoint_dir": None}

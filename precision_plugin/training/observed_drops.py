@@ -59,6 +59,7 @@ class ObservedDrops(DropHandler):
             sequel = messages.SKIP
         elif not drop.is_requested:  # the run goes on from here, and is not judged against the past
             self.rollback.accept(self.counters.step)
+            self.log.add_to_summary(messages.AFTER_A_ROLLBACK)
         self.log.record(self.counters.step, action, f"{drop.cause}\n  {sequel}", drop.origin)
         self.state.ranks.sync()  # so that all know if a listener is waiting
 

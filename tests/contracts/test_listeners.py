@@ -1,5 +1,7 @@
 """`on_incident`: each incident is told once its step is over, and a listener can end the run."""
 
+import asyncio
+
 import pytest
 import torch
 
@@ -162,3 +164,5 @@ def test_what_is_no_function_is_refused():
     for owner in (SafeMixedPrecision(), Guard(model, adam(model))):
         with pytest.raises(SettingsError, match="takes a function"):
             owner.on_incident("https://example.org/hook")
+        with pytest.raises(SettingsError, match="not async"):
+            owner.on_incident(asyncio.sleep)

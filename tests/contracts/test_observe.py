@@ -204,6 +204,19 @@ def test_a_script_that_ends_at_its_first_nan_has_been_told(caplog):
     assert 'exclude=["hot"]' in caplog.text
 
 
+@pytest.mark.parametrize(("gain", "action"), [(1e6, "promote"), (math.nan, "skip")])
+def test_a_loop_that_passes_every_bad_batch_by_is_told_why(gain, action):
+    model, heard = build(), []
+    guard = protect(model, adam(model), observe=True)
+    guard.on_incident(heard.append)
+    for batch in batches(3):
+        with torch.autocast(DEVICE, torch.float16):
+            loss = model(batch | {"x": batch["x"] * gain})
+        assert loss.isnan()
+    assert heard == guard.incidents
+    assert set(actions(guard)) == {action}
+
+
 def test_a_replay_that_edits_what_the_first_graph_saved_leaves_its_backward_working():
     class Gain(nn.Module):
         def __init__(self):

@@ -26,7 +26,8 @@ ENGINES = {
     ("fault", "dtype", "accumulate", "first"),
     [
         ("promote", "fp16", 1, "promote"),
-        ("promote", "fp16", 2, "promote"),
+        ("lasting", "fp16", 2, "promote"),
+        ("lasting", "fp16", 3, "promote"),
         ("backward", "fp16", 1, "promote"),
         ("skip", "bf16", 1, "skip"),
     ],

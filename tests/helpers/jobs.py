@@ -70,6 +70,8 @@ def data_of(rank, fault=None, **everywhere):
             "skip": {"x": batch["x"] * math.nan},
             "diverge": {"y": batch["y"] * 1e3},
         }.get(fault, {})
+    for batch in data[3:] if (rank, fault) == (1, "lasting") else ():
+        batch["gain"] = 1e4
     return data
 
 

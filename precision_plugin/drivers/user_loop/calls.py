@@ -36,6 +36,7 @@ from precision_plugin.reporting.incidents import logger
 from precision_plugin.rollback.dropped_step import DroppedStep
 from precision_plugin.training.audits import AuditTimes
 from precision_plugin.training.counters import Counters
+from precision_plugin.training.observed_drops import ObservedDrops
 from precision_plugin.training.promotions import PromotionLog
 from precision_plugin.training.step import Ledger
 from precision_plugin.training.step_healer import Verdict
@@ -216,6 +217,12 @@ class LoopCalls:
         call.undo_rng = unless_drawn_from(call.restore_rng, self.precision.tree.devices)
         if failed.error is not None or not torch.is_grad_enabled():
             self._warn(call.module, drop)
+        elif isinstance(self.ledger.drops, ObservedDrops) and self._is_sure_to_be_skipped(drop):
+            self.ledger.drops.note(drop)  # now, since the loop may stop at the NaN
+
+    def _is_sure_to_be_skipped(self, drop: DroppedStep) -> bool:
+        is_alone = self.triage.state.ranks.size == 1
+        return is_alone and drop.action == "skip" and not drop.may_be_harmless
 
     def _repeat(self, call: LoopCall) -> DroppedStep | None:
         def again() -> Verdict:
@@ -254,4 +261,5 @@ class LoopCalls:
         """In training the skip says why. Where no step will, say it here, once."""
         if (module, drop.cause) not in self._warned:
             self._warned.add((module, drop.cause))
-            logger.warning("A model call could not be healed: %s", drop.cause, extra={"own": True})
+            tense = "would not have been" if self.precision.is_observing else "could not be"
+            logger.warning("A model call %s healed: %s", tense, drop.cause, extra={"own": True})

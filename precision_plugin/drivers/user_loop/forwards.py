@@ -129,6 +129,8 @@ class Forwards:
         called = self._graphless
         follows_frozen_parts = called and module is not None and module not in called
         if self.window is not None and (is_in_use or follows_frozen_parts):
+            if self._run.settings.observe and not self.has_had_backward:
+                self._tell_listeners()  # the loop may be passing every step by
             return None
         self.loss_code.end()
         self._awaits_first_call, self.window = True, None
