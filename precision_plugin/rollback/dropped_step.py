@@ -21,6 +21,8 @@ class DroppedStep:
     """Whether the rollback is of finite weights, which the user may have changed on purpose."""
     is_requested: bool = False
     """Whether the user asked for the rollback, which then says nothing against the schedule."""
+    is_not_finite: bool = False
+    """Whether the rollback is of a state that holds NaN or infinity."""
     buffers: tuple[str, ...] = ()
     """If any are given, the rollback is of these running statistics alone."""
 

@@ -143,7 +143,9 @@ class RollbackManager:
             return None
         where = f" on rank {ranks.rank}" if ranks.size > 1 else ""
         cause = f"{name or buffers[0].partition('/')[2]} is no longer finite{where}."
-        return DroppedStep("rollback", cause, buffers=() if name else (*buffers,))
+        return DroppedStep(
+            "rollback", cause, is_not_finite=True, buffers=() if name else (*buffers,)
+        )
 
     def check_divergence(
         self,

@@ -19,16 +19,14 @@ _PARTINGS = ("upcast", "promote", "skip", "rollback")
 class ObservedDrops(DropHandler):
     """No budget is spent, so the run is never stopped."""
 
-    _damage: dict[DroppedStep, bool] = field(default_factory=dict)
-    """What has been found not finite, and whether that has been said."""
+    _said: set[DroppedStep] = field(default_factory=set)
+    """What has been reported as not finite, and stays so."""
 
     @override
     def find_nonfinite_state(self, ranks: Ranks) -> DroppedStep | None:
         """Running statistics stay spoilt here, which must not keep later faults from view."""
-        if (drop := super().find_nonfinite_state(ranks)) is None:
-            return None
-        was_said = self._damage.setdefault(drop, False)
-        return None if was_said and drop.buffers else drop
+        drop = super().find_nonfinite_state(ranks)
+        return None if drop is not None and drop.buffers and drop in self._said else drop
 
     @override
     def end_step(self, drop: DroppedStep) -> None:
@@ -50,10 +48,10 @@ class ObservedDrops(DropHandler):
     def note(self, drop: DroppedStep, sequel: str = messages.ROLL_BACK) -> None:
         """Call on all the ranks."""
         action: Action = drop.action
-        if drop in self._damage:
-            if self._damage[drop]:
-                return
-            self._damage[drop] = True
+        if drop in self._said:
+            return
+        if drop.is_not_finite:
+            self._said.add(drop)
             action, sequel = self._about_damage(drop)
         elif drop.action == "skip":
             sequel = messages.SKIP

@@ -103,6 +103,12 @@ def test_a_bad_batch_wrecks_a_bf16_run_and_is_named(train):
     assert "no longer finite" in wreck.message
 
 
+def test_a_wreck_in_the_last_step_is_not_taken_for_a_cause():
+    guard = beside_stock(entry_points.one_line, build, batches(4, bad=[3]), "bf16")
+    guard.close()
+    assert actions(guard) == ["skip", "warning"]
+
+
 @every_entry_point
 def test_repeats_of_one_cause_are_folded(train):
     guard = beside_stock(train, build, batches(20, bad=[8, 11, 15]))
