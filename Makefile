@@ -49,12 +49,13 @@ gpu:
 	$(PYTHON) -m tests.gpu
 
 # Each `>=` in pyproject.toml becomes `==`. That brings NumPy 1, which a later pyarrow refuses, and
-# would bring TRL 1.15, whose trainers call a Triton kernel even on a CPU.
+# would bring TRL 1.15, whose trainers call a Triton kernel even on a CPU. The oldest
+# Lightning's CLI imports a name that jsonargparse 5 has dropped.
 test-oldest:
 	$(PYTHON) -m venv $(VENV)-oldest
 	sed -n '/^\[project\]/,$$p' pyproject.toml | grep -oE '[a-z0-9-]+>=[0-9.]+' | sed 's/>=/==/' \
 		> $(VENV)-oldest/floors.txt
-	printf 'pyarrow<25\ntrl<1.15\n' >> $(VENV)-oldest/floors.txt
+	printf 'pyarrow<25\ntrl<1.15\njsonargparse<5\n' >> $(VENV)-oldest/floors.txt
 	$(VENV)-oldest/bin/pip install --quiet --upgrade pip
 	$(VENV)-oldest/bin/pip install --quiet --constraint $(VENV)-oldest/floors.txt --editable '.[dev]'
 	OMP_NUM_THREADS=1 $(VENV)-oldest/bin/python $(PYTEST)

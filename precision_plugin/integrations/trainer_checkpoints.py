@@ -5,9 +5,11 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+import torch
 from typing_extensions import override
 
 from precision_plugin.base.patches import Patches
+from precision_plugin.integrations.accelerate import compat
 from precision_plugin.rollback.reader import Reader
 
 _LEFT_ALONE = SimpleNamespace(load_state_dict=lambda _: None)
@@ -40,4 +42,10 @@ class TrainerReader(Reader):
         methodcaller("_load_from_checkpoint", path, *model)(trainer)
         with Patches() as patches:
             patches.set(trainer, "lr_scheduler", _LEFT_ALONE)
+            compat.read_moments_by_name(
+                patches, trainer.accelerator, trainer.model, trainer.optimizer
+            )
+            if trainer.args.device.type == "cpu":
+                # On several ranks an older Trainer maps the file to "cpu:0", which torch refuses.
+                patches.set(trainer.args, "_setup_devices", torch.device("cpu"))
             methodcaller("_load_optimizer_and_scheduler", path)(trainer)

@@ -146,7 +146,8 @@ def test_a_run_with_no_mixed_precision_goes_on_taking_half_inputs():
     for index, batch in enumerate(data := batches(12)):
         if index == 1:
             model.bfloat16()
-        accelerator.backward(prepared(batch if index < 1 else batch | {"x": batch["x"].to(BF16)}))
+        half = {name: each.to(BF16) for name, each in batch.items()}
+        accelerator.backward(prepared(batch if index < 1 else half))
         optimizer.step()
         optimizer.zero_grad()
     assert (actions(guard), guard.dtype) == (["upcast"], BF16)

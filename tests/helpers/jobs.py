@@ -51,7 +51,7 @@ class Model(Net):
 
 
 def loss_of(out, batch):
-    return F.mse_loss(out.float(), batch["y"]) * batch.get("weight", 1)
+    return F.mse_loss(out.float(), batch["y"].float()) * batch.get("weight", 1)
 
 
 def _poison(weight):

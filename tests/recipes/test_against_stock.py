@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from lightning.pytorch.plugins import MixedPrecision
 
 from tests.helpers import entry_points
 from tests.helpers.kit import actions, batches, build, sgd, train_stock
@@ -21,10 +22,16 @@ def state_of(model):
     return model.state_dict(), model.kept(), model.calls, torch.get_rng_state()
 
 
+def lightning_has_the_cache_on():
+    """Autocast's weight cache decides the last bits, and only older Trainers have it on."""
+    with MixedPrecision("bf16-mixed", "cpu").forward_context():
+        return torch.is_autocast_cache_enabled()
+
+
 def compare(train, recipe, make_data, dtype, stock_dtype, tolerance, lr=0.01):
     """Return what the guard did."""
     stock = build(recipe)
-    cache = train is not entry_points.automatic  # Lightning's Trainer has autocast's cache off
+    cache = train is not entry_points.automatic or lightning_has_the_cache_on()
     expected = state_of(train_stock(stock, sgd(stock, lr), make_data(), stock_dtype, cache=cache))
     model = build(recipe)
     guard = train(model, sgd(model, lr), make_data(), dtype=dtype, init_scale=256)

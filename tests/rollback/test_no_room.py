@@ -11,7 +11,7 @@ import lightning as L
 import pytest
 import torch
 import transformers
-from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint, WeightAveraging
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from peft import LoraConfig, get_peft_model
 
 from precision_plugin import RecoveryError, protect
@@ -158,10 +158,14 @@ def test_going_too_far_back_loads_that_state_and_stops(monkeypatch):
     assert torch.equal(model.first.weight.cpu(), saved["model.first.weight"].cpu())
 
 
+@pytest.mark.skipif(
+    not hasattr(L.pytorch.callbacks, "WeightAveraging"),
+    reason="this Lightning has no WeightAveraging",
+)
 def test_lightnings_average_and_odd_hyperparameters():
     """`WeightAveraging` saves the average in place of the weights."""
     odd = LambdaCallback(on_save_checkpoint=lambda _, __, saved: saved.update(odd=Namespace()))
-    average = WeightAveraging()
+    average = L.pytorch.callbacks.WeightAveraging()
     train(lightning, FAULTS["blow-up"], callbacks=[average, odd]).assert_recovered()
     assert average._average_model.n_averaged < 56
     assert max(weight.abs().max() for weight in average._average_model.parameters()) < 1

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -68,6 +69,22 @@ def load_only(patches: Patches, accelerator: Any, custom: list[Any]) -> None:
     lists = {"_schedulers": [], "_dataloaders": [], "_custom_objects": custom}
     for name, value in (lists | {"scaler": None, "step": accelerator.step}).items():
         patches.set(accelerator, name, value)
+    for model, prepared in zip(accelerator._models, accelerator._optimizers, strict=False):
+        read_moments_by_name(patches, accelerator, model, prepared)
+
+
+def read_moments_by_name(patches: Patches, accelerator: Any, model: Any, prepared: Any) -> None:
+    """Before 1.13 it saves FSDP2's sharded moments by name, and then asks for them by index."""
+    from accelerate.utils import compare_versions
+
+    if not accelerator.is_fsdp2 or compare_versions("accelerate", ">=", "1.13"):
+        return
+    from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+    from torch.distributed.fsdp import StateDictType
+
+    if accelerator.state.fsdp_plugin.state_dict_type != StateDictType.FULL_STATE_DICT:
+        by_name = partial(get_optimizer_state_dict, model, prepared.optimizer)
+        patches.set(prepared, "state_dict", by_name)
 
 
 def mix_in(patches: Patches, accelerator: Any, methods: type) -> None:
