@@ -5,6 +5,7 @@ import logging
 import multiprocessing
 import os
 import socket
+import sys
 import traceback
 from datetime import timedelta
 
@@ -29,6 +30,12 @@ def environment(rank=None):
     return common if rank is None else common | ranked | {"LOCAL_WORLD_SIZE": "2"}
 
 
+def _forget_autocast_engines():
+    """In DeepSpeed 0.20.2, one engine's `torch_autocast` scales the loss of every later one."""
+    if module := sys.modules.get("deepspeed.runtime.torch_autocast"):
+        module.TORCH_AUTOCAST_INITIALIZED = False
+
+
 def _serve(pipe, variables, is_queued=False):
     os.environ.update(variables)
     torch.set_num_threads(1)
@@ -43,6 +50,7 @@ def _serve(pipe, variables, is_queued=False):
         os.chdir(folder)
         log.seek(0), log.truncate()
         queued.device.begin_job()
+        _forget_autocast_engines()
         try:
             reply = None, function(*args, **kwargs), log.getvalue()
         except (Exception, queued.WouldHang):
