@@ -17,5 +17,6 @@ for name in (
     "divergence",
     "bursts",
     "false_alarms",
+    "headroom",
 ):
     subprocess.run([sys.executable, Path(__file__).with_name(f"{name}.py")], check=True)

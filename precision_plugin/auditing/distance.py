@@ -24,10 +24,11 @@ _LEAST_ROOM = 128
 """torch's CUDA allocator gives any tensor the room of this many fp32 values."""
 
 
-def compare(real: Tensor, exact: Tensor, is_gradient: bool) -> Tensor:
+def compare(real: Tensor, exact: Tensor, is_gradient: bool, tiny: float = 0.0) -> Tensor:
     """Compare each `real[i]` with `exact[i]`. Row `i` has the figures that `relative_error` takes.
 
-    Tensors that are too large to be compared in full must come one at a time.
+    Tensors that are too large to be compared in full must come one at a time. For a gradient the
+    last two figures count the values below `tiny` that became zero, and all that should not be.
     """
     count = math.prod(real.shape[1:])
     own, other = _sample(real, count).to(exact.dtype), _sample(exact, count).contiguous()
@@ -41,7 +42,10 @@ def compare(real: Tensor, exact: Tensor, is_gradient: bool) -> Tensor:
             # A few values may carry a gradient, as the labels do that of the logits. A sample that
             # misses them would be all underflow.
             size = size.fmax(vector_norm(exact) * math.sqrt(sampled / count))
-        return torch.stack([distance, size, distance, size], 1)
+        wanted = other != 0
+        lost = wanted & (own == 0) & (other.abs() < tiny)
+        counts = (each.sum(1, dtype=torch.float64) * (count / sampled) for each in (lost, wanted))
+        return torch.stack([distance, size, *counts], 1)
     if count == 1:
         size = size.clamp_min(1)  # a loss may well pass through zero
     if real.ndim == 1:
@@ -90,7 +94,9 @@ class Readings:
     Each figure has an index at once, and a value after `read`.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, tiny: float = 0.0) -> None:
+        """`tiny` is as for `compare`."""
+        self._tiny = tiny
         self._values: list[float] = []
         self._read_up_to = 0
         self._scalars: list[tuple[int, Tensor]] = []
@@ -113,7 +119,8 @@ class Readings:
         """
         index, count = self._reserve(_FIGURES), real.numel()
         if count > _SMALL:
-            self._compared.append(([index], compare(real[None], exact[None], is_gradient)))
+            rows = compare(real[None], exact[None], is_gradient, self._tiny)
+            self._compared.append(([index], rows))
             return index
         room = max(count, _LEAST_ROOM)
         if self._waiting_elements + room > _SAMPLE:
@@ -155,7 +162,7 @@ class Readings:
     def _compare_waiting(self) -> None:
         """If the device has no room, what is left stays for the next call."""
         for key, (real, exact, indices) in list(self._waiting.items()):
-            rows = compare(torch.stack(real), torch.stack(exact), is_gradient=key[-1])
+            rows = compare(torch.stack(real), torch.stack(exact), key[-1], self._tiny)
             self._compared.append((indices, rows))
             del self._waiting[key]
         self._waiting_elements = 0

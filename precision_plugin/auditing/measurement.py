@@ -74,6 +74,23 @@ class Cast(NamedTuple):
     location: str | None
 
 
+class Peak(NamedTuple):
+    """The largest magnitude that a module's forward computed in half, masks aside."""
+
+    size: float
+    op: str
+    location: str | None
+
+
+class Underflow(NamedTuple):
+    """Counts of the values in the gradients that modules hand on, and in those of the weights."""
+
+    lost: float
+    """Those that are zero only in half."""
+    total: float
+    """Those that are not zero in fp32."""
+
+
 @dataclass
 class Measurement:
     """All errors are those of the real pass against its fp32 shadow."""
@@ -96,6 +113,10 @@ class Measurement:
     """Whether one was updated with no change due, which shows nothing of what it would lose."""
     largest_gradient: float = 0.0
     """The largest magnitude of any fp16 value in the backward, with the loss scale in it."""
+    peaks: dict[str, Peak] = field(default_factory=dict)
+    """By module."""
+    underflow: Underflow | None = None
+    """None unless a backward was seen, and was finite."""
     timeline: list[ModuleCall] = field(default_factory=list)
     """The call in which ops ran, each time that it changed."""
     ran_compiled_code: bool = False

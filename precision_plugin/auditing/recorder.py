@@ -18,9 +18,11 @@ from precision_plugin.auditing.measurement import (
     Measurement,
     ModuleCall,
     Overflow,
+    Underflow,
     WeightGradient,
     WrongChoices,
 )
+from precision_plugin.auditing.peaks import Peaks
 from precision_plugin.auditing.shadows import Shadow, layout_of
 
 _FP16_LIMIT = torch.finfo(torch.float16).max
@@ -82,16 +84,18 @@ class Dependence:
 class FigureRecorder:
     """Keeps each figure on its device, with the index at which it will be read."""
 
-    def __init__(self) -> None:
+    def __init__(self, dtype: torch.dtype) -> None:
         self.dependence = Dependence()
         self.hiding: set[ModuleCall] = set()
         """Calls that test for infinity, or look at the dtype."""
-        self._readings = Readings()
+        self._readings = Readings(torch.finfo(dtype).tiny)
+        self.peaks = Peaks(self._readings, dtype)
         self._timeline: list[ModuleCall] = []
         self._handovers: list[tuple[ModuleCall, ModuleCall | None, int, int]] = []
         self._gradients: dict[str, list[tuple[ModuleCall, int, int]]] = defaultdict(list)
         self._ranges: list[_OpReading] = []
         self._gradient_ranges: list[int] = []
+        self._gradient_comparisons: list[int] = []
         self._choices: list[_Choice] = []
         self._casts: dict[Cast, int] = {}
         self._updates: dict[str, int] = {}
@@ -163,6 +167,10 @@ class FigureRecorder:
         errors = [gradient.error for gradient in into.weight_gradients.values()]
         into.gradients_are_finite = all(map(math.isfinite, errors))
         into.largest_gradient = max(filter(math.isfinite, peaks), default=0.0)
+        into.peaks = self.peaks.by_module(values)
+        if self._gradients and into.gradients_are_finite:
+            counts = (sum(values[i + k] for i in self._gradient_comparisons) for k in (2, 3))
+            into.underflow = Underflow(*counts)
         into.overflows = [found for each in self._ranges if (found := self._overflow(each, values))]
         into.choices = self._wrong_choices(values)
         into.lost_updates = {
@@ -177,6 +185,8 @@ class FigureRecorder:
             layout, is_gradient = shadow.layout, shadow.maker.backward
             real = tensor if layout_of(tensor) == layout else tensor.as_strided(*layout)
             shadow.reading = self._readings.add_comparison(real, shadow.values, is_gradient)
+            if is_gradient:
+                self._gradient_comparisons.append(shadow.reading)
         return shadow.reading
 
     def _overflow(self, reading: _OpReading, values: list[float]) -> Overflow | None:

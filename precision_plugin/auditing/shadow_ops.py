@@ -102,6 +102,8 @@ class ShadowOps:
             outputs = [result] if is_plain(result) else []
         else:
             outputs = [*filter(is_plain, tensors_in([result]))]
+        if outputs and not op.place.call.backward:
+            self.recorder.peaks.note(op.place, op.facts.name, op.kind, op.inputs, outputs[0])
         if self.recorder.dependence.has_marks:
             replaces = op.facts.name == "copy" and op.inputs and _fills_storage(op.inputs[0])
             self.recorder.dependence.pass_on(op.inputs[1:] if replaces else op.inputs, outputs)

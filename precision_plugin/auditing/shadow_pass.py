@@ -62,7 +62,7 @@ class ShadowPass:
     def __init__(self, tree: ModelTree, dtype: torch.dtype, budget: int | None = None) -> None:
         self.tree, self.dtype = tree, dtype
         self.shadows = Shadows(default_budget(tree.device) if budget is None else budget)
-        self._recorder = FigureRecorder()
+        self._recorder = FigureRecorder(dtype)
         self._ops = ShadowOps(self.shadows, self._recorder, dtype)
         self._stack = CallStack(tree)
         self._owners = {id(weight): parent_of(name) for name, weight in tree.parameters.items()}

@@ -5,8 +5,8 @@ from collections.abc import Collection
 from precision_plugin.numerics.loss_scale import LARGE_FALL
 from precision_plugin.numerics.regions import Plan
 
-_SECOND_AT = 100
-_THEN_EVERY = 1000
+SECOND_AT = 100
+THEN_EVERY = 1000
 _RETRIES = 8
 _LARGE_GROWTH = 8
 
@@ -16,6 +16,7 @@ class AuditSchedule:
 
     - the first time, the 100th, and every 1,000th
     - the next time if an audit was cut short, up to eight times in a row
+    - sooner while a module's headroom is running out
     - once a rollback has dropped a promotion that these audits made
     - once the loss scale has fallen to a sixteenth, since gradients may then underflow
     - when a served call's inputs are eight times as large as any that were audited
@@ -41,7 +42,7 @@ class AuditSchedule:
 
     @property
     def is_early(self) -> bool:
-        return (self.last or 0) < _SECOND_AT
+        return (self.last or 0) < SECOND_AT
 
     def has_grown(self, size: int) -> bool:
         return size > _LARGE_GROWTH * self._largest_size
@@ -51,12 +52,15 @@ class AuditSchedule:
 
     def note_audit(self, now: int, plan: Plan) -> None:
         self._retries_in_a_row = self._retries_in_a_row + 1 if self._is_retry else 0
-        self._next = _SECOND_AT if now < _SECOND_AT else (now // _THEN_EVERY + 1) * _THEN_EVERY
+        self._next = SECOND_AT if now < SECOND_AT else (now // THEN_EVERY + 1) * THEN_EVERY
         self.last, self._is_retry, self._highest_scale = now, False, 0.0
         self._promoted.intersection_update(plan)
 
     def note_promotions(self, names: Collection[str]) -> None:
         self._promoted.update(names)
+
+    def come_by(self, time: int) -> None:
+        self._next = min(self._next, time)
 
     def retry(self) -> None:
         """The latest audit did not see all that it should have."""

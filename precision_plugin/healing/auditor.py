@@ -11,7 +11,7 @@ A pass that cannot be seen to its end is postponed. One that raises may have bee
 watching, which needs memory and shows ops to a dispatch mode, so it is redone unwatched.
 """
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
 from enum import Enum, auto
 from functools import partial
@@ -97,7 +97,10 @@ class Auditor:
         failsafe: Failsafe,
         announcer: Announcer,
         enabled: bool,
+        on_measured: Callable[[AuditSchedule, Measurement], None] | None = None,
     ) -> None:
+        """`on_measured` is told of each pass that was seen whole, before any repair."""
+        self._on_measured = on_measured
         self._precision, self._healer = precision, healer
         self._failsafe, self._announcer, self._enabled = failsafe, announcer, enabled
         self._latest_change: _Change | None = None
@@ -139,7 +142,7 @@ class Auditor:
 
     def needs_replays(self, audit: AuditedPass, measurement: Measurement, ranks: Ranks) -> bool:
         """The first half of `conclude`, for a client that must get ready for replays."""
-        self._report_gaps(audit.schedule, measurement, ranks)
+        self._take_stock(audit.schedule, measurement, ranks)
         eager, sound = ranks.everywhere(
             [not measurement.ran_compiled_code, not find_suspects(measurement)]
         )
@@ -222,7 +225,7 @@ class Auditor:
         is_dynamic = self._announcer.scale.is_dynamic
         measurement, verdict = self._healer.audit(replay, seen, self._scale(backward), is_dynamic)
         if seen is None:
-            self._report_gaps(schedule, measurement, replay.ranks)
+            self._take_stock(schedule, measurement, replay.ranks)
         if self._healer.may_promote and verdict.findings:
             self._put_in_force(schedule, verdict, replay.ranks)
             return verdict
@@ -247,8 +250,10 @@ class Auditor:
                 text = audit_messages.buffer_widened(finding)
                 announcer.widen_buffer(finding.victim, Promotion(text, finding.origin))
 
-    def _report_gaps(self, schedule: AuditSchedule, measurement: Measurement, ranks: Ranks) -> None:
-        """Say what could not be seen, and come back if a later pass may show more."""
+    def _take_stock(self, schedule: AuditSchedule, measurement: Measurement, ranks: Ranks) -> None:
+        """Hand on what was seen, say what was not, and come back if a later pass may show more."""
+        if self._on_measured is not None and not measurement.ran_compiled_code:
+            self._on_measured(schedule, measurement)
         if measurement.float8_modules:
             text = audit_messages.float8_not_audited(measurement.float8_modules)
             self._warn_once("float8", text, ranks)

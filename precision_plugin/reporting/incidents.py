@@ -15,6 +15,7 @@ from precision_plugin.reporting import rollback_messages as messages
 from precision_plugin.reporting.batches import MicroBatches
 from precision_plugin.reporting.exclude_rules import anchored_rules
 from precision_plugin.reporting.folding import Repeats
+from precision_plugin.reporting.headroom import Headroom
 from precision_plugin.reporting.run_folder import RunFolder
 from precision_plugin.settings import Settings
 
@@ -55,6 +56,8 @@ class Incident:
 class IncidentLog:
     """Incidents may come at any time: an upcast precedes `open`, and evaluation follows `close`."""
 
+    headroom: Headroom | None = None
+
     def __init__(self) -> None:
         self.incidents: deque[Incident] = deque(maxlen=_KEPT)
         self.counts: Counter[str] = Counter()
@@ -80,6 +83,10 @@ class IncidentLog:
 
     def note_step(self, step: int, loss: float, scale: float, grad_norm: float) -> None:
         self._folder.add_step(step, loss, scale, grad_norm)
+
+    def note_headroom(self, headroom: Headroom) -> None:
+        self.headroom = headroom
+        self._folder.add_headroom(headroom)
 
     def keep_batch(self, step: int, micro_batches: MicroBatches) -> None:
         self._folder.add_batch(step, micro_batches)
@@ -135,4 +142,5 @@ def metrics(log: IncidentLog, loss_scale: float, lr_factor: float) -> dict[str, 
         "warning": "warnings",
     }
     counts = {f"precision/{name}": float(log.counts[action]) for action, name in names.items()}
-    return {"precision/loss_scale": loss_scale, "precision/lr_factor": lr_factor, **counts}
+    figures = {"precision/loss_scale": loss_scale, "precision/lr_factor": lr_factor, **counts}
+    return figures | (log.headroom.metrics() if log.headroom else {})

@@ -14,8 +14,8 @@ FORMAT = 1
 FILE_NAME = "incidents.jsonl"
 
 _BACKLOG = 1000
-_LAZY_BACKLOG = 10_000
-"""Enough for the spans and rescales of ten million healthy steps."""
+_LAZY_BACKLOG = 25_000
+"""Enough for the spans, rescales and audits of ten million healthy steps."""
 
 
 class JsonlWriter:

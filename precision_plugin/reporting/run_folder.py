@@ -8,8 +8,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from precision_plugin.reporting.batches import BatchStore, MicroBatches
 from precision_plugin.reporting.downsampling import Downsampler
+from precision_plugin.reporting.headroom import Headroom
+from precision_plugin.reporting.headroom_messages import serving_in_fp16
 from precision_plugin.reporting.jsonl_writer import JsonlWriter, keywords
 from precision_plugin.reporting.summary import NOTHING_APPLIED, REPAIRS, needed_repair, summary
 from precision_plugin.settings import Settings
@@ -24,6 +28,8 @@ class RunFolder:
 
     _any_applied = _any_dropped = False
     """Of the steps since `start`."""
+    _headroom: Headroom | None = None
+    """The latest since `start`."""
 
     def __init__(self, counts: Mapping[str, int]) -> None:
         self._counts = counts
@@ -59,6 +65,7 @@ class RunFolder:
         self._batches = BatchStore(settings.log_dir, rank) if settings.log_dir else None
         self._exclude = keywords(settings).get("exclude", [])
         self._has_news, self._any_applied, self._any_dropped = True, False, False
+        self._headroom = None
         self._write()
 
     def add_step(self, step: int, loss: float, scale: float, grad_norm: float) -> None:
@@ -79,6 +86,11 @@ class RunFolder:
             self._write()
         changes_model = row["action"] in ("promote", "rollback")
         self._write(self._spans.cut() if changes_model else None, row)
+
+    def add_headroom(self, headroom: Headroom) -> None:
+        before, self._headroom = self._headroom, headroom
+        self._sum_up_steps()
+        self._write(headroom.row(before))
 
     def set_promoted(self, step: int, promoted: list[str]) -> None:
         if promoted != list(self._promoted):
@@ -102,6 +114,9 @@ class RunFolder:
         self._write(self._spans.cut(), {"type": "end", "step": steps, "promoted": promoted})
         text = summary(steps, self._counts, self._exclude, list(self._promoted), self._rules)
         text += "".join(f"\n  {note}" for note in self.closing_notes)
+        if (last := self._headroom) is not None and last.dtype is torch.bfloat16:
+            unfit = last.beyond_fp16
+            text += f"\n  {serving_in_fp16(last.step, last.peaks, unfit, len(unfit), self._rules)}"
         if self._batches is not None and self._batches.used:
             text += f"\n  The first failing batches are in {self._batches.folder}"
         written = not (self._write_failed or self._writer.is_lazy)

@@ -39,6 +39,7 @@ from precision_plugin.settings import Settings
 from precision_plugin.training.audits import AuditTimes
 from precision_plugin.training.counters import Counters
 from precision_plugin.training.drops import DropHandler
+from precision_plugin.training.headroom import HeadroomWatch
 from precision_plugin.training.host import Host
 from precision_plugin.training.overflows import HarmlessLosses, Overflows
 from precision_plugin.training.promotions import PromotionLog
@@ -104,7 +105,8 @@ class Run:
         # Healing.
         healer = Healer(lambda: precision.regions, may_promote=settings.heal)
         self.promotions = promotions = PromotionLog(precision, counters, ranks, log)
-        self.auditor = Auditor(precision, healer, failsafe, promotions, enabled=settings.audit)
+        watch = HeadroomWatch(precision, counters, ranks, log)
+        self.auditor = Auditor(precision, healer, failsafe, promotions, settings.audit, watch.note)
         self.audit_times = AuditTimes(self.auditor, precision, counters, rollback)
         self.overflows = overflows = Overflows(counters, state, ranks, log)
         self.harmless_losses = harmless = HarmlessLosses(log)
@@ -127,7 +129,7 @@ class Run:
         self._recasts = recasts = Recasts(self.tree, settings, log, lambda: counters.step)
         self.updater = updater = Updater(state, counters, rollback, self._compensation, recasts)
         self.ledger = Ledger(
-            counters, state, isolation, updater, rollback, drops, overflows, promotions, log
+            counters, state, isolation, updater, rollback, drops, overflows, promotions, watch, log
         )
         self.batch_history = EditHistory()
         """What the loss function does to its batch."""

@@ -21,6 +21,7 @@ from precision_plugin.rollback.snapshots import ReferenceBatch
 from precision_plugin.rollback.training_state import TrainingState
 from precision_plugin.training.counters import Counters
 from precision_plugin.training.drops import DropHandler
+from precision_plugin.training.headroom import HeadroomWatch
 from precision_plugin.training.overflows import Overflows
 from precision_plugin.training.promotions import PromotionLog
 from precision_plugin.training.update import Updater
@@ -79,6 +80,7 @@ class Ledger:
     drops: DropHandler
     overflows: Overflows
     promotions: PromotionLog
+    headroom: HeadroomWatch
     log: IncidentLog
     rescue_dir: str | None = None
     """Where to save if the device dies and no `checkpoint_dir` is set."""
@@ -134,6 +136,8 @@ class Ledger:
             self._erase(step, step.drop, after_undo)
             return
         self.promotions.share_if_any()
+        if self.headroom.audited or self.state.ranks.heard_news:
+            self.headroom.settle()
         batches = None
         if step.batches and math.isfinite(step.loss):
             batches = [each.from_any_state() for each in step.batches]

@@ -164,3 +164,55 @@ def test_a_missing_extra_is_named(capsys, monkeypatch):
     monkeypatch.delitem(sys.modules, "precision_plugin.reporting.page", raising=False)
     monkeypatch.setitem(sys.modules, "jinja2", None)
     assert "needs jinja2: pip install 'precision-plugin[report]'" in refusal(capsys, STORED)
+
+
+def audit(step, peak=100, **more):
+    row = {"type": "headroom", "step": step, "dtype": "fp16", "peaks": {"hot": peak}}
+    return row | {"underflow": 0.25} | more
+
+
+def test_a_run_records_its_headroom_and_the_page_draws_it(tmp_path):
+    trained(batches(2), build(gain=5000), log_dir=tmp_path).close()
+    (row,) = rows(tmp_path, "headroom")
+    assert list(row) == ["type", "step", "dtype", "peaks", "underflow"]
+    assert (next(iter(row["peaks"])), len(row["peaks"])) == ("hot", 3)
+    text = Page(tmp_path).text
+    assert f"{row['peaks']['hot']:,.0f} {65504 / row['peaks']['hot']:.3g}" in text
+    assert text.count("Headroom") > 3
+    assert "Headroom" not in Page(STORED).text
+
+
+def test_the_page_of_a_bf16_run_names_what_fp16_could_not_serve(tmp_path):
+    name = "<script>$x$"
+    unfit = {"dtype": "bf16", "peaks": {name: 9e4, "b": 7e4}, "unfit_count": 2}
+    page = Page(write(tmp_path, audit(0, **unfit, unfit=[name, "b"]), audit(100, **unfit)))
+    assert f"could not be served in fp16 as it is: {name} reaches 90,000" in page.text
+    assert f'exclude=["{name}", "b"]' in page.text
+    assert "script" not in page.tags
+
+
+def test_odd_audits_are_counted(tmp_path):
+    odd = [audit(1, 0), audit(2, "nan"), audit(3, peaks={}), audit(4, underflow=2)]
+    odd += [audit(5, unfit=[1]), audit(6, peaks=[1]), audit(7, 1e300)]
+    extreme = [audit(8, 1e-90, underflow=None), audit(9, 1e90)]
+    assert "7 lines that could not be read" in Page(write(tmp_path, *odd, *extreme)).text
+
+
+def test_many_audits_give_a_small_page(tmp_path):
+    Page(write(tmp_path, *(audit(1000 * each, 100 + each % 97) for each in range(20_000))))
+    assert Path("page.html").stat().st_size < 200_000
+
+
+def test_an_observed_run_is_not_said_to_have_been_changed(tmp_path):
+    start, *incidents = (row | {"observed": True} for row in rows(STORED)[:-1])
+    start["settings"] |= {"observe": True}
+    ended = {"type": "end", "step": 10, "promoted": []}
+    page = Page(write(tmp_path, start, *incidents, ended, stored=slice(0)))
+    run = read(tmp_path / "incidents.jsonl")
+    assert (run.marks, run.promotions, list(run.advised)) == ({}, {}, ["model.hot"])
+    assert "nothing in it was changed" in page.text
+    assert "would have been  2  skips" in page.text
+    assert "Would have been promoted to fp32" in page.text
+    assert "Promoted to fp32" not in page.text
+    assert '"model.hot"' in page.snippet
+    assert "observe" not in page.snippet
