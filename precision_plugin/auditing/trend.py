@@ -28,8 +28,8 @@ _WATCHED = 64
 
 _NEAR = 12
 """With more headroom than this, growth has time to level off, and gets no warning."""
-_HORIZON = 2
-"""A trend is trusted for this many times as long as it has lasted."""
+_URGENT = 5
+"""A trend is trusted for as long as it has lasted. With less headroom than this, twice as long."""
 _POWERS = (0.0, 0.25, 1 / 3, 0.5, 1.0, 2.0)
 """The peak to one of these powers grows linearly. Zero stands for its logarithm."""
 _USUAL_SCATTER, _MOST_SCATTER = 0.15, 0.45
@@ -57,6 +57,13 @@ class _Curve(NamedTuple):
     """At the steps of the points."""
     squared_error: float
     steps_left: float
+
+
+class _Stretch(NamedTuple):
+    proof: float
+    forecast: Forecast
+    at_most: float
+    """The steps that are left by the slowest curve that fits about as well."""
 
 
 class Trend:
@@ -96,27 +103,39 @@ class Trend:
         return min(room / rate / looks, gap / 4 if is_surprise else math.inf)
 
     def forecast(self, limit: float) -> Forecast | None:
-        """Return the best proven one, if the limit is near."""
+        """Return that of the best proven stretch, if the limit is near."""
         points, ceiling = self.points, math.log(limit)
         if not 0 < (room := ceiling - points[-1].level) <= math.log(_NEAR):
             return None
-        best, found = _LEAST_PROOF + _PROOF_PER_ROOM * room, None
-        for start in range(len(points) - 2):
-            stretch = points[start:]
-            curves = [*filter(None, (_fit(stretch, power, ceiling) for power in _POWERS))]
-            if (curve := min(curves, key=lambda each: each.squared_error, default=None)) is None:
-                continue
-            scatter = math.sqrt((_USUAL_SCATTER**2 + curve.squared_error) / (len(stretch) - 2))
-            if scatter > _MOST_SCATTER:
-                continue
-            scatter = max(scatter, _scatter(points[: start + 1]))
-            # The more stretches there are to choose from, the likelier one rises by chance.
-            proof = _steady_rise(stretch, curve.levels) / scatter - math.log(1 + start)
-            as_good = curve.squared_error + (2 * scatter) ** 2
-            longest = max(each.steps_left for each in curves if each.squared_error <= as_good)
-            if proof > best and longest <= _HORIZON * (stretch[-1].step - stretch[0].step):
-                best, found = proof, Forecast(stretch[0].step, max(curve.steps_left, 1))
-        return found
+        proven = [
+            each
+            for start in range(len(points) - 2)
+            if (each := _weigh(points, start, ceiling)) is not None
+            if each.proof > _LEAST_PROOF + _PROOF_PER_ROOM * room
+        ]
+        proven.sort(key=lambda each: -each.proof)
+        is_urgent = room <= math.log(_URGENT)
+        for _, (since, steps_left), at_most in proven if is_urgent else proven[:1]:
+            if at_most <= (2 if is_urgent else 1) * (points[-1].step - since):
+                return Forecast(since, max(steps_left, 1))
+        return None
+
+
+def _weigh(points: Sequence[Point], start: int, ceiling: float) -> _Stretch | None:
+    """Return what the points from `start` on show, if they lie on a rising curve."""
+    stretch = points[start:]
+    curves = [*filter(None, (_fit(stretch, power, ceiling) for power in _POWERS))]
+    if (best := min(curves, key=lambda each: each.squared_error, default=None)) is None:
+        return None
+    scatter = math.sqrt((_USUAL_SCATTER**2 + best.squared_error) / (len(stretch) - 2))
+    if scatter > _MOST_SCATTER:
+        return None
+    scatter = max(scatter, _scatter(points[: start + 1]))
+    # The more stretches there are to choose from, the likelier it is that one rises by chance.
+    proof = _steady_rise(stretch, best.levels) / scatter - math.log(1 + start)
+    as_good = best.squared_error + (2 * scatter) ** 2
+    at_most = max(each.steps_left for each in curves if each.squared_error <= as_good)
+    return _Stretch(proof, Forecast(stretch[0].step, best.steps_left), at_most)
 
 
 def _rate(before: Point, after: Point) -> float:

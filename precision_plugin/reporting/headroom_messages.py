@@ -23,11 +23,8 @@ def will_overflow(
     origin: Origin, step: int, forecast: Forecast, was: float, behind: list[str], tree: ModelTree
 ) -> str:
     """`was` is the peak at `forecast.since`. The modules that are `behind` grow with it."""
-    module, dtype, peak = (
-        origin.module or ROOT,
-        origin.dtype or torch.float16,
-        origin.magnitude or 0,
-    )
+    module, dtype = origin.module or ROOT, origin.dtype or torch.float16
+    peak = origin.magnitude or 0
     left = round(forecast.steps_left, 1 - math.floor(math.log10(forecast.steps_left)))
     where = f" at {origin.location}" if origin.location else ""
     lines = [

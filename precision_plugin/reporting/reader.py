@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from precision_plugin.errors import SettingsError
 from precision_plugin.reporting.downsampling import SERIES
@@ -32,6 +32,8 @@ class Start:
     reasons: list[str]
     warnings: list[str]
     settings: dict[str, Any]
+    observed: bool = False
+    """Whether the run was only watched, and so changed in nothing."""
 
 
 @dataclass
@@ -43,6 +45,21 @@ class Cause:
     first: int
     last: int
     count: int = 0
+    observed: bool = False
+    """Whether it only would have been done."""
+
+
+class Audited(NamedTuple):
+    """The latest audit's figures."""
+
+    step: int
+    dtype: str
+    peaks: dict[str, float]
+    """Of the closest modules, the largest first."""
+    underflow: float | None
+    unfit: list[str]
+    """In bf16, the largest of the modules that pass fp16's limit."""
+    unfit_count: int
 
 
 class Run:
@@ -54,9 +71,16 @@ class Run:
         """Step, last and count, then the low, mean and high of each series, for each span."""
         self.marks: dict[str, list[int]] = defaultdict(list)
         """The steps at which each action was taken."""
+        self.observed_marks: dict[str, list[int]] = defaultdict(list)
+        """Those at which it only would have been."""
+        self.audits = array("d")
+        """The step, the largest peak and the share that underflows, for each audit."""
+        self.audited: Audited | None = None
         self.causes: dict[Hashable, Cause] = {}
         self.promotions: dict[str, Cause | None] = {}
         """Those in force at the end. One from a checkpoint may have no cause in this file."""
+        self.advised: dict[str, Cause] = {}
+        """The promotions that an observed run would have had."""
         self.rules: dict[str, str] = {}
         """The `exclude` rule of each module whose name would match others too."""
         self.steps = 0
@@ -70,6 +94,8 @@ class Run:
                 self._add_span(row)
             case "incident":
                 self._add_incident(row)
+            case "headroom":
+                self._add_headroom(row)
             case "start":
                 self._add_start(row)
             case "promoted":
@@ -91,7 +117,8 @@ class Run:
         rules = row.get("rules", {})
         self.rules = dict(zip(rules, _texts(list(rules.values())), strict=True))
         time, dtype = _texts([row["time"], row["dtype"]])
-        self.starts.append(Start(time, dtype, hardware, reasons, warnings, settings))
+        observed = row.get("observed") is True
+        self.starts.append(Start(time, dtype, hardware, reasons, warnings, settings, observed))
         self.ended, self._just_started = False, True
 
     def _add_span(self, row: dict[str, Any]) -> None:
@@ -103,6 +130,19 @@ class Run:
         self._reach(first, last)
         self.spans.fromlist(figures)
 
+    def _add_headroom(self, row: dict[str, Any]) -> None:
+        step, (dtype,) = _count(row["step"]), _texts([row["dtype"]])
+        peaks = {name: _figure(peak) for name, peak in row["peaks"].items()}
+        underflow = None if row["underflow"] is None else float(row["underflow"])
+        are_sizes = peaks and all(0 < peak < math.inf for peak in peaks.values())
+        if not (are_sizes and 0 <= (underflow or 0) <= 1):
+            raise ValueError(row)
+        unfit = _texts(row.get("unfit", self.audited.unfit if self.audited else []))
+        count = _count(row.get("unfit_count", 0))
+        self.audited = Audited(step, dtype, peaks, underflow, unfit[:count], count)
+        share = math.nan if underflow is None else underflow
+        self.audits.fromlist([step, max(peaks.values()), share])
+
     def _add_incident(self, row: dict[str, Any]) -> None:
         step, action, key = _count(row["step"]), str(row["action"]), cause_of(row)
         if action != "upcast":  # which comes before a checkpoint has set the step
@@ -110,13 +150,19 @@ class Run:
         text = row["message"].removeprefix(f"step {step}: ")
         if action == "rollback":  # each goes back to another step
             key = key, text
-        if (cause := self.causes.get(key)) is None:
-            cause = self.causes[key] = Cause(action, text, step, step)
+        # A warning is given, and a failure happens, whether or not the run may be changed.
+        observed = row.get("observed") is True and action not in ("warning", "failure")
+        if (cause := self.causes.get((key, observed))) is None:
+            cause = self.causes[key, observed] = Cause(action, text, step, step, observed=observed)
         cause.last = step
         cause.count += 1
-        self.marks[action].append(step)
+        (self.observed_marks if observed else self.marks)[action].append(step)
         if action == "promote" and row["module"] is not None:
-            self.promotions[str(row["module"])] = Cause(action, text, step, step, count=1)
+            name, promotion = str(row["module"]), Cause(action, text, step, step, 1, observed)
+            if observed:
+                self.advised.setdefault(name, promotion)
+            else:
+                self.promotions[name] = promotion
 
     def _add_end(self, row: dict[str, Any]) -> None:
         if row["promoted"] is not None:
@@ -154,7 +200,7 @@ def read(path: Path) -> Run:
                 ) from None
             except _DAMAGE:
                 run.damaged_lines += 1
-    if not run.starts and (run.spans or run.marks):  # the header itself was damaged
+    if not run.starts and (run.spans or run.causes):  # the header itself was damaged
         unknown = Start("at an unknown time", "auto", ["unknown hardware"], [], [], {"exclude": []})
         run.starts.append(unknown)
     if not run.starts:

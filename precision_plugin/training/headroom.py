@@ -26,7 +26,7 @@ from precision_plugin.training.counters import Counters
 _AFTER_A_RESUME = 25
 """A trend is not saved, and takes a second audit to see."""
 _EASING = 3
-"""The gaps grow back by this factor, so one quiet batch or a rollback does not lose the trail."""
+"""The gaps grow back by this factor, so one quiet batch does not lose the trail."""
 _ALLOWANCE = 8
 _STEPS_TO_EARN_ONE = 500
 """However the peaks jump about, audits that come sooner are limited by these two."""
@@ -73,6 +73,8 @@ class HeadroomWatch:
         self._underflow: float | None = None
         self._warned: set[str] = set()
         self._gap = math.inf
+        """The latest that was asked for, or infinity while the usual schedule will do."""
+        self._rollbacks = 0
         self._allowance, self._allowance_at = float(_ALLOWANCE), 0
         ranks.news["headroom"] = lambda: bool(self.audited)
 
@@ -127,7 +129,9 @@ class HeadroomWatch:
         self._log.note_headroom(Headroom(step, self._precision.dtype, peaks, self._underflow))
 
     def _next_gap(self, step: int, peaks: dict[_Series, Peak]) -> float:
-        gap = _EASING * self._gap
+        # A rollback has undone some growth, so the last gap has shown less than there is.
+        rollbacks, self._rollbacks = self._rollbacks, self._log.counts["rollback"]
+        gap = _EASING * self._gap if rollbacks == self._rollbacks else self._gap / 2
         if step >= SECOND_AT and all(len(each.points) < 2 for each in self._trends.values()):
             gap = _AFTER_A_RESUME
         for series, peak in peaks.items():

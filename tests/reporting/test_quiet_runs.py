@@ -37,7 +37,7 @@ def test_the_first_repair_brings_the_whole_record(train, tmp_path):
     train(model, sgd(model), batches(4, bad=[2]), **FP16)
     (path,) = files(tmp_path)
     kinds = [row["type"] for row in rows(path.parent)]
-    assert kinds == ["start", "span", "span", "incident", "span", "end"]
+    assert kinds == ["start", "headroom", "span", "span", "incident", "span", "end"]
 
 
 def test_a_healthy_run_with_a_logger_is_recorded_beside_it(tmp_path):
