@@ -25,9 +25,9 @@ Step = tuple[Guard, LossFn, tuple[Tensor, ...]]
 class Job:
     """Makes the parts of one run. The seed also picks the width, the optimizer and its rate."""
 
-    def __init__(self, seed: int, mode: str) -> None:
+    def __init__(self, seed: int, mode: str, dtype: str = "bf16") -> None:
         torch.manual_seed(seed)
-        self.seed, self.mode = seed, mode
+        self.seed, self.mode, self.dtype = seed, mode, dtype
         self.width = (16, 32, 64)[seed % 3]
         self.switch = int(torch.randint(40, 160, ()))
         """The step at which the run changes."""
@@ -43,7 +43,7 @@ class Job:
         else:
             rate *= (1e-2, 3e-3)[self.seed % 2]
             self.optimizer = torch.optim.Adam(model.parameters(), rate, fused=True)
-        guard = Guard(model, self.optimizer, dtype="bf16", divergence=self.mode)
+        guard = Guard(model, self.optimizer, dtype=self.dtype, divergence=self.mode)
         self.guards.append(guard)
         return guard
 
@@ -168,8 +168,10 @@ KINDS = [
 ]
 
 
-def run(kind: Callable[[Job], Iterator[Step]], seed: int, mode: str, own: bool) -> Counter[str]:
-    job, counts = Job(seed, mode), Counter(runs=1)
+def run(
+    kind: Callable[[Job], Iterator[Step]], seed: int, mode: str, own: bool, dtype: str = "bf16"
+) -> Counter[str]:
+    job, counts = Job(seed, mode, dtype), Counter(runs=1)
     try:
         for guard, loss_fn, batch in kind(job):
             if own:
@@ -183,6 +185,7 @@ def run(kind: Callable[[Job], Iterator[Step]], seed: int, mode: str, own: bool) 
         counts["stopped"] += 1
     for guard in job.guards:
         counts.update(f"{each.action}s" for each in guard.incidents)
+        counts["of overflow"] += sum("on course" in each.message for each in guard.incidents)
         guard.close()
     counts["runs warned"] = int(counts["warnings"] > 0)
     counts["runs rolled back"] = int(counts["rollbacks"] > 0)
@@ -194,17 +197,29 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--modes", nargs="+", default=["rollback", "eager"])
+    parser.add_argument("--dtype", default="bf16")
     args = parser.parse_args()
     torch.set_num_threads(1)
     logging.getLogger("precision_plugin").setLevel(logging.CRITICAL)
     _kernels = fast_half_products()  # they are in force for as long as this is alive
     seeds = range(args.first_seed, args.first_seed + args.seeds)
-    columns = ["runs", "runs warned", "rollbacks", "runs rolled back", "skips", "stopped"]
+    columns = [
+        "runs",
+        "runs warned",
+        "of overflow",
+        "rollbacks",
+        "runs rolled back",
+        "skips",
+        "stopped",
+    ]
     for mode in args.modes:
-        print(f'\n| divergence="{mode}" |', " | ".join(columns), "|\n" + "|---" * 7 + "|")
+        print(f'\n| divergence="{mode}" |', " | ".join(columns), "|\n" + "|---" * 8 + "|")
         rows = {
             kind.__name__: sum(
-                (run(kind, seed, mode, own) for seed, own in product(seeds, (False, True))),
+                (
+                    run(kind, seed, mode, own, args.dtype)
+                    for seed, own in product(seeds, (False, True))
+                ),
                 Counter(),
             )
             for kind in KINDS

@@ -23,13 +23,16 @@ _KEPT = 24
 _FLOOR = 2**-4
 """Growth below this says nothing of an overflow: a layer may begin at zero."""
 _SURPRISE = math.log(2)
+_LOUD_BATCH = math.log(1.6)
+"""A batch that is this far above the trend overflows first."""
 _WATCHED = 64
 """With less headroom than this, the next audit is placed with more care."""
 
 _NEAR = 12
 """With more headroom than this, growth has time to level off, and gets no warning."""
-_URGENT = 5
-"""A trend is trusted for as long as it has lasted. With less headroom than this, twice as long."""
+_URGENT = 4
+"""Every curve that fits must reach the limit within as many steps as the trend has lasted. With
+less headroom than this, it is enough that the best one does within twice as many."""
 _POWERS = (0.0, 0.25, 1 / 3, 0.5, 1.0, 2.0)
 """The peak to one of these powers grows linearly. Zero stands for its logarithm."""
 _USUAL_SCATTER, _MOST_SCATTER = 0.15, 0.45
@@ -93,14 +96,16 @@ class Trend:
         rate = _rate(earlier[-1], latest)
         is_quickening = len(earlier) == 1 or rate > 2 * _rate(*earlier[-2:])
         if is_near:  # where one quiet batch must not hide the rise
-            rate = max([rate, *(_rate(each, latest) for each in earlier[1:][-3:])])
+            rate = max([rate, *(_rate_if_linear(each, latest) for each in earlier[-3:])])
         if rate <= 0:
             return math.inf
-        looks = (6 if is_near else 3) if is_quickening else (3 if is_near else 2)
+        looks = 2 if not is_quickening else 6 if is_near else 3
         # A rise that began late in the last gap is much quicker than it seems.
         rise = latest.level - max(each.level for each in earlier[-8:])
         is_surprise = len(earlier) > 1 and is_quickening and rise > _SURPRISE
-        return min(room / rate / looks, gap / 4 if is_surprise else math.inf)
+        room = max(room - _LOUD_BATCH, room / 2)
+        safe = min(room / rate / looks, gap / 4 if is_surprise else math.inf)
+        return max(safe, gap / 3) if len(earlier) == 1 else safe  # a first rise is the steepest
 
     def forecast(self, limit: float) -> Forecast | None:
         """Return that of the best proven stretch, if the limit is near."""
@@ -116,7 +121,8 @@ class Trend:
         proven.sort(key=lambda each: -each.proof)
         is_urgent = room <= math.log(_URGENT)
         for _, (since, steps_left), at_most in proven if is_urgent else proven[:1]:
-            if at_most <= (2 if is_urgent else 1) * (points[-1].step - since):
+            lasted = points[-1].step - since
+            if at_most <= lasted or (is_urgent and steps_left <= 2 * lasted):
                 return Forecast(since, max(steps_left, 1))
         return None
 
@@ -140,6 +146,11 @@ def _weigh(points: Sequence[Point], start: int, ceiling: float) -> _Stretch | No
 
 def _rate(before: Point, after: Point) -> float:
     return (after.level - before.level) / (after.step - before.step)
+
+
+def _rate_if_linear(before: Point, after: Point) -> float:
+    """Return the relative growth in a step, at the end of a straight line between two peaks."""
+    return -math.expm1(before.level - after.level) / (after.step - before.step)
 
 
 def _fit(points: Sequence[Point], power: float, ceiling: float) -> _Curve | None:

@@ -11,6 +11,10 @@ _RETRIES = 8
 _LARGE_GROWTH = 8
 
 
+def usual_audit_after(now: int) -> int:
+    return SECOND_AT if now < SECOND_AT else (now // THEN_EVERY + 1) * THEN_EVERY
+
+
 class AuditSchedule:
     """Time is counted in steps while training, and in calls while serving. An audit is due:
 
@@ -52,7 +56,7 @@ class AuditSchedule:
 
     def note_audit(self, now: int, plan: Plan) -> None:
         self._retries_in_a_row = self._retries_in_a_row + 1 if self._is_retry else 0
-        self._next = SECOND_AT if now < SECOND_AT else (now // THEN_EVERY + 1) * THEN_EVERY
+        self._next = usual_audit_after(now)
         self.last, self._is_retry, self._highest_scale = now, False, 0.0
         self._promoted.intersection_update(plan)
 

@@ -82,7 +82,8 @@ def draw(run: Run, width: float = WIDE) -> str:
             _draw_series(panel, columns[~redone], _LINE)
             _draw_axis(panel, name, columns[:, 3:])
         if len(audits):
-            _draw_headroom(panels[len(SERIES)], audits, is_bf16=run.starts[-1].dtype == "bf16")
+            is_bf16, promoted = run.starts[-1].dtype == "bf16", marks.get("promote", np.empty(0))
+            _draw_headroom(panels[len(SERIES)], audits, promoted, is_bf16)
         if has_underflow:
             _draw_underflow(panels[-1], audits)
         for panel in panels:
@@ -112,10 +113,10 @@ def _draw_lanes(axes: Axes, marks: dict[str, Floats], observed: dict[str, Floats
     axes.set_visible(bool(actions))
 
 
-def _draw_headroom(axes: Axes, audits: Floats, is_bf16: bool) -> None:
+def _draw_headroom(axes: Axes, audits: Floats, promoted: Floats, is_bf16: bool) -> None:
     """It is against fp16's limit in bf16 too, whose own is too far away to draw."""
     headroom = FP16_LIMIT / audits[:, 1]
-    _draw_audits(axes, audits[:, 0], headroom, np.fmin)
+    _draw_audits(axes, audits[:, 0], headroom, np.fmin, breaks=promoted)
     axes.axhline(1, color=_LIMIT, linewidth=0.9)
     axes.set_yscale("log")
     low, high = min(headroom.min(), 1) / 1.5, max(headroom.max(), 10) * 1.5
@@ -128,22 +129,26 @@ def _draw_headroom(axes: Axes, audits: Floats, is_bf16: bool) -> None:
 
 def _draw_underflow(axes: Axes, audits: Floats) -> None:
     steps, _, shares = audits[np.isfinite(audits[:, 2])].T
-    _draw_audits(axes, steps, 100 * shares, np.fmax)
+    _draw_audits(axes, steps, 100 * shares, np.fmax, breaks=np.empty(0))
     axes.set_ylim(0, max(115 * shares.max(), 1))
     axes.yaxis.set_major_locator(MaxNLocator(3, steps=[1, 2, 5, 10]))
     _label_axis(axes, "Underflow", "{x:g}%")
 
 
-def _draw_audits(axes: Axes, steps: Floats, values: Floats, worst: np.ufunc) -> None:
-    """Of the audits that share a column of pixels, draw the `worst`."""
+def _draw_audits(
+    axes: Axes, steps: Floats, values: Floats, worst: np.ufunc, breaks: Floats
+) -> None:
+    """Of the audits that share a column of pixels, draw the `worst`. No line crosses `breaks`."""
     redone = _redone(steps)
     for chosen, colour in ((redone, _REDONE), (~redone, _LINE)):
         if chosen.any():
             order = np.argsort(steps[chosen], kind="stable")
             x, y = steps[chosen][order], values[chosen][order]
             _, starts = np.unique(_column(x, _columns_in(axes)), return_index=True)
-            line = ".-" if len(starts) < 100 else "-"
-            axes.plot(x[starts], worst.reduceat(y, starts), line, c=colour, lw=1.2, clip_on=False)
+            x, y, line = x[starts], worst.reduceat(y, starts), ".-" if len(starts) < 100 else "-"
+            cuts = np.searchsorted(x, breaks, side="right")
+            x, y = np.insert(x, cuts, np.nan), np.insert(y, cuts, np.nan)
+            axes.plot(x, y, line, c=colour, lw=1.2, clip_on=False)
 
 
 def _draw_rules(axes: Axes, marks: dict[str, Floats]) -> None:

@@ -25,11 +25,10 @@ def will_overflow(
     """`was` is the peak at `forecast.since`. The modules that are `behind` grow with it."""
     module, dtype = origin.module or ROOT, origin.dtype or torch.float16
     peak = origin.magnitude or 0
-    left = round(forecast.steps_left, 1 - math.floor(math.log10(forecast.steps_left)))
+    when = round(step + forecast.steps_left, 1 - math.floor(math.log10(forecast.steps_left)))
     where = f" at {origin.location}" if origin.location else ""
     lines = [
-        f"{label(module)} is on course to overflow {DTYPE_NAMES[dtype]} "
-        f"at about step {step + round(left):,}",
+        f"{label(module)} is on course to overflow {DTYPE_NAMES[dtype]} at about step {when:,.0f}",
         f"Its {origin.op}{where} reaches {figure(peak)}, up from {figure(was)} at step "
         f"{forecast.since:,}; the limit is {figure(torch.finfo(dtype).max)}.",
     ]

@@ -13,7 +13,12 @@ import torch
 from precision_plugin.auditing.measurement import Measurement, Peak, Underflow
 from precision_plugin.auditing.trend import LEAST_GAP, Forecast, Trend
 from precision_plugin.base.ranks import Ranks
-from precision_plugin.healing.audit_schedule import SECOND_AT, THEN_EVERY, AuditSchedule
+from precision_plugin.healing.audit_schedule import (
+    SECOND_AT,
+    THEN_EVERY,
+    AuditSchedule,
+    usual_audit_after,
+)
 from precision_plugin.numerics.masters import HALF
 from precision_plugin.numerics.regions import Plan
 from precision_plugin.policy.precision import Precision
@@ -25,12 +30,16 @@ from precision_plugin.training.counters import Counters
 
 _AFTER_A_RESUME = 25
 """A trend is not saved, and takes a second audit to see."""
-_EASING = 3
+_EASING = 4
 """The gaps grow back by this factor, so one quiet batch does not lose the trail."""
+_SLACK = 1.25
+"""A gap is stretched by up to this much, if that lets the next usual audit serve."""
 _ALLOWANCE = 8
 _STEPS_TO_EARN_ONE = 500
 """However the peaks jump about, audits that come sooner are limited by these two."""
 _CLOSE_BEHIND = 8
+_PAST_FP16 = 4 * FP16_LIMIT
+"""A bf16 run should see a module cross fp16's limit soon after it has, and need not see it come."""
 
 
 class _Series(NamedTuple):
@@ -54,6 +63,10 @@ class _Seen:
         if underflow is not None:
             lost, total = self.underflow or (0, 0)
             self.underflow = Underflow(lost + underflow.lost, total + underflow.total)
+
+
+def _is_sooner(step: int, gap: float) -> bool:
+    return step + _SLACK * gap < usual_audit_after(step)
 
 
 class HeadroomWatch:
@@ -107,7 +120,7 @@ class HeadroomWatch:
             self._record(step, seen)
             self._warn_if_heading_for_the_limit(step, seen.peaks)
             self._gap = self._next_gap(step, seen.peaks)
-        if self._gap < THEN_EVERY:
+        if _is_sooner(step, self._gap):
             for schedule in schedules:
                 schedule.come_by(step + int(self._gap))
 
@@ -136,15 +149,14 @@ class HeadroomWatch:
             gap = _AFTER_A_RESUME
         for series, peak in peaks.items():
             if series.module not in self._warned:
-                # In bf16, what is said of serving in fp16 must not go out of date either.
-                limit = FP16_LIMIT if peak.size < FP16_LIMIT else self._limit
+                limit = min(self._limit, _PAST_FP16) if peak.size < FP16_LIMIT else self._limit
                 gap = min(gap, self._trends[series].safe_gap(limit))
         earned = max(step - self._allowance_at, 0) / _STEPS_TO_EARN_ONE
         self._allowance, self._allowance_at = min(self._allowance + earned, _ALLOWANCE), step
         gap = max(gap, LEAST_GAP, (1 - self._allowance) * _STEPS_TO_EARN_ONE)
         if gap >= THEN_EVERY:
             return math.inf
-        self._allowance -= gap < THEN_EVERY - step % THEN_EVERY
+        self._allowance -= _is_sooner(step, gap)
         return gap
 
     @property

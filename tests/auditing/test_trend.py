@@ -6,6 +6,7 @@ import random
 import pytest
 
 from precision_plugin.auditing.trend import LEAST_GAP, Trend
+from precision_plugin.healing.audit_schedule import usual_audit_after
 
 LIMIT = 65504
 
@@ -17,8 +18,7 @@ def follow(peak_at, steps, noise=0.0, seed=0):
         trend.add(step, peak_at(step) * draws.lognormvariate(0, noise))
         if (forecast := trend.forecast(LIMIT)) is not None:
             return step, step + forecast.steps_left
-        usual = 100 if step < 100 else (step // 1000 + 1) * 1000
-        step = int(min(usual, step + max(trend.safe_gap(LIMIT), LEAST_GAP)))
+        step = int(min(usual_audit_after(step), step + max(trend.safe_gap(LIMIT), LEAST_GAP)))
     return None
 
 
@@ -33,7 +33,7 @@ def test_steady_growth_is_foretold(steps, first, power):
 
     warned, foretold = follow(peak_at, steps, noise=0.02)
     assert warned < 0.92 * steps
-    assert foretold == pytest.approx(steps, rel=0.3)
+    assert 0.4 < (foretold - warned) / (steps - warned) < 2
 
 
 @pytest.mark.parametrize("start", [1200, 1500, 1900])

@@ -112,7 +112,7 @@ def test_with_no_audit_there_is_no_figure(settings):
 )
 def test_a_bf16_run_says_whether_it_could_be_served_in_fp16(last, said, caplog):
     caplog.set_level(logging.INFO, "precision_plugin")
-    gains = [100 * (last / 100) ** min(step / 150, 1) for step in range(200)]
+    gains = [100 * (last / 100) ** min(step / 130, 1) for step in range(200)]
     guard = train(with_gains(gains), dtype="bf16")
     figures = guard._run.metrics()
     guard.close()
