@@ -38,6 +38,7 @@ _ALLOWANCE = 8
 _STEPS_TO_EARN_ONE = 500
 """However the peaks jump about, audits that come sooner are limited by these two."""
 _CLOSE_BEHIND = 8
+_BATCHES_DIFFER = math.log(1.3)
 _PAST_FP16 = 4 * FP16_LIMIT
 """A bf16 run should see a module cross fp16's limit soon after it has, and need not see it come."""
 
@@ -201,12 +202,17 @@ class HeadroomWatch:
         self, proven: _Series, forecast: Forecast, peaks: dict[_Series, Peak]
     ) -> list[_Series]:
         """One cause gets one warning. Return the modules that share it, the first to fail first."""
-        rises = {series: self._trends[series].rise_since(forecast.since + 1) for series in peaks}
-        if rises[proven] <= 0:
+        # The second leaves out the first gap, in which many modules rise and then stay level.
+        whole, later = (
+            {series: self._trends[series].rise_since(step) for series in peaks}
+            for step in (forecast.since, forecast.since + 1)
+        )
+        if whole[proven] <= 0:
             return [proven]
         alike = [
             series
             for series, peak in peaks.items()
-            if rises[series] >= rises[proven] / 2 and peak.size * _CLOSE_BEHIND > peaks[proven].size
+            if peak.size * _CLOSE_BEHIND > peaks[proven].size and whole[series] >= whole[proven] / 2
+            if series == proven or later[series] >= later[proven] / 2 - _BATCHES_DIFFER
         ]
-        return sorted(alike, key=lambda s: math.log(self._limit / peaks[s].size) / rises[s])
+        return sorted(alike, key=lambda s: math.log(self._limit / peaks[s].size) / whole[s])
