@@ -9,6 +9,9 @@ import tempfile
 import time
 from pathlib import Path
 
+import torch
+
+from precision_plugin.reporting.headroom import Headroom
 from precision_plugin.reporting.incidents import IncidentLog
 from precision_plugin.settings import Settings
 
@@ -23,6 +26,9 @@ def record(folder: Path) -> None:
     start = time.perf_counter()
     for step, loss in enumerate(losses):
         log.note_step(step, loss, 65536.0, 2 * loss)
+        if step % 1000 == 0:
+            peaks = {f"model.layers.{n}.mlp.down_proj": 900 * loss / n for n in range(1, 9)}
+            log.note_headroom(Headroom(step, torch.float16, peaks, loss / 1000, []))
     each = (time.perf_counter() - start) / MILLION
     log.close(MILLION, [])
     written = (folder / "incidents.jsonl").read_bytes()
@@ -36,7 +42,7 @@ def inflate(folder: Path) -> None:
     """Go on to a million lines, of which one in ten is an incident. No real run writes so many."""
     path = folder / "incidents.jsonl"
     lines = path.read_text().splitlines()
-    spans = [json.loads(line) for line in lines[1:-1]]
+    spans = [row for row in map(json.loads, lines) if row["type"] == "span"]
     skip = {"type": "incident", "action": "skip", "field": "batch['x']"}
     skip |= dict.fromkeys(["module", "op", "location"])
     with path.open("a") as file:

@@ -24,10 +24,8 @@ class Headroom:
     """The largest magnitude in each module that computes in half, the largest first."""
     underflow: float | None
     """The share of the gradients' values that are zero only in half, if a backward was seen."""
-
-    @property
-    def beyond_fp16(self) -> list[str]:
-        return [name for name, peak in self.peaks.items() if peak > FP16_LIMIT]
+    unfit: list[str]
+    """The modules that have passed fp16's limit, and are not yet well below it again."""
 
     def metrics(self) -> dict[str, float]:
         peak = next(iter(self.peaks.values()))
@@ -50,7 +48,7 @@ class Headroom:
             "underflow": self.underflow and float(f"{self.underflow:.3g}"),
         }
         if self.dtype is torch.bfloat16:
-            row["unfit_count"] = len(unfit := self.beyond_fp16)
-            if before is None or set(unfit) != set(before.beyond_fp16):
-                row["unfit"] = unfit[:_MOST_UNFIT]
+            row["unfit_count"] = len(self.unfit)
+            if before is None or set(self.unfit) != set(before.unfit):
+                row["unfit"] = self.unfit[:_MOST_UNFIT]
         return row

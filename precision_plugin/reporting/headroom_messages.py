@@ -57,7 +57,8 @@ def serving_in_fp16(
     if not count:
         margin = ", but only just" if peak * _THIN > FP16_LIMIT else ""
         return f"{when} could be served in fp16{margin}: at most, {reach}."
-    text = f"{when} could not be served in fp16 as it is: {reach}."
+    earlier = "" if peak > FP16_LIMIT else " An earlier batch has passed it."
+    text = f"{when} could not be served in fp16 as it is: {reach}.{earlier}"
     if count > 1:
         text += f"\n  Beyond that limit: {_listed(unfit, count)}."
     if pasted := exclude_rules((), unfit[:_MOST_RULES], rules):

@@ -115,7 +115,7 @@ class RunFolder:
         text = summary(steps, self._counts, self._exclude, list(self._promoted), self._rules)
         text += "".join(f"\n  {note}" for note in self.closing_notes)
         if (last := self._headroom) is not None and last.dtype is torch.bfloat16:
-            unfit = last.beyond_fp16
+            unfit = last.unfit
             text += f"\n  {serving_in_fp16(last.step, last.peaks, unfit, len(unfit), self._rules)}"
         if self._batches is not None and self._batches.used:
             text += f"\n  The first failing batches are in {self._batches.folder}"

@@ -85,6 +85,7 @@ class HeadroomWatch:
         """The latest of each, since one audit may see only one of several models."""
         self._standing_under: Plan = {}
         self._underflow: float | None = None
+        self._unfit: list[str] = []
         self._warned: set[str] = set()
         self._gap = math.inf
         """The latest that was asked for, or infinity while the usual schedule will do."""
@@ -121,6 +122,8 @@ class HeadroomWatch:
             self._record(step, seen)
             self._warn_if_heading_for_the_limit(step, seen.peaks)
             self._gap = self._next_gap(step, seen.peaks)
+        else:
+            self._gap *= _EASING
         if _is_sooner(step, self._gap):
             for schedule in schedules:
                 schedule.come_by(step + int(self._gap))
@@ -140,7 +143,15 @@ class HeadroomWatch:
         peaks: dict[str, float] = {}
         for (module, _), peak in sorted(self._standing.items(), key=lambda item: -item[1].size):
             peaks.setdefault(module, peak.size)
-        self._log.note_headroom(Headroom(step, self._precision.dtype, peaks, self._underflow))
+        # One quiet batch does not make a module fit.
+        was_unfit = set(self._unfit)
+        self._unfit = [
+            name
+            for name, peak in peaks.items()
+            if peak > (FP16_LIMIT / 2 if name in was_unfit else FP16_LIMIT)
+        ]
+        dtype = self._precision.dtype
+        self._log.note_headroom(Headroom(step, dtype, peaks, self._underflow, self._unfit))
 
     def _next_gap(self, step: int, peaks: dict[_Series, Peak]) -> float:
         # A rollback has undone some growth, so the last gap has shown less than there is.

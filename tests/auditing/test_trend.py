@@ -66,3 +66,16 @@ def test_a_load_that_goes_back_forgets_what_came_after():
         trend.add(step, peak)
     assert [each.step for each in trend.points] == [0, 100]
     assert trend.peak_at(100) == pytest.approx(40)
+
+
+@pytest.mark.parametrize("limit", [LIMIT, 3.39e38])
+def test_any_peaks_give_a_sound_answer(limit):
+    draws = random.Random(0)
+    for _ in range(100):
+        trend, step = Trend(), 0
+        for _ in range(8):
+            step += draws.choice([-50, 0, 1, 10, 1000, 10**7])
+            trend.add(step, draws.choice([1e-30, 1, limit / 3, limit / draws.uniform(0.9, 9)]))
+            forecast = trend.forecast(limit)
+            assert trend.safe_gap(limit) > 0
+            assert forecast is None or 1 <= forecast.steps_left < math.inf

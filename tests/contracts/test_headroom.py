@@ -120,3 +120,10 @@ def test_a_bf16_run_says_whether_it_could_be_served_in_fp16(last, said, caplog):
     assert actions(guard) == []
     assert figures["precision/headroom"] > 1e30
     assert (figures["precision/fp16_headroom"] < 1) == (last > LIMIT)
+
+
+def test_one_quiet_batch_does_not_make_a_model_fit_for_fp16(tmp_path):
+    train(with_gains([70_000] + [60_000] * 100), dtype="bf16", log_dir=tmp_path)
+    first, second = rows(tmp_path, "headroom")
+    assert (first["unfit"], first["unfit_count"], second["unfit_count"]) == (["hot"], 1, 1)
+    assert "unfit" not in second
