@@ -10,9 +10,13 @@ known by where it comes from:
 - any op on a masked tensor, for as long as its result stays large
 
 Of a masked tensor only the other extreme counts. The scores were measured before it was applied.
+
+Nor does an elementwise result count if it only leads into a `tanh` or a `sigmoid`, which gives the
+same for infinity. GPT-2's GELU has such a cube, and is served in fp16 all the same.
 """
 
 import math
+from collections import Counter
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
@@ -41,6 +45,8 @@ _NEVER_ENLARGE = _FILLS | _names("""
 _MAY_MAKE_A_MASK = _names("mul _to_copy copy")
 _APPLY_A_MASK = _FILLS | _names("add sub rsub")
 _PRODUCTS = _names("mm addmm bmm mv addmv dot convolution")
+_SATURATING = _names("tanh sigmoid")
+_ELEMENTWISE = _names("mul add pow")
 _COMPUTING = (OpKind.ARITHMETIC, OpKind.CAST, OpKind.DROPOUT, OpKind.ATTENTION, OpKind.BATCH_NORM)
 
 _LEAST_MASK = 1e3
@@ -59,6 +65,8 @@ class _Range:
     index: int
     op: str | None = None
     operands: tuple["_Range", ...] = ()
+    uses: int = 0
+    """By any op."""
     place: OpPlace | None = None
     """Set if the op could overflow."""
     size: float = 0.0
@@ -76,6 +84,9 @@ class Peaks:
     def note(
         self, place: OpPlace, op: str, kind: OpKind, inputs: list[Tensor], result: Tensor
     ) -> None:
+        for each in inputs:
+            if (known := self._by_storage.get(each.untyped_storage())) is not None:
+                known.uses += 1
         if not self._is_wanted(op, kind, inputs, result):
             self._by_storage.pop(result.untyped_storage(), None)  # it may have been overwritten
             return
@@ -90,15 +101,26 @@ class Peaks:
     def by_module(self, values: list[float]) -> dict[str, Peak]:
         """Return each module's peak, in the order of the pass."""
         peaks: dict[str, Peak] = {}
+        harmless = self._saturated()
         for each in self._ranges:
             far, near = sorted(values[each.index : each.index + 2], key=abs, reverse=True)
             each.size, each.is_masked = abs(far), _is_masked(each, far, near)
             size = abs(far) if not each.is_masked else abs(near) if far * near <= 0 else 0.0
-            if each.place is not None and each.op is not None and 0 < size < math.inf:
+            if each.place and each.op and 0 < size < math.inf and each not in harmless:
                 module = each.place.call.module
                 if module not in peaks or size > peaks[module].size:
                     peaks[module] = Peak(size, each.op, each.place.location)
         return peaks
+
+    def _saturated(self) -> set[_Range]:
+        found: set[_Range] = set()
+        harmless_uses: Counter[_Range] = Counter()
+        for each in reversed(self._ranges):
+            if each.op in _ELEMENTWISE and 0 < each.uses == harmless_uses[each]:
+                found.add(each)
+            if each.op in _SATURATING or each in found:
+                harmless_uses.update(each.operands)
+        return found
 
     def _is_wanted(self, op: str, kind: OpKind, inputs: list[Tensor], result: Tensor) -> bool:
         if kind is OpKind.OPAQUE or not result.numel():  # `empty` is one

@@ -64,6 +64,20 @@ def test_an_activation_that_is_only_negative_is_a_peak(dtype):
     assert peaks["middle"].size == pytest.approx(24_000, rel=0.01)
 
 
+@pytest.mark.parametrize("dtype", [FP16, BF16])
+def test_what_only_saturates_is_no_peak(dtype):
+    def gelu(x):
+        x = 30 * x / x.detach().abs().max()
+        return 0.5 * x * (1 + torch.tanh(0.8 * (x + 0.044715 * x**3)))
+
+    def gated(x):
+        x = 27_000 * (x / x.detach().abs().max())
+        return x.sigmoid() * x.float()
+
+    assert measured(gelu, dtype).peaks["middle"].size < 100
+    assert measured(gated, dtype).peaks["middle"].size > 26_000
+
+
 def test_a_module_in_fp32_has_no_peak():
     model = build(gain=1e4)
     assert Audited(model).measurement.peaks["hot"].size > 1e4
