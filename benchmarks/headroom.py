@@ -1,7 +1,7 @@
 """Runs whose activations grow until they overflow fp16. See when each is warned, and at what cost.
 
 python benchmarks/headroom.py --steps 300 3000              every kind of growth, in a tiny model
-python benchmarks/headroom.py --steps 3000 30000 --timed    one kind, in a model worth timing
+python benchmarks/headroom.py --steps 3000 --timed          the costliest, in a model worth timing
 """
 
 import argparse
@@ -101,7 +101,7 @@ class Growth:
             inputs = [torch.randn(model.shape) for _ in range(9)]
             part = model.attention.scores if case.driver == "attention" else model.hot
             self.natural = statistics.median(part(x).abs().max().item() for x in inputs)
-        model.attention.requires_grad_(case.driver != "attention")
+        model.attention.requires_grad_(False)
         model.hot.requires_grad_(case.driver == "training")
         groups = [{"params": [p for p in model.parameters() if p is not model.hot.weight]}]
         if case.driver == "training":
@@ -138,7 +138,7 @@ def run(case: Case, width: int, batch: int, seed: int) -> Result:
         for step in count():
             made, start = growth.batch(step), time.process_time()
             guard.step(growth.loss, made)
-            if guard.promoted or step > 2 * case.steps:
+            if CULPRITS[case.driver] in guard.promoted or step > 2 * case.steps:
                 break
             times.append(time.process_time() - start)
         guard.close()
@@ -174,13 +174,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, nargs="+", default=[300, 3000])
     parser.add_argument("--timed", action="store_true")
-    parser.add_argument("--width", type=int, help="128 if timed, else 16")
     parser.add_argument("--only", type=int, nargs="+", help="the numbers of the cases to run")
     args = parser.parse_args()
     torch.set_num_threads(1)
     logging.getLogger("precision_plugin").setLevel(logging.CRITICAL)
     _kernels = fast_half_products()  # they are in force for as long as this is alive
-    size = (args.width or 128, 8) if args.timed else (args.width or 16, 2)
+    size = (256, 32) if args.timed else (16, 2)
     print("| Case | Growth | Warned at | Named it | Foretold | Overflowed | Audits | Their time |")
     print("|---" * 8 + "|")
     for steps in args.steps:
