@@ -20,7 +20,7 @@ def test_one_log_and_a_batch_from_each_rank(pair, tmp_path):
     pair(_train, tmp_path)
     assert [log.count("After 12 steps: 1 skip.") for log in pair.logs] == [1, 0]
     kinds = [row["type"] for row in rows(tmp_path) if row["type"] != "span"]
-    assert kinds == ["start", "incident", "end"]
+    assert kinds == ["start", "headroom", "incident", "end"]
     for rank in range(2):
         file = torch.load(tmp_path / f"batches/step-{FAULTY}-rank-{rank}.pt", weights_only=True)
         assert file["micro_batches"][0]["batch['x']"].isnan().any() == (rank == 1)
