@@ -16,6 +16,7 @@ from precision_plugin.reporting import rollback_messages as messages
 from precision_plugin.reporting.batches import MicroBatches
 from precision_plugin.reporting.exclude_rules import anchored_rules
 from precision_plugin.reporting.folding import Repeats, cause_of
+from precision_plugin.reporting.headroom import Headroom
 from precision_plugin.reporting.listeners import Listeners
 from precision_plugin.reporting.run_folder import RunFolder
 from precision_plugin.settings import Settings
@@ -62,6 +63,8 @@ Listener = Callable[[Incident], object]
 class IncidentLog:
     """Incidents may come at any time: an upcast precedes `open`, and evaluation follows `close`."""
 
+    headroom: Headroom | None = None
+
     def __init__(self) -> None:
         self.is_observing = False
         self.listeners: Listeners[Incident] = Listeners()
@@ -97,6 +100,10 @@ class IncidentLog:
 
     def note_step(self, step: int, loss: float, scale: float, grad_norm: float) -> None:
         self._folder.add_step(step, loss, scale, grad_norm)
+
+    def note_headroom(self, headroom: Headroom) -> None:
+        self.headroom = headroom
+        self._folder.add_headroom(headroom)
 
     def keep_batch(self, step: int, micro_batches: MicroBatches) -> None:
         if not self.is_observing:
@@ -169,4 +176,5 @@ def metrics(log: IncidentLog, loss_scale: float, lr_factor: float) -> dict[str, 
         "warning": "warnings",
     }
     counts = {f"precision/{name}": float(log.counts[action]) for action, name in names.items()}
-    return {"precision/loss_scale": loss_scale, "precision/lr_factor": lr_factor, **counts}
+    figures = {"precision/loss_scale": loss_scale, "precision/lr_factor": lr_factor, **counts}
+    return figures | (log.headroom.metrics() if log.headroom else {})
