@@ -147,7 +147,9 @@ class Run:
         step, action, key = _count(row["step"]), str(row["action"]), cause_of(row)
         if action != "upcast":  # which comes before a checkpoint has set the step
             self._reach(step, step)
-        text = row["message"].removeprefix(f"step {step}: ")
+        text = (
+            row["message"].removeprefix(f"step {step}: ").removeprefix(f"step {step} (observed): ")
+        )
         if action == "rollback":  # each goes back to another step
             key = key, text
         # A warning is given, and a failure happens, whether or not the run may be changed.
@@ -170,6 +172,9 @@ class Run:
         self.steps, self.ended = _count(row["step"]), True
 
     def _keep_only(self, names: list[str]) -> None:
+        if self.starts and self.starts[-1].observed:  # it lists those that it would have had
+            self.advised = {name: each for name, each in self.advised.items() if name in names}
+            names = []
         self.promotions = {name: self.promotions.get(name) for name in _texts(names)}
 
     def _reach(self, first: int, last: int) -> None:

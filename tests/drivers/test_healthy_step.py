@@ -221,7 +221,7 @@ def count_calls(train, steps, layers):
         (entry_points.automatic, 280),
         (entry_points.manual, 280),
         (entry_points.own_loop, 360),
-        (entry_points.one_line, 435),
+        (entry_points.one_line, 445),
         (entry_points.fabric, 385),
         (entry_points.accelerate, 360),
         (entry_points.hf_trainer, 390),

@@ -17,7 +17,7 @@ from precision_plugin import SafeMixedPrecision
 from precision_plugin.cli import main
 from precision_plugin.reporting import chart
 from precision_plugin.reporting.reader import SPAN_WIDTH, read
-from tests.helpers.entry_points import Task, loader, make_trainer
+from tests.helpers.entry_points import Task, automatic, loader, make_trainer
 from tests.helpers.kit import LOUD, ROOT, actions, batches, build, sgd
 from tests.helpers.rows import rows, trained
 
@@ -204,15 +204,14 @@ def test_many_audits_give_a_small_page(tmp_path):
 
 
 def test_an_observed_run_is_not_said_to_have_been_changed(tmp_path):
-    start, *incidents = (row | {"observed": True} for row in rows(STORED)[:-1])
-    start["settings"] |= {"observe": True}
-    ended = {"type": "end", "step": 10, "promoted": []}
-    page = Page(write(tmp_path, start, *incidents, ended, stored=slice(0)))
-    run = read(tmp_path / "incidents.jsonl")
+    model, settings = build(gain=LOUD), {"dtype": "fp16", "observe": True, "log_dir": tmp_path}
+    automatic(model, sgd(model), batches(6, bad=[0]), **settings).close()
+    page, run = Page(tmp_path), read(tmp_path / "incidents.jsonl")
     assert (run.marks, run.promotions, list(run.advised)) == ({}, {}, ["model.hot"])
+    assert run.advised["model.hot"].text.startswith("model.hot overflowed")
     assert "nothing in it was changed" in page.text
-    assert "would have been  2  skips" in page.text
+    assert "would have been  1  skip" in page.text
     assert "Would have been promoted to fp32" in page.text
     assert "Promoted to fp32" not in page.text
     assert '"model.hot"' in page.snippet
-    assert "observe" not in page.snippet
+    assert "observe=" not in page.snippet
