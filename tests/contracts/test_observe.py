@@ -259,6 +259,17 @@ def test_an_accelerator_that_ignores_fp16_on_a_cpu_goes_on_doing_so():
     assert guard.dtype == (torch.float32 if DEVICE == "cpu" else torch.float16)
 
 
+def test_fabrics_step_says_whether_stock_applied_it():
+    fabric = L.Fabric(accelerator=DEVICE, devices=1, precision=entry_points.fp16(observe=True))
+    model, optimizer = fabric.setup(model := build(), sgd(model))
+    applied = []
+    for batch in batches(3, bad=[1]):
+        fabric.backward(model(batch))
+        applied.append(optimizer.step().applied)
+        optimizer.zero_grad()
+    assert applied == [True, False, True]
+
+
 def test_a_guard_resumes_its_scale_and_shows_unscaled_gradients():
     model, reference = build(), build()
     optimizer, data = sgd(model), batches(8)

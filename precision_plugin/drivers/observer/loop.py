@@ -33,6 +33,13 @@ def loop_for(run: Run, advice: idle_messages.Advice = idle_messages.FRAMEWORK) -
     return (ObservedLoop if run.settings.observe else UserLoop)(run, advice)
 
 
+def result_in_stock(loop: UserLoop) -> StepResult:
+    """Return an observed loop's latest result, as `applied` only if stock's scaler let it be."""
+    result = loop.last_result or StepResult(False, math.nan, math.nan)
+    is_applied = result.applied and not loop.run.counters.dropped_in_a_row
+    return StepResult(is_applied, result.loss, result.grad_norm if is_applied else math.nan)
+
+
 class ObservedLoop(UserLoop):
     """Its `backward` must be `given` the stock one. A result that is `applied` was handed on."""
 

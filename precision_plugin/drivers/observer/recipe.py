@@ -1,6 +1,5 @@
 """What an observed `Guard` trains with: the loop that torch documents, with a real `GradScaler`."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,6 +9,7 @@ from torch.amp.grad_scaler import GradScaler
 
 from precision_plugin.base import nested
 from precision_plugin.base.patches import NO_CONTEXT
+from precision_plugin.drivers.observer.loop import result_in_stock
 from precision_plugin.drivers.user_loop.backwards import Scaled
 from precision_plugin.drivers.user_loop.function_call import FunctionCall
 from precision_plugin.drivers.user_loop.loop import NothingToStep, UserLoop
@@ -66,12 +66,11 @@ class StockRecipe:
         counters = self._run.counters
         if not self._loop.in_progress:
             raise NothingToStep("There is nothing to step: call backward(loss) first.")
-        result = self._loop.step(self._update)
+        self._loop.step(self._update)
         if self._scaler.is_enabled():
             counters.see_scale(self._scaler.get_scale())
         self._as_left = counters.scale
-        is_applied = result.applied and not counters.dropped_in_a_row
-        return StepResult(is_applied, result.loss, result.grad_norm if is_applied else math.nan)
+        return result_in_stock(self._loop)
 
     def _make_scaler(self) -> None:
         scale = self._as_left = self._run.counters.scale

@@ -66,7 +66,7 @@ def _observe(owner: Any, adapter: LightningAdapter, stock: Any) -> None:
         compat.is_trainer(owner),
     )
     namespace = compat.namespace_of(owner) if is_trainer else compat.fabric_namespace_of(owner)
-    if stock is None:
+    if knows_of_us := stock is None:
         settings = replace(settings, dtype=settings.dtype or _probe(owner.accelerator))
         plugins = namespace.from_trainer if is_trainer else namespace.from_fabric
         device = "cpu" if is_a(owner.accelerator, "CPUAccelerator") else owner.accelerator.name()
@@ -75,7 +75,7 @@ def _observe(owner: Any, adapter: LightningAdapter, stock: Any) -> None:
     if is_trainer:
         _attach_to_trainer(owner, observed.observing(stock, adapter), adapter)
     else:
-        observed.ObservedFabric(owner, adapter, stock)
+        observed.ObservedFabric(owner, adapter, stock, knows_of_us)
 
 
 def _init(

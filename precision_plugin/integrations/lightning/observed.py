@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from precision_plugin.base.model import unwrap
 from precision_plugin.base.patches import Patches
+from precision_plugin.drivers.observer.loop import result_in_stock
 from precision_plugin.drivers.user_loop.function_call import FunctionCall
 from precision_plugin.guard import Guard
 from precision_plugin.integrations.lightning import compat
@@ -102,8 +103,11 @@ class _ObservingPrecision:
 class ObservedFabric:
     """Leaves a Fabric its `stock` plugin, until the guard is closed and after."""
 
-    def __init__(self, fabric: Any, adapter: LightningAdapter, stock: Any) -> None:
-        self._fabric, self._adapter = fabric, adapter
+    def __init__(
+        self, fabric: Any, adapter: LightningAdapter, stock: Any, knows_of_us: bool
+    ) -> None:
+        """A script that `knows_of_us` expects a `StepResult` from `optimizer.step()`."""
+        self._fabric, self._adapter, self._knows_of_us = fabric, adapter, knows_of_us
         self._started: tuple[ModelRegistry, LoopSteps] | None = None
         self._figures = FabricFigures(fabric)
         adapter.waits_for = "fabric.setup()"
@@ -137,8 +141,9 @@ class ObservedFabric:
 
     def _optimizer_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
-        self._figures.log_if_due(self._start()[0].run)
-        return result
+        loop = self._start()[0].loop
+        self._figures.log_if_due(loop.run)
+        return result_in_stock(loop) if self._knows_of_us else result
 
     def _setup_module(self, original: Callable[[nn.Module], nn.Module], module: nn.Module) -> Any:
         self._start()[0].add_model(wrapped := original(module))
