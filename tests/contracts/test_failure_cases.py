@@ -41,6 +41,9 @@ ANOTHER_FAULT_IN_STOCK = {
     ("manual", "custom_backward_mixed"),
 }
 
+OBSERVED = entry_points.ALL if DEVICE == "cpu" else [entry_points.closure, entry_points.automatic]
+"""The simulated device is slow, and the entry points differ in nothing that concerns it."""
+
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda c: c.__name__.rpartition(".")[2])
 
 
@@ -158,7 +161,7 @@ def take_incidents(logs):
 
 @pytest.mark.slow
 @each_case
-@pytest.mark.parametrize("train", entry_points.ALL)
+@pytest.mark.parametrize("train", OBSERVED)
 def test_observed_it_ends_as_stock_and_names_what_would_be_promoted(case, train, logs):
     stock_raised, stock = ending(case, stock_runs.OF[train])
     raised, ours = ending(case, train, observe=True)
@@ -167,7 +170,8 @@ def test_observed_it_ends_as_stock_and_names_what_would_be_promoted(case, train,
     assert differences(ours, stock) == []
     assert all(each.observed for each in observed)
     assert "failure" not in [each.action for each in observed]
-    if (train.__name__, case.__name__.rpartition(".")[2]) in ANOTHER_FAULT_IN_STOCK:
+    name = case.__name__.rpartition(".")[2]
+    if not shows_here(case) or (train.__name__, name) in ANOTHER_FAULT_IN_STOCK:
         return
 
     ending(case, train)

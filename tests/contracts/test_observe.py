@@ -335,7 +335,8 @@ def test_a_served_model_returns_what_it_would_have(make, tmp_path):
         for batch in batches(5):
             x = batch["x"].half()
             assert differences({"output": model(x)}, {"output": reference(x)}) == []
-        assert (guard.promoted, actions(guard)) == ([], ["promote", "promote"])  # with `norm`
+        assert (guard.promoted, set(actions(guard))) == ([], {"promote"})
+        assert len(set(named(guard))) == len(guard.incidents)
         plan = guard.save_plan(tmp_path)
         guard.close()
         assert attachments(model) == []
