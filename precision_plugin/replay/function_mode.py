@@ -1,7 +1,9 @@
 """A torch function mode that is turned on in one place and off in another, with no `with`."""
 
 import gc
+import sys
 import threading
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -30,12 +32,12 @@ class OpenEndedMode(TorchFunctionMode):
     def turn_off(self) -> None:
         """This may be called at any time, and from any thread.
 
-        A mode cannot leave from inside its own handler, which torch would put back. So it then
-        tries again whenever the collector runs.
+        A mode cannot leave from inside its own handler, which torch would put back, or while a
+        function is on its way there. So it then tries again whenever the collector runs.
         """
         was_on, self.is_on = self.is_on, False
         self._patches.close()
-        if was_on and self._is_on_stack and self._remove() is None:
+        if was_on and self._is_on_stack and not self._try_to_leave():
             gc.callbacks.append(self._try_again)
 
     @contextmanager
@@ -62,5 +64,17 @@ class OpenEndedMode(TorchFunctionMode):
         return depth
 
     def _try_again(self, *_: Any) -> None:
-        if self._remove() is not None or not self._is_on_stack:
+        if not self._is_on_stack or self._try_to_leave():
             gc.callbacks.remove(self._try_again)
+
+    def _try_to_leave(self) -> bool:
+        return not _may_be_dispatching() and self._remove() is not None
+
+
+def _may_be_dispatching() -> bool:
+    """torch's Python functions ask if there is a mode, and raise if it has gone a moment later.
+
+    The collector can run, and so bring us here, between any two of their lines.
+    """
+    frames = traceback.walk_stack(sys._getframe(1))
+    return any("handle_torch_function" in frame.f_code.co_names for frame, _ in frames)

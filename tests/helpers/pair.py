@@ -43,13 +43,14 @@ def _serve(pipe, variables, is_queued=False):
         queued.init_process_group(timedelta(seconds=SECONDS))
     else:
         dist.init_process_group("gloo", timeout=timedelta(seconds=SECONDS))
-    log = io.StringIO()
+    log, linear = io.StringIO(), torch.nn.functional.linear
     logging.getLogger("precision_plugin").addHandler(logging.StreamHandler(log))
     while True:
         folder, function, args, kwargs = pipe.recv()
         os.chdir(folder)
         log.seek(0), log.truncate()
         queued.device.begin_job()
+        torch.nn.functional.linear = linear  # ZeRO 3 leaves its own there, which will not compile
         _forget_autocast_engines()
         try:
             reply = None, function(*args, **kwargs), log.getvalue()
